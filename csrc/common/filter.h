@@ -1,0 +1,36 @@
+// Host-side maths of A = I + sigma (-L)^order: its spectrum, its pivot and how far it reaches.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <complex>
+
+#include "common/types.h"
+
+namespace lsops {
+
+constexpr double kPi = 3.14159265358979323846;
+
+// Eigenvalue k of A^-1 on a ring of `size`. The form 2 - 2 cos would lose digits.
+inline double inverse_eigenvalue(double sigma, int order, int64_t k, int64_t size) {
+  const double chord = 2 * std::sin(kPi * double(std::min(k, size - k)) / double(size));
+  return 1 / (1 + sigma * std::pow(chord * chord, order));
+}
+
+// The a of A^-1 = (1 - a)^2 (I - a S)^-1 (I - a S^T)^-1 at order 1, with S the cyclic shift.
+// It stays below 1, where the closing factor 1 / (1 - a^n) exists.
+inline double pivot(double sigma) {
+  return std::min(sigma / (sigma + 0.5 + std::sqrt(sigma + 0.25)), 1 - 0x1p-53);
+}
+
+// The distance past which the response to a spike sums to less than math_type(dtype)'s rounding.
+// It decays like exp(-rate k), where 2 sinh(rate / 2) is the root of A's symbol that lies nearest
+// to the unit circle. Requires sigma > 0. The result may exceed every integer type.
+inline double reach(double sigma, int order, DType dtype) {
+  const double angle = kPi * (order - 1) / (2 * order);
+  const double rate = 2 * std::asinh(std::polar(std::pow(sigma, -0.5 / order) / 2, angle)).real();
+  const double bits = dtype == DType::float64 ? 54 : 25;
+  return std::ceil(bits * std::log(2.0) / rate) + order - 1;
+}
+
+}  // namespace lsops

@@ -1,0 +1,72 @@
+"""Argument checks. Each error names the argument, its value and the rule."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MAX_ORDER = 8
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def number(name: str, value: Any) -> float:
+    """A Python, NumPy or one-element tensor number as a float."""
+    if type(value) is float:
+        return value
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"{name} must be one number, got a tensor of shape {value.shape}")
+        return float(value.item())
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
+    return float(value)
+
+
+def nonnegative(name: str, value: Any) -> float:
+    result = number(name, value)
+    if not 0 <= result < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, got {result!r}")
+    return result
+
+
+def positive(name: str, value: Any) -> float:
+    result = number(name, value)
+    if not 0 < result < math.inf:
+        raise ValueError(f"{name} must be finite and greater than 0, got {result!r}")
+    return result
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}")
+    return int(value)
+
+
+def order(value: Any) -> int:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    whole = type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
+    if not (whole and 1 <= value <= MAX_ORDER):
+        raise ValueError(f"order must be an integer from 1 to {MAX_ORDER}, got {value!r}")
+    return int(value)
+
+
+def choice(name: str, value: Any, options: tuple[str, ...]) -> None:
+    if value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+
+
+def dense(name: str, tensor: Tensor) -> None:
+    """Refuse tensors whose elements are not all here, in strided memory."""
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} is sparse ({tensor.layout}); lsops needs dense tensors")
+    if type(tensor) is not Tensor and hasattr(tensor, "device_mesh"):
+        raise TypeError(f"{name} is a DTensor; lsops needs whole tensors, not shards")
+
+
+def real_dense(name: str, tensor: Tensor) -> None:
+    dense(name, tensor)
+    if tensor.dtype not in FLOATS:
+        raise TypeError(f"{name} is {tensor.dtype}; expected float16, bfloat16, float32 or float64")

@@ -1,0 +1,42 @@
+"""The operators' schemas. They are public: add arguments only as keywords with defaults."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LIBRARY = torch.library.Library("lsops", "DEF")
+
+_SMOOTHING = "int order=1, bool layerwise=True"
+_MECHANISM = 'str mechanism="gaussian", bool secure_mode=False'
+_SGD = (
+    "Tensor? momentum=None, Tensor? dampening=None, Tensor? weight_decay=None, "
+    "Tensor? grad_scale=None, bool nesterov=False, bool maximize=False, "
+    "bool[]? first_step=None"
+)
+
+for _schema in (
+    'solve(Tensor x, float sigma, int order=1, int dim=-1, str method="auto") -> Tensor',
+    f"smooth_(Tensor(a!)[] tensors, Tensor sigma, {_SMOOTHING}) -> ()",
+    "clip_sum_(Tensor(a!)[] sums, Tensor[] grad_samples, Tensor max_grad_norm, "
+    'str mechanism="gaussian", bool accumulate=True) -> ()',
+    "add_noise_(Tensor(a!)[] tensors, Tensor(b!) stream, Tensor scale, "
+    f"{_MECHANISM}, bool accumulate=True) -> ()",
+    "sgd_step_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] momentum_buffers, Tensor lr, "
+    f"Tensor sigma, {_SGD}, {_SMOOTHING}, "
+    f"Tensor(c!)? stream=None, Tensor? noise_scale=None, {_MECHANISM}) -> ()",
+    "private_step_(Tensor(a!)[] params, Tensor[] grad_samples, Tensor(b!)[] sums, "
+    "Tensor(c!)[] momentum_buffers, Tensor(d!) stream, Tensor max_grad_norm, "
+    f"Tensor noise_multiplier, Tensor lr, Tensor sigma, {_SGD}, {_SMOOTHING}, {_MECHANISM}) -> ()",
+):
+    LIBRARY.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
+
+
+def scalar(value: Any) -> Tensor:
+    """A number as the 0-dim float64 CPU tensor that the list operators take."""
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", torch.float64).reshape(())
+    if torch.compiler.is_compiling():
+        # A product keeps the number symbolic; a constructor would recompile at each new value.
+        return torch.ones((), dtype=torch.float64, device="cpu") * value  # type: ignore[no-any-return]
+    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")

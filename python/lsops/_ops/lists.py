@@ -1,0 +1,214 @@
+"""The operators that change lists of tensors in place.
+
+Each first offers its tensors to the native module as they are. That checks everything, and then
+either does the work or returns False with nothing changed; only then are copies staged.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _checks, _native
+from . import derivatives, staging
+from .library import LIBRARY, scalar
+
+
+def _value(name: str, tensor: Tensor | None, default: float = 0.0) -> float:
+    if tensor is None:
+        return default
+    if not tensor.is_cpu:
+        raise ValueError(f"{name} must be a CPU tensor, got one on {tensor.device}")
+    return _checks.number(name, tensor)
+
+
+def _is_laplace(mechanism: str) -> bool:
+    _checks.choice("mechanism", mechanism, ("gaussian", "laplace"))
+    return mechanism == "laplace"
+
+
+def _bounds(max_grad_norm: Tensor) -> list[float] | float:
+    if max_grad_norm.ndim == 1 and max_grad_norm.is_cpu:
+        return [float(bound) for bound in max_grad_norm.tolist()]
+    return _value("max_grad_norm", max_grad_norm)
+
+
+def sensitivity(max_grad_norm: list[float] | float, mechanism: str) -> float:
+    """How far one example can move the whole clipped sum, in the mechanism's norm."""
+    if not isinstance(max_grad_norm, list):
+        return max_grad_norm
+    return math.fsum(max_grad_norm) if _is_laplace(mechanism) else math.hypot(*max_grad_norm)
+
+
+def _will_change(tensors: list[Tensor]) -> None:
+    if derivatives.any_wanted(tensors):
+        raise RuntimeError(
+            "lsops' in-place operators have no derivative; "
+            "call them under torch.no_grad() on tensors that require grad"
+        )
+
+
+def _smooth(tensors: list[Tensor], sigma: Tensor, order: int = 1, layerwise: bool = True) -> None:
+    if not tensors:
+        return
+    _will_change(tensors)
+    strength = _value("sigma", sigma)
+    if not _native.module(tensors[0]).smooth(tensors, strength, order, layerwise):
+        results = staging.smoothed(tensors, strength, order, layerwise)
+        for tensor, result in zip(tensors, results, strict=True):
+            tensor.copy_(result)
+    torch.autograd.graph.increment_version(tensors)
+
+
+def _add_noise(
+    tensors: list[Tensor],
+    stream: Tensor,
+    scale: Tensor,
+    mechanism: str = "gaussian",
+    secure_mode: bool = False,
+    accumulate: bool = True,
+) -> None:
+    _will_change(tensors)
+    native = _native.module(stream)
+    noise = (stream, _value("scale", scale), _is_laplace(mechanism), secure_mode)
+    if not native.add_noise(tensors, noise, accumulate):
+        with staging.writable(tensors) as staged:
+            native.add_noise(staged, noise, accumulate)
+    torch.autograd.graph.increment_version([*tensors, stream])
+
+
+def _clip_sum(
+    sums: list[Tensor],
+    grad_samples: list[Tensor],
+    max_grad_norm: Tensor,
+    mechanism: str = "gaussian",
+    accumulate: bool = True,
+) -> None:
+    if not sums and not grad_samples:
+        return
+    _will_change(sums)
+    native = _native.module((sums or grad_samples)[0])
+    bounds, l1 = _bounds(max_grad_norm), _is_laplace(mechanism)
+    if not native.clip_sum(sums, grad_samples, bounds, l1, accumulate):
+        with staging.writable(sums) as staged:
+            for chunk in staging.example_chunks(grad_samples):
+                pairs = zip(chunk, sums, strict=True)
+                examples = [staging.plain(samples, total.dtype) for samples, total in pairs]
+                native.clip_sum(staged, examples, bounds, l1, accumulate)
+                accumulate = True
+    torch.autograd.graph.increment_version(sums)
+
+
+def _sgd_step(
+    params: list[Tensor],
+    grads: list[Tensor],
+    momentum_buffers: list[Tensor],
+    lr: Tensor,
+    sigma: Tensor,
+    momentum: Tensor | None = None,
+    dampening: Tensor | None = None,
+    weight_decay: Tensor | None = None,
+    grad_scale: Tensor | None = None,
+    nesterov: bool = False,
+    maximize: bool = False,
+    first_step: list[bool] | None = None,
+    order: int = 1,
+    layerwise: bool = True,
+    stream: Tensor | None = None,
+    noise_scale: Tensor | None = None,
+    mechanism: str = "gaussian",
+    secure_mode: bool = False,
+    *,
+    after_checks: Callable[[], None] | None = None,
+) -> None:
+    if not params and not grads:
+        return
+    if (stream is None) != (noise_scale is None):
+        raise ValueError("stream and noise_scale must be given together")
+    changed = params + momentum_buffers + ([] if stream is None else [stream])
+    _will_change(changed)
+    native = _native.module((params or grads)[0])
+    laplace = _is_laplace(mechanism)
+    noise = None
+    if stream is not None:
+        noise = (stream, _value("noise_scale", noise_scale), laplace, secure_mode)
+    gain = _value("grad_scale", grad_scale, 1.0) * (-1 if maximize else 1)
+    strength = _value("sigma", sigma)
+    rule = (
+        _value("lr", lr),
+        _value("momentum", momentum),
+        _value("dampening", dampening),
+        _value("weight_decay", weight_decay),
+        nesterov,
+    )
+    update = (first_step, rule, gain)
+    source = (noise, strength, order, layerwise)
+    if after_checks is not None:
+        native.sgd_step(params, grads, momentum_buffers, *update, *source, True)
+        after_checks()
+    if not native.sgd_step(params, grads, momentum_buffers, *update, *source, False):
+        with staging.writable(params) as staged, staging.writable(momentum_buffers) as buffers:
+            pairs = zip(grads, params, strict=True)
+            grads = [staging.copy(grad, staging.math_dtype(param.dtype)) for grad, param in pairs]
+            if not native.sgd_step(staged, grads, buffers, *update, *source, False):
+                # The ring is joined, or the filter reaches too far for one pass.
+                if noise is not None:
+                    native.add_noise(grads, noise, True)
+                grads = staging.smoothed(grads, strength, order, layerwise)
+                native.sgd_step(staged, grads, buffers, *update, None, 0.0, 1, True, False)
+    torch.autograd.graph.increment_version(changed)
+
+
+def _private_step(
+    params: list[Tensor],
+    grad_samples: list[Tensor],
+    sums: list[Tensor],
+    momentum_buffers: list[Tensor],
+    stream: Tensor,
+    max_grad_norm: Tensor,
+    noise_multiplier: Tensor,
+    lr: Tensor,
+    sigma: Tensor,
+    momentum: Tensor | None = None,
+    dampening: Tensor | None = None,
+    weight_decay: Tensor | None = None,
+    grad_scale: Tensor | None = None,
+    nesterov: bool = False,
+    maximize: bool = False,
+    first_step: list[bool] | None = None,
+    order: int = 1,
+    layerwise: bool = True,
+    mechanism: str = "gaussian",
+    secure_mode: bool = False,
+) -> None:
+    bounds = _bounds(max_grad_norm)
+    for bound in bounds if isinstance(bounds, list) else [bounds]:
+        _checks.positive("max_grad_norm", bound)
+    multiplier = _checks.nonnegative("noise_multiplier", noise_multiplier)
+    noise_scale = scalar(multiplier * sensitivity(bounds, mechanism))
+    rule = (momentum, dampening, weight_decay, grad_scale, nesterov, maximize, first_step)
+    _sgd_step(
+        *(params, sums, momentum_buffers, lr, sigma),
+        *rule,
+        *(order, layerwise, stream, noise_scale, mechanism, secure_mode),
+        after_checks=lambda: _clip_sum(sums, grad_samples, max_grad_norm, mechanism, False),
+    )
+
+
+def _returns_nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+_KERNELS: dict[str, Callable[..., None]] = {
+    "smooth_": _smooth,
+    "add_noise_": _add_noise,
+    "clip_sum_": _clip_sum,
+    "sgd_step_": _sgd_step,
+    "private_step_": _private_step,
+}
+for _name, _kernel in _KERNELS.items():
+    LIBRARY.impl(_name, _kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"lsops::{_name}", _returns_nothing, lib=LIBRARY)

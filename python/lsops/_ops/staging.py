@@ -1,0 +1,57 @@
+"""Copies for the tensors that the kernels cannot work on where they lie."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from .. import _native
+
+_CHUNK_ELEMENTS = 1 << 18
+
+
+def math_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type of sums, noise and arithmetic."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def plain(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """``tensor`` if it is contiguous, aligned and of ``dtype``, or else such a copy."""
+    if dtype in (None, tensor.dtype) and _native.module(tensor).is_plain(tensor):
+        return tensor
+    return copy(tensor, dtype)
+
+
+def copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
+
+
+@contextmanager
+def writable(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Plain stand-ins for ``tensors``, written back on the way out."""
+    staged = [plain(tensor) for tensor in tensors]
+    yield staged
+    for tensor, stand_in in zip(tensors, staged, strict=True):
+        if stand_in is not tensor:
+            tensor.copy_(stand_in)
+
+
+def example_chunks(grad_samples: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """The batch, a few examples at a time, so that no copy grows with it. Yields at least once."""
+    batch = len(grad_samples[0])
+    elements = sum(samples.numel() for samples in grad_samples)
+    step = max(1, _CHUNK_ELEMENTS * batch // max(elements, 1))
+    for start in range(0, max(batch, 1), step):
+        yield [samples[start : start + step] for samples in grad_samples]
+
+
+def smoothed(tensors: Sequence[Tensor], sigma: float, order: int, layerwise: bool) -> list[Tensor]:
+    """Smoothed copies by way of ``solve``, which serves every layout and every reach."""
+    rings = [tensor.reshape(-1) for tensor in tensors]
+    if layerwise:
+        rings = [torch.ops.lsops.solve(ring, sigma, order) for ring in rings]
+    else:
+        joined = torch.ops.lsops.solve(torch.cat(rings), sigma, order)
+        rings = joined.split([len(ring) for ring in rings])
+    return [ring.view(t.shape).to(t.dtype) for ring, t in zip(rings, tensors, strict=True)]

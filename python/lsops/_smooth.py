@@ -1,0 +1,49 @@
+"""Smoothing of parameters' gradients."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from . import _checks
+from ._ops import scalar
+
+
+def smooth_grad_(
+    parameters: Tensor | Iterable[Tensor], sigma: float | Tensor = 1.0, *, order: int = 1
+) -> None:
+    """Replace each parameter's ``.grad`` by its smoothed value, in place.
+
+    Call it between ``backward()`` and any optimizer's ``step()``. Each gradient is one ring, in
+    row-major order; parameters without one are skipped.
+    """
+    if not torch.compiler.is_compiling():
+        sigma = _checks.nonnegative("sigma", sigma)
+    order = _checks.order(order)
+    params = [parameters] if isinstance(parameters, Tensor) else parameters
+    grads = list(dict.fromkeys(with_gradients(params)[1]))  # a tied weight is smoothed once
+    with torch.no_grad():
+        for indices in by_device(grads, layerwise=True):
+            torch.ops.lsops.smooth_([grads[i] for i in indices], scalar(sigma), order)
+
+
+def with_gradients(params: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The parameters that have a gradient, and those gradients."""
+    found, grads = [], []
+    for param in params:
+        grad = param.grad
+        if grad is not None:
+            _checks.real_dense("a gradient", grad)
+            found.append(param)
+            grads.append(grad)
+    return found, grads
+
+
+def by_device(tensors: Sequence[Tensor], layerwise: bool) -> list[list[int]]:
+    """The tensors' indices, one list for each device."""
+    lists: dict[torch.device, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        lists.setdefault(tensor.device, []).append(index)
+    if len(lists) > 1 and not layerwise:
+        raise ValueError(f"layerwise=False needs a group on one device, got {list(lists)}")
+    return list(lists.values())

@@ -1,0 +1,118 @@
+"""``lsops.solve``: turns what the caller has into tensors for the operator."""
+
+from typing import Any, overload
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from . import _checks
+from ._ops import derivatives
+from ._ops import solve as op
+
+
+@overload
+def solve(  # type: ignore[overload-overlap]
+    x: Tensor,
+    sigma: float | Tensor = ...,
+    *,
+    order: int = ...,
+    dim: int = ...,
+    method: str = ...,
+    out: Tensor | None = ...,
+) -> Tensor: ...
+
+
+@overload
+def solve(
+    x: ArrayLike,
+    sigma: float | Tensor = ...,
+    *,
+    order: int = ...,
+    dim: int = ...,
+    method: str = ...,
+    out: NDArray[Any] | None = ...,
+) -> NDArray[Any]: ...
+
+
+def solve(
+    x: Any,
+    sigma: float | Tensor = 1.0,
+    *,
+    order: int = 1,
+    dim: int = -1,
+    method: str = "auto",
+    out: Any = None,
+) -> Any:
+    """Solve ``(I + sigma (-L)^order) y = x``, where L is the cyclic second difference.
+
+    Args:
+        x: A tensor, or anything NumPy takes as an array. Integers and bools become floats as in
+            ``torch.fft`` or ``numpy.fft``; real and imaginary parts are solved alike.
+        sigma: The smoothing strength, at least 0. No derivative flows to it.
+        order: The power of the Laplacian, from 1 to 8.
+        dim: The axis of the rings; the other axes are the batch.
+        method: ``"thomas"`` (order 1 only), ``"fft"``, or ``"auto"`` for the faster.
+        out: Where to put the result. It may be ``x`` or overlap it. It is refused when a
+            derivative is needed.
+
+    Returns:
+        ``out``, or a new contiguous tensor or array like ``x``.
+    """
+    if isinstance(sigma, Tensor) and derivatives.wanted_for(sigma):
+        raise ValueError("solve has no derivative with respect to sigma; pass sigma.detach()")
+    sigma = _checks.nonnegative("sigma", sigma)
+    order = _checks.order(order)
+    if not isinstance(x, Tensor):
+        return _solve_array(x, sigma, order, dim, method, out)
+    _checks.dense("x", x)
+    if out is None:
+        return torch.ops.lsops.solve(x, sigma, order, dim, method)
+
+    if not isinstance(out, Tensor):
+        raise TypeError(f"x is a tensor, so out must be one; got {type(out).__name__}")
+    _checks.dense("out", out)
+    _check_out(out, x.shape, op.result_dtype(x))
+    if out.device != x.device:
+        raise ValueError(f"out is on {out.device}, but x is on {x.device}")
+    if derivatives.wanted_for(x) or derivatives.wanted_for(out):
+        raise RuntimeError("solve cannot use out= when x or out needs a gradient")
+    if derivatives.is_traced(x, out) or (out.is_inference() > torch.is_inference_mode_enabled()):
+        return out.copy_(torch.ops.lsops.solve(x, sigma, order, dim, method))
+    op.solve_into(x.detach(), out.detach(), sigma, order, dim, method)
+    torch.autograd.graph.increment_version(out)
+    return out
+
+
+def _check_out(out: Any, shape: tuple[int, ...], dtype: Any) -> None:
+    if out.shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but x has shape {tuple(shape)}")
+    if out.dtype != dtype:
+        raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {dtype}")
+
+
+def _solve_array(x: Any, sigma: float, order: int, dim: int, method: str, out: Any) -> Any:
+    array = np.asarray(x)
+    dtype = np.dtype(np.float64) if array.dtype.kind in "biu" else array.dtype.newbyteorder("=")
+    if dtype.char not in "efdFD":
+        raise TypeError(f"x has dtype {array.dtype}; solve takes numbers up to double precision")
+    if out is not None:
+        if not isinstance(out, np.ndarray):
+            raise TypeError(f"x is not a tensor, so out must be an array; got {type(out).__name__}")
+        _check_out(out, array.shape, dtype if out.dtype.isnative else dtype.newbyteorder())
+        if not out.flags.writeable:
+            raise ValueError("out is read-only")
+
+    source = np.require(array, dtype, "CAW")  # what torch can view
+    if out is not None and out.flags.carray and out.dtype.isnative:
+        result = out
+    elif np.may_share_memory(source, array):
+        result = np.empty(array.shape, dtype)
+    else:
+        result = source if source is not array else source.copy()
+    op.solve_into(torch.from_numpy(source), torch.from_numpy(result), sigma, order, dim, method)
+    if out is None or out is result:
+        return result
+    out[...] = result
+    return out

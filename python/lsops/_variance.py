@@ -1,0 +1,49 @@
+"""How much smoothing shrinks white noise."""
+
+import math
+
+import numpy as np
+from scipy import integrate
+
+from . import _checks
+
+_CHUNK = 1 << 20
+
+
+def variance_factor(sigma: float, *, order: int = 1, n: int | None = None) -> float:
+    """``trace(A^-2) / n``: the variance of smoothed white noise of variance 1.
+
+    Args:
+        sigma: The smoothing strength.
+        order: The power of the Laplacian, from 1 to 8.
+        n: The ring's length; None gives the limit of long rings.
+    """
+    sigma = _checks.nonnegative("sigma", sigma)
+    order = _checks.order(order)
+    if n is None:
+        return _limit(sigma, order)
+    n = _checks.count("n", n)
+    total = 0.0
+    for start in range(0, n, _CHUNK):
+        k = np.arange(start, min(n, start + _CHUNK))
+        chord = 2 * np.sin(np.pi * np.minimum(k, n - k) / n)
+        with np.errstate(over="ignore", under="ignore"):
+            total += float(np.sum((1 + sigma * chord ** (2 * order)) ** -2))
+    return total / n
+
+
+def _limit(sigma: float, order: int) -> float:
+    if sigma == 0:
+        return 1.0
+    root = math.pow(sigma, 0.5 / order)
+
+    def density(log_angle: float) -> float:
+        angle = math.exp(log_angle)
+        return angle * math.pow(1 + (2 * root * math.sin(angle / 2)) ** (2 * order), -2)
+
+    # The spectrum is flat up to the angle 1 / root and then falls at least like angle^-4. In the
+    # logarithm of the angle that is one bump of the same width for every sigma.
+    knee = min(math.log(math.pi), -math.log(root))
+    end = min(math.log(math.pi), knee + 15)
+    parts = (knee - 40, knee), (knee, end)
+    return sum(integrate.quad(density, *ends, epsabs=0, epsrel=1e-13)[0] for ends in parts) / math.pi

@@ -1,0 +1,147 @@
+"""Laplacian smoothing SGD."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .. import _checks
+from .._ops import scalar
+from .._smooth import by_device, with_gradients
+from ._smoothing import SmoothingOptimizer, evaluate
+
+_Call = tuple[dict[str, Any], list[Tensor], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Gradients that stand in for ``.grad`` in one step: ``grad_scale * (sum + noise)``.
+
+    Exactly the parameters in ``sums`` are stepped. ``streams`` gives the noise stream's state for
+    each of their devices, or is None for no noise.
+    """
+
+    sums: Mapping[Tensor, Tensor]
+    grad_scale: float
+    streams: Mapping[torch.device, Tensor] | None = None
+    noise_scale: float = 0.0
+    mechanism: str = "gaussian"
+    secure_mode: bool = False
+
+
+class LSSGD(SmoothingOptimizer):
+    """``torch.optim.SGD`` on the smoothed gradient ``(I + sigma (-L)^order)^-1 g``.
+
+    One pass over memory smooths, adds unsmoothed weight decay, applies momentum and updates the
+    parameter. ``.grad`` is left as it was. The arguments before ``sigma``, and ``maximize``, are
+    SGD's; every one may differ between param groups and change between steps.
+
+    Args:
+        sigma: The smoothing strength; 0 gives SGD.
+        order: The power of the Laplacian, from 1 to 8.
+        layerwise: Whether each tensor is its own ring, in row-major order. Otherwise a group's
+            tensors are joined into one.
+    """
+
+    _feed: Feed | None = None  # set for the length of one step by a private optimizer
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float | Tensor = 0,
+        dampening: float | Tensor = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        sigma: float | Tensor = 1.0,
+        order: int = 1,
+        layerwise: bool = True,
+        maximize: bool = False,
+    ) -> None:
+        if nesterov and (momentum == 0 or dampening != 0):
+            raise ValueError(
+                "nesterov needs momentum above 0 and dampening 0, "
+                f"got momentum {momentum} and dampening {dampening}"
+            )
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "sigma": sigma,
+            "order": order,
+            "layerwise": layerwise,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults)
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        _checks.nonnegative("momentum", group["momentum"])
+        if not math.isfinite(_checks.number("dampening", group["dampening"])):
+            raise ValueError(f"dampening must be finite, got {group['dampening']!r}")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step, and return the closure's loss."""
+        loss = evaluate(closure)
+        self._check_groups()
+        calls = [call for group in self.param_groups for call in self._calls(group)]
+        with torch.no_grad():
+            for call in calls:
+                self._launch(*call)
+        return loss
+
+    def _calls(self, group: dict[str, Any]) -> list[_Call]:
+        """A group's parameters and gradients, by device."""
+        if self._feed is None:
+            params, grads = with_gradients(group["params"])
+        else:
+            params = [param for param in group["params"] if param in self._feed.sums]
+            grads = [self._feed.sums[param] for param in params]
+        return [
+            (group, [params[i] for i in indices], [grads[i] for i in indices])
+            for indices in by_device(params, group["layerwise"])
+        ]
+
+    def _launch(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
+        options: dict[str, Any] = {}
+        buffers: list[Tensor] = []
+        fresh: dict[Tensor, Tensor] = {}
+        if group["momentum"] != 0:
+            for param in params:
+                buffer = self.state[param].get("momentum_buffer")
+                if buffer is None:
+                    buffer = fresh[param] = param.new_empty(param.shape)
+                buffers.append(buffer)
+            options["momentum"] = scalar(group["momentum"])
+            options["dampening"] = scalar(group["dampening"])
+            if fresh:
+                options["first_step"] = [param in fresh for param in params]
+        if (feed := self._feed) is not None:
+            options["grad_scale"] = scalar(feed.grad_scale)
+            if feed.streams is not None:
+                options["stream"] = feed.streams[params[0].device]
+                options["noise_scale"] = scalar(feed.noise_scale)
+                options["mechanism"] = feed.mechanism
+                options["secure_mode"] = feed.secure_mode
+        torch.ops.lsops.sgd_step_(
+            params,
+            grads,
+            buffers,
+            scalar(group["lr"]),
+            scalar(self._sigma(group)),
+            weight_decay=scalar(group["weight_decay"]),
+            nesterov=bool(group["nesterov"]),
+            maximize=bool(group["maximize"]),
+            order=_checks.order(group["order"]),
+            layerwise=bool(group["layerwise"]),
+            **options,
+        )
+        for param, buffer in fresh.items():
+            self.state[param]["momentum_buffer"] = buffer
