@@ -1,0 +1,1 @@
+"""Runnable examples. Without this file, the top-level ``examples`` that Opacus installs wins."""

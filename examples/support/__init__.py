@@ -1,0 +1,1 @@
+"""Data and models that the examples and the studies share."""
