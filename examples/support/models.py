@@ -42,7 +42,7 @@ def lenet5() -> nn.Sequential:
 
 
 def small_cnn() -> nn.Sequential:
-    """Two strided convolutions with tanh, small enough for private training: 6,586 parameters."""
+    """Two strided convolutions with tanh, small enough for private training: 5,698 parameters."""
     return nn.Sequential(
         nn.Conv2d(1, 8, 8, stride=2),
         nn.Tanh(),
