@@ -48,11 +48,22 @@ template <class Rotate, class Word>
 LSOPS_INLINE void chacha20(const uint32_t (&key)[8], uint64_t id, Word low, Word high,
                            Word (&x)[kBlockWords]) {
   const Word zero{};
-  const Word start[kBlockWords] = {
-      zero + 0x61707865U, zero + 0x3320646eU, zero + 0x79622d32U,  zero + 0x6b206574U,
-      zero + key[0],      zero + key[1],      zero + key[2],       zero + key[3],
-      zero + key[4],      zero + key[5],      zero + key[6],       zero + key[7],
-      low,                high,               zero + uint32_t(id), zero + uint32_t(id >> 32)};
+  const Word start[kBlockWords] = {zero + 0x61707865U,
+                                   zero + 0x3320646eU,
+                                   zero + 0x79622d32U,
+                                   zero + 0x6b206574U,
+                                   zero + key[0],
+                                   zero + key[1],
+                                   zero + key[2],
+                                   zero + key[3],
+                                   zero + key[4],
+                                   zero + key[5],
+                                   zero + key[6],
+                                   zero + key[7],
+                                   low,
+                                   high,
+                                   zero + uint32_t(id),
+                                   zero + uint32_t(id >> 32)};
   for (int i = 0; i < kBlockWords; ++i) x[i] = start[i];
   for (int round = 0; round < 20; round += 2) {
     quarter_round<Rotate>(x[0], x[4], x[8], x[12]);

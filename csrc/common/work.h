@@ -52,7 +52,7 @@ struct Noise {
 struct StepWork {
   std::vector<Ring> rings;
   Noise noise;
-  double gain = 1;
+  double gain = 1;  // always 1 under Sink::store
   Filter filter;
   Sink sink = Sink::store;
   SgdRule rule;

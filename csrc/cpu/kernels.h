@@ -1,0 +1,114 @@
+// The vector kernels of one instruction set, as the drivers see them. Each works on a piece that
+// fits the cache, on one thread, and allocates nothing.
+#pragma once
+
+#include "common/noise.h"
+
+namespace lsops::cpu {
+
+constexpr int kMaxLanes = 16;
+constexpr int64_t kCacheLine = 64;
+constexpr int64_t kBlockBytes = int64_t{kBlockWords} * 4;
+
+// Up to this length, multiplying by A^-1 costs less than starting a sweep or a transform.
+constexpr int64_t kShortLine = 32;
+
+// Memory that the caller needs next. A kernel that is busy in the cache asks for it meanwhile.
+struct Prefetch {
+  static constexpr int kStreams = 3;
+  uintptr_t address[kStreams];
+  uintptr_t item_size[kStreams];  // 0 for an unused stream
+};
+
+// Order 1 as two sweeps with the pivot a.
+struct SweepPlan {
+  double power[kMaxLanes + 1];  // a^k
+  int64_t reach;                // rounded up to whole vectors
+};
+
+// The circular convolution of a power-of-two block.
+template <class Real>
+struct FftTables {
+  int64_t size;
+  const Real* cos;       // cos[span + j] + i sin[span + j] = exp(-i pi j / span)
+  const Real* sin;       //   for each power of two `span` below size, and j < span
+  const Real* spectrum;  // bit-reversed, and then each lanes x lanes square transposed
+};
+
+// The draws of one ring: `stream.position` is its first block.
+struct RingNoise {
+  StreamState stream;
+  Distribution distribution;
+  int draws;
+  uint64_t blocks_per_draw;
+  double scale;
+};
+
+// `count` elements at the same place in two examples. Either pointer may be null.
+struct ExamplePair {
+  const void* added;
+  const void* measured;
+  int64_t count;
+  DType dtype;
+};
+
+// Equally spaced lines of values in the cache.
+template <class Value>
+struct Panel {
+  Value* data;
+  int64_t pitch;
+};
+
+// Real is the math type of every DType passed beside it.
+template <class Real>
+struct TypedKernels {
+  int lanes;
+
+  void (*load)(const void* in, DType dtype, int64_t count, Real* out);
+  void (*store)(const Real* in, int64_t count, DType dtype, void* out);
+  // Element i of line l is in[i * stride + l].
+  void (*load_columns)(const void* in, DType dtype, int64_t stride, int64_t count, int64_t width,
+                       Panel<Real> out);
+  void (*store_columns)(Panel<const Real> in, int64_t count, int64_t width, DType dtype,
+                        int64_t stride, void* out);
+
+  // (1 - a) sum a^k x[k], and the same from the other end.
+  double (*head_average)(const SweepPlan& plan, const Real* x, int64_t count);
+  double (*tail_average)(const SweepPlan& plan, const Real* x, int64_t count);
+  // Solves for a piece of a ring, given those averages of all that lies left and right of it.
+  // `in`, `scratch` and `out` may be the same.
+  void (*sweep)(const SweepPlan& plan, const Real* in, int64_t count, double left, double right,
+                Real* scratch, Real* out, const Prefetch& prefetch);
+  // Solves for `width` whole rings; `closing` is 1 / (1 - a^count).
+  void (*sweep_rings)(const SweepPlan& plan, Panel<const Real> in, int64_t count, int64_t width,
+                      double closing, Real* scratch, Panel<Real> out, const Prefetch& prefetch);
+
+  // Filters the two blocks, each of tables.size values, into re and im.
+  void (*fft_filter)(const FftTables<Real>& tables, const Real* first, const Real* second, Real* re,
+                     Real* im);
+
+  // Multiplies `width` lines by a circulant matrix, whose entry (i, j) is response[count + i - j].
+  // It reads and writes up to kMaxLanes values past the end of `response` and of the packed `out`.
+  void (*circulant)(const Real* response, Panel<const Real> in, int64_t count, int64_t width,
+                    Real* out);
+
+  // out = in + the noise of elements [first, first + count). A null `in` is zeros.
+  void (*add_noise)(const RingNoise& noise, int64_t first, int64_t count, const Real* in,
+                    Real* out);
+
+  void (*sgd_update)(const SgdRule& rule, const Real* grad, Real gain, int64_t count, DType dtype,
+                     void* param, void* momentum, bool first_step);
+
+  // sum += factor * pair.added. Returns the sum of pair.measured's squares or magnitudes.
+  double (*add_and_measure)(const ExamplePair& pair, Real factor, Norm norm, Real* sum);
+};
+
+struct Kernels {
+  TypedKernels<float> f32;
+  TypedKernels<double> f64;
+  void (*widen)(const float* in, int64_t count, double* out);
+  void (*narrow)(const double* in, int64_t count, float* out);
+  void (*keystream)(const StreamState& stream, void* out, int64_t bytes);
+};
+
+}  // namespace lsops::cpu

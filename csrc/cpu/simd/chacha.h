@@ -1,0 +1,59 @@
+// The ChaCha20 keystream, one block in each lane.
+#pragma once
+
+#include "cpu/simd/formats.h"
+
+namespace lsops::cpu::LSOPS_ISA {
+
+constexpr int64_t kBatchBlocks = kLanes<uint32_t>;
+constexpr int64_t kBatchBytes = kBatchBlocks * kBlockBytes;
+
+template <int kBytes>
+struct RotateBytes {
+  static constexpr int source(int lane, int /*lanes*/) {
+    return (lane & ~3) + ((lane - kBytes) & 3);
+  }
+};
+
+struct Rotate {
+  template <int kBits>
+  LSOPS_INLINE static Words left(Words x) {
+#if LSOPS_VECTOR_BYTES == 32
+    // AVX2 has no rotation, but one byte shuffle does for whole bytes.
+    if constexpr (kBits % 8 == 0) {
+      const auto bytes = cast_bits<Vec<uint8_t>>(x);
+      return cast_bits<Words>(shuffle<RotateBytes<kBits / 8>>(bytes, bytes));
+    }
+#endif
+    return x << kBits | x >> (32 - kBits);
+  }
+};
+
+// kBatchBytes of the stream `id` under stream's key, from `block` on.
+inline void keystream_batch(const StreamState& stream, uint64_t id, uint64_t block, void* out) {
+  Words low{};
+  Words high{};
+  LSOPS_UNROLL for (int lane = 0; lane < kBatchBlocks; ++lane) {
+    low[lane] = uint32_t(block + lane);
+    high[lane] = uint32_t((block + lane) >> 32);
+  }
+  Words x[kBlockWords];
+  chacha20<Rotate>(stream.key, id, low, high, x);
+  LSOPS_UNROLL for (int word = 0; word < kBlockWords; word += kBatchBlocks) {
+    transpose(x + word);
+    LSOPS_UNROLL for (int64_t lane = 0; lane < kBatchBlocks; ++lane) {
+      write(static_cast<uint32_t*>(out) + lane * kBlockWords + word, x[word + lane]);
+    }
+  }
+}
+
+inline void keystream(const StreamState& stream, void* out, int64_t bytes) {
+  Words batch[kBlockWords];
+  for (int64_t done = 0; done < bytes; done += kBatchBytes) {
+    keystream_batch(stream, stream.id, stream.position + uint64_t(done / kBlockBytes), batch);
+    __builtin_memcpy(static_cast<char*>(out) + done, batch,
+                     size_t(smaller(kBatchBytes, bytes - done)));
+  }
+}
+
+}  // namespace lsops::cpu::LSOPS_ISA

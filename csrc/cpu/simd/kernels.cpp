@@ -1,0 +1,22 @@
+// One instruction set's table of kernels.
+#include "cpu/simd/circulant.h"
+#include "cpu/simd/clip.h"
+#include "cpu/simd/copy.h"
+#include "cpu/simd/fft.h"
+#include "cpu/simd/noise.h"
+#include "cpu/simd/sweep.h"
+#include "cpu/simd/update.h"
+
+namespace lsops::cpu::LSOPS_ISA {
+
+template <class Real>
+constexpr TypedKernels<Real> kTyped{kLanes<Real>,        load<Real>,           store<Real>,
+                                    load_columns<Real>,  store_columns<Real>,  average<Real, false>,
+                                    average<Real, true>, sweep<Real>,          sweep_rings<Real>,
+                                    fft_filter<Real>,    circulant<Real>,      add_noise<Real>,
+                                    sgd_update<Real>,    add_and_measure<Real>};
+
+extern const Kernels kKernels{kTyped<float>, kTyped<double>, change_precision<float, double>,
+                              change_precision<double, float>, keystream};
+
+}  // namespace lsops::cpu::LSOPS_ISA

@@ -1,0 +1,172 @@
+// The solve along one axis of an array: its rows or columns as the lines of a pass.
+#include "common/backend.h"
+#include "cpu/smoothers.h"
+
+namespace lsops::cpu {
+namespace {
+
+// Columns are transposed a tile at a time. It is wide, so that memory is read in long runs, and
+// fits the second-level cache.
+constexpr int64_t kColumnTileLength = 512;
+constexpr int64_t kColumnTileValues = 1 << 16;
+
+// Equal lines in bundles of equal width, in `groups` groups of `lines` lines.
+class Bundles {
+ public:
+  Bundles(int64_t groups, int64_t lines, int64_t size, int64_t tile_length, int64_t width)
+      : lines_(lines),
+        size_(size),
+        tile_length_(tile_length),
+        width_(std::clamp<int64_t>(width, 1, lines)),
+        per_group_(ceil_div(lines, width_)),
+        per_line_(tiles_in(size, tile_length)),
+        tiles_(groups * per_group_ * per_line_) {}
+
+  int64_t tiles() const { return tiles_; }
+  int64_t max_width() const { return width_; }
+  bool is_split() const { return per_line_ > 1; }
+
+  Tile tile(int64_t index) const {
+    const int64_t bundle = index / per_line_;
+    const int64_t width = std::min(width_, lines_ - first_line(bundle));
+    return make_tile(bundle, width, size_, tile_length_, index % per_line_);
+  }
+
+ protected:
+  int64_t group(int64_t bundle) const { return bundle / per_group_; }
+  int64_t first_line(int64_t bundle) const { return bundle % per_group_ * width_; }
+  int64_t longest() const { return longest_tile(size_, tile_length_); }
+
+ private:
+  int64_t lines_, size_, tile_length_, width_, per_group_, per_line_, tiles_;
+};
+
+// Only unsplit rows are bundled, so a tile is one run of memory.
+template <class Real>
+class Rows : public Bundles {
+ public:
+  Rows(const TypedKernels<Real>& math, const SolveWork& work, int64_t tile_length)
+      : Bundles(1, work.outer, work.size, tile_length,
+                work.size < 2 * tile_length ? kTileLength / work.size : 1),
+        math_(math),
+        work_(work),
+        direct_(work.dtype == kDTypeOf<Real>) {}
+
+  int64_t scratch_size() const { return direct_ ? 0 : max_width() * longest(); }
+
+  Panel<const Real> read(const Tile& tile, int64_t offset, int64_t count, Real* scratch) const {
+    const char* in = static_cast<const char*>(work_.in) + bytes_before(tile, offset);
+    if (direct_) return {reinterpret_cast<const Real*>(in), count};
+    math_.load(in, work_.dtype, tile.width * count, scratch);
+    return {scratch, count};
+  }
+
+  Panel<Real> target(const Tile& tile, Real* scratch) const {
+    return {direct_ ? reinterpret_cast<Real*>(out(tile)) : scratch, tile.count};
+  }
+
+  void write(const Tile& tile, Panel<const Real> result) const {
+    if (result.data == reinterpret_cast<Real*>(out(tile))) return;
+    math_.store(result.data, tile.width * tile.count, work_.dtype, out(tile));
+  }
+
+  Prefetch prefetch(const Tile& tile) const {
+    const auto next = uintptr_t(bytes_before(tile, tile.width * tile.count));
+    const auto item = uintptr_t(item_size(work_.dtype));
+    return {{uintptr_t(work_.in) + next, uintptr_t(work_.out) + next}, {item, item}};
+  }
+
+ private:
+  int64_t bytes_before(const Tile& tile, int64_t offset) const {
+    return (tile.bundle * max_width() * tile.size + tile.start + offset) * item_size(work_.dtype);
+  }
+  char* out(const Tile& tile) const {
+    return static_cast<char*>(work_.out) + bytes_before(tile, 0);
+  }
+
+  const TypedKernels<Real>& math_;
+  const SolveWork& work_;
+  bool direct_;
+};
+
+template <class Real>
+class Columns : public Bundles {
+ public:
+  Columns(const TypedKernels<Real>& math, const SolveWork& work, int64_t tile_length)
+      : Bundles(work.outer, work.inner, work.size, tile_length, width(work.size, tile_length)),
+        math_(math),
+        work_(work) {}
+
+  int64_t scratch_size() const { return max_width() * pitch(longest()); }
+
+  Panel<const Real> read(const Tile& tile, int64_t offset, int64_t count, Real* scratch) const {
+    math_.load_columns(static_cast<const char*>(work_.in) + bytes_before(tile, offset), work_.dtype,
+                       work_.inner, count, tile.width, {scratch, pitch(count)});
+    return {scratch, pitch(count)};
+  }
+
+  Panel<Real> target(const Tile& tile, Real* scratch) const { return {scratch, pitch(tile.count)}; }
+
+  void write(const Tile& tile, Panel<const Real> result) const {
+    math_.store_columns(result, tile.count, tile.width, work_.dtype, work_.inner,
+                        static_cast<char*>(work_.out) + bytes_before(tile, 0));
+  }
+
+  Prefetch prefetch(const Tile& /*tile*/) const { return {}; }
+
+ private:
+  static int64_t width(int64_t size, int64_t tile_length) {
+    const int64_t values = size <= kShortLine ? kTileLength : kColumnTileValues;
+    const int64_t lines = values / std::min(size, tile_length);
+    return lines < kMaxLanes ? lines : lines / kMaxLanes * kMaxLanes;
+  }
+
+  // An odd number of cache lines, so that the lines of a tile fall into different cache sets.
+  static int64_t pitch(int64_t count) {
+    constexpr int64_t kPerLine = kCacheLine / sizeof(Real);
+    return count <= kShortLine ? count : (ceil_div(count, kPerLine) | 1) * kPerLine;
+  }
+
+  int64_t bytes_before(const Tile& tile, int64_t offset) const {
+    const int64_t row = group(tile.bundle) * tile.size + tile.start + offset;
+    return (row * work_.inner + first_line(tile.bundle)) * item_size(work_.dtype);
+  }
+
+  const TypedKernels<Real>& math_;
+  const SolveWork& work_;
+};
+
+template <class Real, class Lines>
+void solve_lines(const SolveWork& work, int64_t tile_length, int threads) {
+  const Kernels& all = kernels();
+  const auto run = [&](const auto& smoother) {
+    const Lines lines(typed<Real>(all), work, smoother.tile_length());
+    Pass<Real, Lines, std::decay_t<decltype(smoother)>>(lines, smoother, threads).run();
+  };
+  if (work.filter.sigma > 0 && work.size > 1 && work.size <= kShortLine) {
+    run(Circulant<Real>(all, work.filter, work.size, kTileLength));
+  } else {
+    with_smoother<Real>(all, work.filter, work.size, tile_length, run);
+  }
+}
+
+template <class Real>
+void solve_as(const SolveWork& work, int threads) {
+  if (work.inner == 1) {
+    solve_lines<Real, Rows<Real>>(work, kTileLength, threads);
+  } else {
+    solve_lines<Real, Columns<Real>>(work, kColumnTileLength, threads);
+  }
+}
+
+}  // namespace
+}  // namespace lsops::cpu
+
+void lsops::backend::solve(const SolveWork& work, const Context& context) {
+  const int threads = cpu::threads_for(work.outer * work.size * work.inner, context.threads);
+  if (work.dtype == DType::float64) {
+    cpu::solve_as<double>(work, threads);
+  } else {
+    cpu::solve_as<float>(work, threads);
+  }
+}
