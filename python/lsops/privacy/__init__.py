@@ -1,0 +1,17 @@
+"""Differentially private training, and the classic mechanisms."""
+
+from ._convex import objective_perturbation, output_perturbation
+from ._engine import PrivacyEngine
+from ._mechanisms import gaussian_mechanism, gaussian_std, laplace_mechanism
+from ._optimizer import DPLSSGD, PrivateOptimizer
+
+__all__ = [
+    "DPLSSGD",
+    "PrivacyEngine",
+    "PrivateOptimizer",
+    "gaussian_mechanism",
+    "gaussian_std",
+    "laplace_mechanism",
+    "objective_perturbation",
+    "output_perturbation",
+]

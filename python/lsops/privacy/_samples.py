@@ -1,0 +1,94 @@
+"""Per-example gradients: finding them on the parameters, and smoothing them for Strategy II."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from .._ops import staging
+
+Batch = tuple[list[Tensor], list[Tensor]]  # parameters, and their per-example gradients
+
+
+def unused_batches(params: Sequence[Tensor]) -> list[Batch]:
+    """Each batch that backward passes have left in ``grad_sample``, if any parameter has one."""
+    owners, found = [], []
+    for param in params:
+        samples = getattr(param, "grad_sample", None)
+        if samples is None:
+            continue
+        pieces = samples if isinstance(samples, list) else [samples]
+        for piece in pieces:
+            if not isinstance(piece, Tensor):
+                raise TypeError(
+                    f"grad_sample must be a tensor or a list of them, got {type(piece).__name__}"
+                )
+            if hasattr(piece, "_processed"):
+                raise ValueError(
+                    "these per-example gradients were already used in a step; "
+                    "call zero_grad() and compute new ones before each step()"
+                )
+        owners.append(param)
+        found.append(pieces)
+    counts = set(map(len, found))
+    if len(counts) > 1:
+        raise ValueError(
+            f"the parameters hold different numbers of accumulated batches, {sorted(counts)}, so "
+            "their examples cannot be matched"
+        )
+    return [(owners, list(samples)) for samples in zip(*found, strict=True)]
+
+
+def mark_used(batches: Sequence[Batch]) -> None:
+    for _, samples in batches:
+        for piece in samples:
+            piece._processed = True  # type: ignore[attr-defined]  # Opacus's mark
+
+
+def check(batch: Batch) -> None:
+    """What ``clip_sum_`` checks, for work that takes several calls and must not fail halfway."""
+    params, samples = batch
+    for param, piece in zip(params, samples, strict=True):
+        _checks.real_dense("grad_sample", piece)
+        expected = (*samples[0].shape[:1], *param.shape)
+        if piece.ndim == 0 or piece.shape != expected:
+            raise ValueError(
+                f"grad_sample must have the shape (batch size, *parameter shape), {expected}, "
+                f"got {tuple(piece.shape)}"
+            )
+        if piece.device != param.device:
+            raise ValueError(
+                f"grad_sample is on the device {piece.device}, but its parameter on {param.device}"
+            )
+
+
+def smoothed(batch: Batch, param_groups: Sequence[dict[str, Any]]) -> Iterator[Batch]:
+    """The batch with every example smoothed on its own, a few examples at a time."""
+    owners, samples = batch
+    for chunk in staging.example_chunks(samples):
+        size = len(chunk[0])
+        raw = dict(zip(owners, chunk, strict=True))
+        params, results = [], []
+        for group in param_groups:
+            sigma, order = float(group["sigma"]), _checks.order(group["order"])
+            members = [param for param in group["params"] if param.requires_grad]
+            for ring in [[param] for param in members] if group["layerwise"] else [members]:
+                if not any(param in raw for param in ring):
+                    continue
+                rows = [_rows(param, raw.get(param), size) for param in ring]
+                joined = torch.cat(rows, dim=1) if len(rows) > 1 else rows[0]
+                parts = torch.ops.lsops.solve(joined, sigma, order).split(
+                    [param.numel() for param in ring], dim=1
+                )
+                params += ring
+                results += [part.view(size, *p.shape) for p, part in zip(ring, parts, strict=True)]
+        yield params, results
+
+
+def _rows(param: Tensor, samples: Tensor | None, size: int) -> Tensor:
+    dtype = staging.math_dtype(param.dtype)
+    if samples is None:
+        return param.new_zeros((size, param.numel()), dtype=dtype)
+    return samples.reshape(size, param.numel()).to(dtype)
