@@ -1,0 +1,76 @@
+"""Turns pytest-benchmark's results into one table of ratios and a plot by size."""
+
+from pathlib import Path
+from typing import Any
+
+from bench.targets import Targets
+
+Times = dict[str, dict[str, float]]  # work -> contender -> seconds
+
+
+def collect(results: dict[str, Any]) -> Times:
+    times: Times = {}
+    for entry in results["benchmarks"]:
+        info = entry["extra_info"]
+        seconds = entry["stats"]["median"] / info["calls"]
+        times.setdefault(entry["group"], {})[info["contender"]] = seconds
+    for work, row in times.items():  # an FFT at a prime length is held against itself at 2^24
+        twin = work.removesuffix(", prime length")
+        if twin != work and "lsops" in times.get(twin, {}):
+            row["2^24"] = times[twin]["lsops"]
+    return times
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.3g} µs" if seconds < 0.999e-3 else f"{seconds * 1e3:.4g} ms"
+
+
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio >= 1 / 1.5 else f"{1 / ratio:.1f}x faster"
+
+
+def table(times: Times, targets: Targets) -> str:
+    lines = ["| work | lsops | peer | its time | lsops / peer | target |", "|---" * 6 + "|"]
+    for work, row in times.items():
+        if "size" in work or "lsops" not in row:
+            continue
+        head = f"{work} | {_duration(row['lsops'])}"
+        for peer in (peer for peer in row if peer != "lsops"):
+            ratio, limit = row["lsops"] / row[peer], targets.get((work, peer))
+            verdict = ""
+            if limit is not None:
+                verdict = f"{_ratio(limit)}: {'met' if ratio <= limit else '**missed**'}"
+            lines.append(f"| {head} | {peer} | {_duration(row[peer])} | {_ratio(ratio)} | {verdict} |")
+            head = " | "
+    return "\n".join(lines)
+
+
+def plot(times: Times, path: Path, title: str) -> bool:
+    """Returns whether there were sizes to plot."""
+    curves = {
+        "torch.fft route": ("size", "torch.fft"),
+        'lsops, method="fft"': ("fft size", "lsops"),
+        "lsops": ("size", "lsops"),
+        "copy": ("size", "copy"),
+    }
+    if not any("size" in work for work in times):
+        return False
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for label, (prefix, contender) in curves.items():
+        found = {
+            2 ** int(work.split()[-1]): row[contender]
+            for work, row in times.items()
+            if work.startswith(prefix) and contender in row
+        }
+        costs = [seconds / size * 1e9 for size, seconds in found.items()]
+        style = {"color": "grey", "linestyle": "--"} if contender == "copy" else {"marker": "."}
+        axes.loglog(list(found), costs, label=label, **style)
+    axes.set_xscale("log", base=2)
+    axes.set(xlabel="elements in one row", ylabel="ns per element", title=title)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+    return True

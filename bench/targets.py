@@ -1,0 +1,49 @@
+"""The speed targets: the largest allowed ratio of lsops's time to a peer's, in one run."""
+
+Targets = dict[tuple[str, str], float]  # (work, peer) -> ratio
+
+_LONG_ROWS = ("solve, one row of 2^24", "solve, 4096 rows of 4096")
+_AWKWARD = ("solve, 2^18 rows of 64", "solve, dim 0 of 4096 x 4096", "solve, 99.9% zeros")
+_ORDERS = [f"fft, order {order}" for order in (1, 2, 3)]
+
+_EVERYWHERE: Targets = {
+    ("solve, 100 elements", "torch.fft"): 1,
+    **{(f"{work}, prime length", "2^24"): 1.1 for work in _ORDERS},
+    **{
+        (f"iteration, {model}, {mode}", "Opacus"): 1
+        for model in ("logistic regression", "MLP", "LeNet-5")
+        for mode in ("hooks", "ghost")
+    },
+}
+
+TARGETS: dict[str, Targets] = {
+    "cpu": {
+        **_EVERYWHERE,
+        **{(work, "copy"): 1.3 for work in _LONG_ROWS},
+        **{(work, "spttrs"): 1 / 10 for work in _LONG_ROWS},
+        **{(work, "torch.fft"): 1 / 30 for work in _LONG_ROWS},
+        **{(work, "torch.fft"): 1 / 8 for work in _ORDERS},
+        **{(work, "copy"): 3 for work in _AWKWARD},
+        ("solve, sigma 1e6", "copy"): 4,
+        ("2^24 normal draws", "normal_"): 1 / 3,
+        ("LSSGD.step, ResNet-18", "fused SGD"): 1.4,
+        ("LSSGD.step, ResNet-18, momentum", "fused SGD"): 1.4,
+        ("DPLSSGD.step, logistic regression, batch 256", "Opacus"): 1 / 2.5,
+        ("DPLSSGD.step, LeNet-5, batch 256", "Opacus"): 1 / 2.5,
+        ("DPLSSGD.step, MLP, batch 64", "Opacus"): 1 / 2,
+    },
+    "cuda": {
+        **_EVERYWHERE,
+        **{(work, "copy"): 1.1 for work in _LONG_ROWS},
+        ("solve, one row of 2^27", "copy"): 1.1,
+        ("solve, prime length", "copy"): 1.1,
+        **{(work, "torch.fft"): 1 / 3 for work in _ORDERS},
+        **{(work, "copy"): 2 for work in _AWKWARD},
+        ("solve, sigma 1e6", "copy"): 2.5,
+        ("LSSGD.step, ResNet-50", "fused SGD"): 1.25,
+        ("LSSGD.step, ResNet-50, momentum", "fused SGD"): 1.25,
+        ("DPLSSGD.step, ResNet-18, batch 64", "one read"): 2.4,
+        ("DPLSSGD.step, ResNet-18, batch 64", "Opacus"): 1 / 4,
+        ("DPLSSGD.step, LeNet-5, batch 256", "Opacus"): 1 / 8,
+    },
+}
