@@ -9,11 +9,11 @@ from opacus.accountants import IAccountant
 
 from .. import _checks
 from ._accountants import History, mechanism_of
+from ._mechanisms import _NEGLIGIBLE_DELTA
 
 # The samplers' tails have 64 bits, so the draws end here, in units of the noise's scale.
 _NORMAL_REACH = math.sqrt(2 * 65 * math.log(2))
 _LAPLACE_REACH = 64 * math.log(2)
-_NEGLIGIBLE_DELTA = 1e-9  # what the tails may add to a claim of delta = 0
 _NOISE_RANGE = (1e-3, 1e9)
 
 

@@ -31,10 +31,12 @@ def save_checkpoint(
     torch_save_kwargs: Mapping[str, Any] | None = None,
 ) -> None:
     """Save the spent budget with the states given. The file holds no key and no raw gradient."""
+    # A parameter itself, unlike its detached value, would take its raw gradients into the file.
+    options: dict[str, Any] = {**(module_state_dict_kwargs or {}), "keep_vars": False}
     checkpoint = {
         **(checkpoint_dict or {}),
         "lsops": {"format_version": _FORMAT_VERSION, "elements": self._elements},
-        "module_state_dict": module.state_dict(**(module_state_dict_kwargs or {})),
+        "module_state_dict": module.state_dict(**options),
         "privacy_accountant_state_dict": self.accountant.state_dict(),
     }
     if optimizer is not None:

@@ -60,8 +60,14 @@ def _check_precision(tensor: Tensor) -> None:
 
 
 def _watch(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-    for tensor in _coverage.mark(layer, (args, kwargs), output):
+    inputs = [value for value in (*args, *kwargs.values()) if value is not None]
+    for tensor in _coverage.mark(layer, inputs, output):
         _check_precision(tensor)
+        if len(inputs) > 1 and hasattr(layer, "ft_compute_sample_grad"):
+            raise ValueError(
+                f"ghost clipping would measure {type(layer).__name__} on its first argument "
+                f"alone, but it was given {len(inputs)}"
+            )
 
 
 class GhostOptimizer(PrivateOptimizer):
@@ -108,6 +114,13 @@ class GhostOptimizer(PrivateOptimizer):
 
 def _checked_operator(name: str) -> Callable[..., "GhostLoss"]:
     def operator(self: "GhostLoss", *other: Any) -> "GhostLoss":
+        for term in other:
+            tracked = isinstance(term, Tensor) and term.requires_grad
+            if tracked and term.shape != self.loss_per_sample.shape:
+                raise ValueError(
+                    "ghost clipping cannot clip a term that the whole batch shares; give one for "
+                    f"each example, not the shape {tuple(term.shape)}, or use weight_decay"
+                )
         result = getattr(DPTensorFastGradientClipping, name)(self, *other)
         return GhostLoss(self.module, self.optimizer, result.loss_per_sample, self.loss_reduction)
 

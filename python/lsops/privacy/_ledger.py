@@ -5,7 +5,7 @@ from typing import Any
 
 from opacus.accountants import IAccountant
 
-from ._sampling import PoissonSampler, Sampling
+from ._sampling import PoissonSampler, Sampling, Shuffler
 
 _ONE_BATCH = (
     "Poisson sampling allows one batch in a step, since an example could be drawn for two; "
@@ -19,45 +19,60 @@ class Ledger:
     def __init__(self, accountant: IAccountant, sampling: Sampling) -> None:
         self._accountants = [accountant]
         self._rate, self._steps_per_pass = sampling.rate, sampling.steps
-        self._sampler: PoissonSampler | None = sampling.sampler
+        self._sampler = sampling.sampler
         self._batches = 0
-        self._signalled_pass = 0
-        self._open_batch: int | None = None
+        self._pass = 0
+        self._split_batch: int | None = None  # the draw whose parts are being accumulated
+
+    def begin_part(self) -> bool:
+        """Before a skip signal or a step: say whether the loader has started over since the last.
+
+        The signals and partial sums of a pass that was broken off belong to no batch of the next.
+        """
+        if not isinstance(self._sampler, PoissonSampler):
+            return False
+        if self._sampler.passes != self._pass:
+            self._pass, self._split_batch = self._sampler.passes, None
+            return True
+        if self._split_batch not in (None, self._sampler.drawn):
+            raise ValueError(f"signal_skip_step would join two batches, but {_ONE_BATCH}")
+        return False
+
+    def signal(self, do_skip: bool) -> None:
+        if isinstance(self._sampler, PoissonSampler):
+            self._split_batch = self._sampler.drawn if do_skip else None
 
     def check(self, batches: int) -> None:
-        if self._sampler is not None and batches > 1:
+        if batches > 1 and isinstance(self._sampler, PoissonSampler):
             raise ValueError(f"{batches} batches were accumulated, but {_ONE_BATCH}")
 
     def record(self, noise_multiplier: float, batches: int) -> None:
-        if self._sampler is None:
+        if isinstance(self._sampler, PoissonSampler):
+            self._sampler.count_step()
+        else:
             # Batches that were accumulated over the end of a pass may repeat an example.
             start = self._batches % self._steps_per_pass
             noise_multiplier /= (start + batches - 1) // self._steps_per_pass + 1
-        else:
-            self._sampler.count_step()
         self._batches += batches
+        self._split_batch = None
         for accountant in self._accountants:
             accountant.step(noise_multiplier=noise_multiplier, sample_rate=self._rate)
 
-    def signal(self, do_skip: bool) -> bool:
-        """Note a skip signal, and say whether earlier ones are left from an abandoned pass."""
-        if self._sampler is None:
-            return False
-        stale = self._sampler.passes != self._signalled_pass
-        if not stale and self._open_batch not in (None, self._sampler.drawn):
-            raise ValueError(f"signal_skip_step would join two batches, but {_ONE_BATCH}")
-        self._signalled_pass = self._sampler.passes
-        self._open_batch = self._sampler.drawn if do_skip else None
-        return stale
-
     def position(self) -> int:
         """The batch at which a resumed run goes on."""
-        return self._batches if self._sampler is None else self._sampler.position()
+        if isinstance(self._sampler, PoissonSampler):
+            return self._sampler.position()
+        return self._batches
 
     def seek(self, position: int) -> None:
-        self._batches, self._open_batch = position, None
-        if self._sampler is not None:
+        if isinstance(self._sampler, PoissonSampler):
             self._sampler.seek(position)
+        else:
+            passes = -(-position // self._steps_per_pass)  # a loader resumes with a whole pass
+            position = passes * self._steps_per_pass
+            if isinstance(self._sampler, Shuffler):
+                self._sampler.seek(passes)
+        self._batches, self._split_batch = position, None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ledger":
         # A copied optimizer spends the same data's budget. It reports to the same engine, and to

@@ -12,8 +12,11 @@ from .._noise import NoiseStream
 from .._ops import scalar
 from ..optim._sgd import LSSGD, Feed
 from ..optim._smoothing import SmoothingOptimizer, evaluate
-from . import _samples
+from . import _hooks, _samples
 from ._settings import PrivateSettings
+
+_CLIP_SUM = torch.ops.lsops.clip_sum_.default
+_LARGEST_NOISE = 1e36  # any draw times this is finite in float32
 
 
 class PrivateOptimizer(PrivateSettings):
@@ -49,7 +52,7 @@ class PrivateOptimizer(PrivateSettings):
     # steps, or not, by the raw gradient.
     _step_supports_amp_scaling = True
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_hooks.hooked
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one private step, and return the closure's loss."""
         loss = evaluate(closure)
@@ -58,7 +61,8 @@ class PrivateOptimizer(PrivateSettings):
         inner = self.original_optimizer
         noise_scale = self._release()
         overrides: dict[str, Any] = {}
-        if type(inner) is LSSGD:
+        fused = type(inner) is LSSGD  # a subclass may read .grad
+        if fused:
             overrides["_feed"] = self._feed(noise_scale)
         else:
             self._write_grads(noise_scale, self._gain())
@@ -67,7 +71,10 @@ class PrivateOptimizer(PrivateSettings):
         self._run_step_hooks()
         vars(inner).update(overrides)
         try:
-            inner.step()
+            if fused:
+                _hooks.step(inner)
+            else:
+                inner.step()
         finally:
             for name in overrides:
                 delattr(inner, name)
@@ -86,6 +93,8 @@ class PrivateOptimizer(PrivateSettings):
         everything = [param for group in self.param_groups for param in group["params"]]
         params = [param for param in everything if param.requires_grad]
         self._check_step()
+        if self._ledger and self._ledger.begin_part():
+            self._abandon_batch()
         self._sums = self._sums.fitted_to(params)
         with torch.no_grad():
             sensitivity = self._add_examples(everything)
@@ -170,7 +179,7 @@ class PrivateOptimizer(PrivateSettings):
                     if not accumulate:
                         sums.zero_()
                 bounds = self._bounds.argument(params)
-                torch.ops.lsops.clip_sum_(totals, samples, bounds, self._mechanism, accumulate)
+                _CLIP_SUM(totals, samples, bounds, self._mechanism, accumulate)
                 accumulate = True
         _samples.mark_used(batches)
         self._iterations = max(len(batches), 1)
@@ -229,9 +238,6 @@ class PrivateOptimizer(PrivateSettings):
             hook(self)
         if self.step_hook:
             self.step_hook(self)
-
-
-_LARGEST_NOISE = 1e36  # any draw times this is finite in float32
 
 
 def _is_capturing() -> bool:

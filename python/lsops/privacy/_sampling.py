@@ -47,7 +47,6 @@ class PoissonSampler(UniformWithReplacementSampler):
     def __init__(self, shard: range, rate: float, steps: int, stream: NoiseStream) -> None:
         self.num_samples, self.sample_rate, self.steps = len(shard), rate, steps
         self._shard, self._stream = shard, stream
-        self._blocks = -(-len(shard) // _WORDS_PER_BLOCK)
         self.passes = self.drawn = 0
         self._pass_start = self._steps_in_pass = 0
 
@@ -56,8 +55,7 @@ class PoissonSampler(UniformWithReplacementSampler):
         self._pass_start, self._steps_in_pass = self.drawn, 0
         last_chosen = int(self.sample_rate * 2**64) - 1 - 2**63  # the words are signed
         for _ in range(self.steps):
-            words = self._stream._words(self._blocks * _WORDS_PER_BLOCK).numpy()
-            chosen = np.flatnonzero(words[: self.num_samples] <= last_chosen)
+            chosen = np.flatnonzero(self._stream._words(self.num_samples).numpy() <= last_chosen)
             self.drawn += 1
             yield (chosen * self._shard.step + self._shard.start).tolist()
 
@@ -74,21 +72,29 @@ class PoissonSampler(UniformWithReplacementSampler):
         return min(self.drawn, self._pass_start + self._steps_in_pass)
 
     def seek(self, position: int) -> None:
-        """Go on from batch ``position`` of a seeded stream; an unseeded one stays fresh."""
-        self._stream.load_state_dict(
-            {**self._stream.state_dict(), "position": position * self._blocks}
-        )
+        _seek(self._stream, position, self.num_samples)
         self.drawn = self._pass_start = position
         self._steps_in_pass = 0
 
 
-class _Shuffler(RandomSampler):
+class Shuffler(RandomSampler):
+    """Yields the indices in a new order at each pass."""
+
     def __init__(self, dataset: Sized, stream: NoiseStream) -> None:
         super().__init__(dataset)
         self._stream = stream
 
     def __iter__(self) -> Iterator[int]:
         yield from self._stream._words(len(self.data_source)).argsort().tolist()
+
+    def seek(self, passes: int) -> None:
+        _seek(self._stream, passes, len(self.data_source))
+
+
+def _seek(stream: NoiseStream, draws: int, words: int) -> None:
+    """Put a seeded stream after ``draws`` draws of ``words`` words; an unseeded one stays fresh."""
+    position = draws * -(-words // _WORDS_PER_BLOCK)
+    stream.load_state_dict({**stream.state_dict(), "position": position})
 
 
 class _Collate(CollateFnWithEmpty):
@@ -125,7 +131,7 @@ class Sampling:
     """A loader, with the one rate and step count that calibration and accounting go by."""
 
     loader: DataLoader[Any]
-    sampler: PoissonSampler | None
+    sampler: PoissonSampler | Shuffler | None
     rate: float
     steps: int
     batch_size: int  # expected, over all ranks
@@ -155,16 +161,18 @@ def plan(
         private = _PoissonLoader(loader, sampler, batch_first)
         return Sampling(private, sampler, rate, steps, batch_size)
     batches = loader.batch_sampler
+    shuffler = None
     if isinstance(batches, BatchSampler) and isinstance(batches.sampler, RandomSampler):
+        shuffler = Shuffler(dataset, stream)
         loader = DataLoader(
             loader.dataset,
             batches.batch_size,
-            sampler=_Shuffler(dataset, stream),
+            sampler=shuffler,
             drop_last=batches.drop_last,
             collate_fn=loader.collate_fn,
             **_options(loader),
         )
-    return Sampling(loader, None, 1.0, steps, batch_size)
+    return Sampling(loader, shuffler, 1.0, steps, batch_size)
 
 
 def _options(loader: DataLoader[Any]) -> dict[str, Any]:
@@ -205,7 +213,7 @@ def _covers_evenly(sampler: Any, size: int, world_size: int) -> bool:
         return bool(sampler.num_replicas == world_size and len(sampler.dataset) == size)
     if kind is SequentialSampler:
         return len(sampler) == size
-    if kind in (RandomSampler, _Shuffler):
+    if kind in (RandomSampler, Shuffler):
         return not sampler.replacement and len(sampler) == len(sampler.data_source) == size
     if kind is PoissonSampler:
         return bool(sampler._shard.stop == size)

@@ -140,8 +140,10 @@ class PrivateSettings(DPOptimizer):
 
     def signal_skip_step(self, do_skip: bool = True) -> None:
         """Say whether a coming ``step()`` holds only a part of its batch, and is not the last."""
-        if self._ledger and self._ledger.signal(do_skip):
-            self._abandon_batch()
+        if self._ledger:
+            if self._ledger.begin_part():
+                self._abandon_batch()
+            self._ledger.signal(do_skip)
         self._step_skip_queue.append(do_skip)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
