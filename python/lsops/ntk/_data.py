@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks
+from ._network import ReLUNetwork
 
 
 def check_rows(name: str, x: Tensor) -> None:
@@ -61,6 +62,8 @@ def checked_batch_size(batch_size: int, rows: int) -> int:
 
 
 def first_output(module: nn.Module, x: Tensor) -> Tensor:
+    if isinstance(module, ReLUNetwork):
+        module._check(x)  # so that an error names the whole shape
     with torch.no_grad(), evaluating(module):
         output = module(x[:1])
     if not isinstance(output, Tensor):

@@ -1,6 +1,7 @@
 """A module's first-order expansion in its parameters."""
 
 import copy
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +51,7 @@ class _General(nn.Module):
             self.register_parameter(offset, nn.Parameter(torch.zeros_like(params[name])))
 
     def forward(self, x: Tensor) -> Tensor:
-        weights = {name: self.base.get_parameter(name) for name in self._offsets}
+        weights = {name: attrgetter(name)(self.base) for name in self._offsets}
         offsets = {name: getattr(self, offset) for name, offset in self._offsets.items()}
         with evaluating(self.base):
             pair = jvp(lambda at: functional_call(self.base, at, (x,)), (weights,), (offsets,))

@@ -1,0 +1,42 @@
+"""Excess risk by the input dimension d and the depth L, against the factor max(L, d / m)."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ._context import Context
+from ._study import Study
+from .ntk_sweeps import Cell, Sweep, Training, measure, plot
+
+
+@dataclass(frozen=True)
+class Settings(Training):
+    n: int = 2000
+    width: int = 64
+    steps: int = 50
+    batch_size: int = 125
+    depth: int = 2  # while the dimension varies
+    features: int = 49  # while the depth varies
+    dimensions: tuple[int, ...] = (16, 49, 100, 196, 400, 784)
+    depths: tuple[int, ...] = (1, 2, 3, 4, 6)
+
+
+def run(context: Context, s: Settings) -> dict[str, Any]:
+    base = Cell(s.n, s.width, s.steps, s.depth, s.features, s.batch_size)
+    by_dimension = [replace(base, features=features) for features in s.dimensions]
+    by_depth = [replace(base, depth=depth) for depth in s.depths]
+    sweeps = (
+        Sweep(f"L = {s.depth}, m = {s.width}", "features", by_dimension),
+        Sweep(f"d = {s.features}, m = {s.width}", "depth", by_depth),
+    )
+    return measure(context, s, sweeps)
+
+
+STUDY = Study(
+    "Excess risk of SGD, DP-SGD and DP-LSSGD by input dimension and by depth",
+    quick=Settings(
+        runs=3, n=640, steps=25, batch_size=64, dimensions=(16, 196, 784), depths=(1, 2, 4)
+    ),
+    full=Settings(),
+    run=run,
+    plot=plot,
+)

@@ -1,0 +1,185 @@
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from ntk_reference import flat, jacobian, sizes, smoothing_matrix, sphere
+from scipy import linalg
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+import lsops
+from lsops import ntk
+from optional import require
+
+pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+
+COMMON = {"radius": 0.5, "steps": 6, "batch_size": 8, "lr": 2.0, "seed": 0}
+# Whole batches have a closed-form epsilon, which keeps these tests fast.
+PRIVATE = {"max_grad_norm": 0.3, "delta": 1e-5, "noise_multiplier": 1.0, "batch_size": 24}
+
+
+@pytest.fixture
+def task():
+    return ntk.ReLUNetwork(4, 8, 2, dtype=torch.float64), sphere(24, 4), torch.randn(24).double()
+
+
+def train(private, *task, **options):
+    if private:
+        return ntk.projected_dp_sgd(*task, **{**COMMON, **PRIVATE, **options})
+    return ntk.projected_sgd(*task, **{**COMMON, **options})
+
+
+def recorded(private, *task, **options):
+    iterates = []
+    result = train(private, *task, callback=lambda _, at: iterates.append(flat(at)), **options)
+    return result, torch.stack(iterates)
+
+
+BOTH = pytest.mark.parametrize("private", [False, True])
+
+
+@BOTH
+@pytest.mark.parametrize(("sigma", "order"), [(0.0, 1), (2.0, 1), (2.0, 2)])
+def test_iterates_and_their_average_stay_in_the_ball(private, sigma, order, task, device):
+    net, x, y = (part.to(device) for part in task)
+    centre = flat(net)
+    result, iterates = recorded(private, net, x, y, sigma=sigma, order=order, lr=100.0)
+    offsets = torch.cat([iterates, flat(result.model)[None]]) - centre
+    distances = torch.stack([part.norm(dim=1) for part in offsets.split(sizes(net), dim=1)])
+    assert distances.max() <= 0.5 + 1e-12
+    assert distances.amax(1).tolist() == pytest.approx([0.5] * 3)
+    assert torch.equal(flat(net), centre)
+
+
+@BOTH
+def test_outputs_are_the_average_and_the_last_iterate(private, task):
+    average, iterates = recorded(private, *task)
+    assert len(iterates) == 6
+    assert_close(flat(average.model), iterates.mean(0))
+    last, iterates = recorded(private, *task, output="last")
+    assert torch.equal(flat(last.model), iterates[-1])
+
+
+def test_the_random_output_is_any_of_the_iterates(task):
+    chosen = []
+    for seed in range(60):
+        result, iterates = recorded(False, *task, output="random", steps=3, seed=seed)
+        (index,) = (iterates == flat(result.model)).all(1).nonzero()
+        chosen.append(int(index))
+    assert np.bincount(chosen, minlength=3).min() >= 10
+
+
+def module_of(kind, net):
+    general = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 1)).double()
+    module = net if "relu" in kind else general
+    return ntk.linearize(module) if "linearized" in kind else module
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [
+        *(("relu", mode) for mode in (None, "hooks", "functorch")),
+        *(("linearized relu", mode) for mode in (None, "hooks")),
+        *(("general", mode) for mode in (None, "ghost")),
+        ("linearized general", None),
+    ],
+)
+def test_a_noiseless_step_is_the_smoothed_mean_of_clipped_gradients(kind, mode, task):
+    net, x, y = task
+    module = module_of(kind, net)
+    grads = jacobian(module, x) * (module(x).detach().reshape(-1) - y)[:, None]
+    factors = (0.3 / (grads.norm(dim=1) + 1e-6)).clamp(max=1)
+    assert factors.min() < factors.max() == 1
+    a = linalg.block_diag(*(smoothing_matrix(size, 1.5) for size in sizes(module)))
+    expected = flat(module) - 2 * torch.linalg.solve(torch.from_numpy(a), factors @ grads / 24)
+    options = {"noise_multiplier": 0.0, "steps": 1, "radius": 1e3, "grad_sample_mode": mode}
+    result = train(True, module, x, y, sigma=1.5, **options)
+    assert_close(flat(result.model), expected)
+    assert result.epsilon == math.inf
+
+
+def test_noiseless_unclipped_private_training_is_plain_training(task):
+    plain = train(False, *task, sigma=1.0, batch_size=24)
+    private = train(True, *task, sigma=1.0, noise_multiplier=0.0, max_grad_norm=1e3)
+    assert_close(flat(private.model), flat(plain.model))
+    assert (plain.epsilon, plain.noise_multiplier) == (math.inf, 0)
+
+
+@pytest.mark.parametrize("sigma", [0.0, 1.0])
+def test_every_step_adds_noise_of_the_stated_size_even_on_an_empty_batch(sigma):
+    net, x = ntk.ReLUNetwork(100, 200), torch.zeros(49, 100)  # 49 * (1 / 49) is below 1
+    options = {"radius": 1e6, "batch_size": 1, "steps": 9, "output": "last", "sigma": sigma}
+    result = train(True, net, x, torch.ones(49), noise_multiplier=5.0, **options)
+    expected = 2.0 * 5.0 * 0.3 * math.sqrt(9 * lsops.variance_factor(sigma))
+    assert float((flat(result.model) - flat(net)).std()) == pytest.approx(expected, rel=0.03)
+
+
+def test_epsilon_is_spent_on_the_batches_and_steps_that_ran(task):
+    accounting = require("dp_accounting")
+    net, x, y = task
+    batches = []
+    net.register_forward_pre_hook(
+        lambda at, args: batches.append(len(args[0]) if at.training else None)
+    )
+    result = train(True, net, x, y, noise_multiplier=None, epsilon=2.0, batch_size=7, steps=100)
+    counts = np.array([size for size in batches if size is not None])
+    assert len(counts) == 100
+    assert counts.mean() == pytest.approx(7, abs=0.7)
+    assert counts.var() == pytest.approx(7 * 17 / 24, rel=0.4)
+
+    step = accounting.GaussianDpEvent(result.noise_multiplier)
+    accountant = accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
+    accountant.compose(accounting.PoissonSampledDpEvent(7 / 24, step), 100)
+    assert 1.97 < accountant.get_epsilon(1e-5) <= result.epsilon <= 2.0
+
+
+@BOTH
+def test_only_a_given_seed_repeats_a_run(private, task):
+    def weights(seed):
+        torch.manual_seed(0)
+        return flat(train(private, *task, seed=seed).model)
+
+    assert torch.equal(weights(3), weights(3))
+    assert not torch.equal(weights(3), weights(4))
+    assert not torch.equal(weights(None), weights(None))
+
+
+@pytest.mark.parametrize("mode", ["ghost", "hooks"])
+def test_the_result_holds_nothing_but_weights(mode, task):
+    model = train(True, *task, grad_sample_mode=mode, secure_mode=True, seed=None).model
+    assert all(param.grad is None and not vars(param) for param in model.parameters())
+    assert len(pickle.dumps(model)) == pytest.approx(len(pickle.dumps(task[0])), abs=50)
+
+
+@BOTH
+def test_evaluation_mode_no_grad_and_column_targets_change_nothing(private, task):
+    net, x, y = task
+    expected = flat(train(private, net, x, y).model)
+    with torch.no_grad():
+        model = train(private, net.eval(), x, y[:, None]).model
+    assert torch.equal(flat(model), expected)
+    assert not model.training
+
+
+def test_the_engine_clips_the_network_alike_in_ghost_and_hooks_mode(task):
+    def step(mode):
+        net, x, y = pickle.loads(pickle.dumps(task))
+        model, optimizer, *criteria, loader = lsops.privacy.PrivacyEngine().make_private(
+            module=net,
+            optimizer=lsops.optim.LSSGD(net.parameters(), lr=1.0),
+            data_loader=DataLoader(TensorDataset(x, y), batch_size=12),
+            criterion=nn.MSELoss(),
+            noise_multiplier=1.0,
+            max_grad_norm=0.3,
+            grad_sample_mode=mode,
+            noise=lsops.NoiseStream(0),
+        )
+        rows, targets = next(iter(loader))
+        (criteria or [nn.MSELoss()])[0](model(rows), targets).backward()
+        optimizer.step()
+        return flat(net)
+
+    assert_close(step("ghost"), step("hooks"))
