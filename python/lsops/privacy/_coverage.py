@@ -56,15 +56,16 @@ def covered_parameters(loss: Tensor, params: Sequence[Tensor]) -> list[Tensor]:
         seen.add(entry)
         if call is None or node in call.inputs:
             call = node.metadata.get(_KEY)
-        if children := node.next_functions:
-            stack += [(child, call) for child, _ in children if child is not None]
-        elif (key := id(getattr(node, "variable", None))) in wanted:
-            if call is None or key not in call.params or _clash(found.setdefault(key, call), call):
-                raise ValueError(
-                    f"a parameter of shape {tuple(node.variable.shape)} is used outside its own "
-                    "layer's forward (a reused weight, a penalty in the loss, or a layer unfrozen "
-                    "after make_private), where ghost clipping cannot bound its gradient"
-                )
+        children = node.next_functions
+        stack += [(child, call) for child, _ in children if child is not None]
+        if children or (key := id(getattr(node, "variable", None))) not in wanted:
+            continue
+        if call is None or key not in call.params or _clash(found.setdefault(key, call), call):
+            raise ValueError(
+                f"a parameter of shape {tuple(node.variable.shape)} is used outside its own "
+                "layer's forward (a reused weight, a penalty in the loss, or a layer unfrozen "
+                "after make_private), where ghost clipping cannot bound its gradient"
+            )
     return [param for param in params if id(param) in found]
 
 

@@ -15,7 +15,6 @@ from ..optim._smoothing import SmoothingOptimizer, evaluate
 from . import _hooks, _samples
 from ._settings import PrivateSettings
 
-_CLIP_SUM = torch.ops.lsops.clip_sum_.default
 _LARGEST_NOISE = 1e36  # any draw times this is finite in float32
 
 
@@ -179,7 +178,7 @@ class PrivateOptimizer(PrivateSettings):
                     if not accumulate:
                         sums.zero_()
                 bounds = self._bounds.argument(params)
-                _CLIP_SUM(totals, samples, bounds, self._mechanism, accumulate)
+                torch.ops.lsops.clip_sum_(totals, samples, bounds, self._mechanism, accumulate)
                 accumulate = True
         _samples.mark_used(batches)
         self._iterations = max(len(batches), 1)
