@@ -95,6 +95,11 @@ def test_memory_stays_under_the_bound(layerwise):
     assert peak_bytes(lambda: ntk.empirical_kernel(module, x)) > allowed
 
 
+def test_a_large_kernel_fits_the_default_bound():
+    net, x = ntk.ReLUNetwork(784, 1024, 3), torch.randn(2000, 784)
+    assert 4 * 2000**2 < peak_bytes(lambda: ntk.empirical_kernel(net, x)) < 1 << 28
+
+
 @pytest.mark.parametrize("depth", [1, 3])
 def test_empirical_kernel_nears_the_closed_form_like_one_over_root_width(depth):
     x = sphere(12, 6, torch.float32) * torch.linspace(0.5, 2, 12)[:, None]
