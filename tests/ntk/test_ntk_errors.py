@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from opacus import GradSampleModule
 from torch import nn
 
 from lsops import ntk
@@ -119,3 +120,13 @@ def test_a_failed_projection_changes_nothing():
     with pytest.raises(ValueError, match="only finite weights"):
         ball.project_(1.0)
     assert far.tolist() == [9, 9]
+
+
+def test_a_module_with_opacus_hooks_is_refused_until_they_are_removed():
+    hooked = GradSampleModule(ntk.ReLUNetwork(3, 4))
+    for function in FITS:
+        with pytest.raises(ValueError, match="privacy engine's hooks"):
+            fit(function, module=hooked)
+    with pytest.raises(ValueError, match="privacy engine's hooks"):
+        ntk.empirical_kernel(hooked, X)
+    assert fit(ntk.least_loss, module=hooked.to_standard_module()).loss < math.inf

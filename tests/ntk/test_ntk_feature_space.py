@@ -127,7 +127,9 @@ def test_an_unfinished_search_brackets_the_optimum(steps):
 
 
 def test_least_loss_without_any_gradient_is_the_loss_at_the_centre():
-    least = ntk.least_loss(ntk.ReLUNetwork(2, 3), torch.zeros(4, 2), torch.ones(4), radius=1)
+    module = nn.Linear(2, 1, bias=False)
+    module.unused = nn.Parameter(torch.ones(3))
+    least = ntk.least_loss(module, torch.zeros(4, 2), torch.ones(4), radius=1)
     assert (least.loss, least.lower_bound) == (0.5, 0.5)
 
 

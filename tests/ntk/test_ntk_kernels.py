@@ -63,6 +63,13 @@ def test_a_subclass_gets_the_kernel_of_its_own_forward():
     assert_close(ntk.empirical_kernel(net, x), rows @ rows.T)
 
 
+def test_a_swapped_layer_is_not_taken_for_a_plain_one():
+    net, x = network(), sphere(4, 5)
+    net.layers[0] = nn.Linear(5, 7).double()
+    rows = jacobian(net, x)
+    assert_close(ntk.empirical_kernel(net, x), rows @ rows.T)
+
+
 @pytest.mark.parametrize("outputs", [1, 3])
 @pytest.mark.parametrize("max_memory", [1 << 28, 14_000])
 def test_any_module_has_its_kernel_in_evaluation_mode(outputs, max_memory):

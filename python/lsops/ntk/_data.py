@@ -71,6 +71,15 @@ def first_output(module: nn.Module, x: Tensor) -> Tensor:
     return output
 
 
+def check_unhooked(module: nn.Module) -> None:
+    """Opacus's hooks survive neither a copy nor ``torch.func``."""
+    if any(getattr(part, "autograd_grad_sample_hooks", None) for part in module.modules()):
+        raise ValueError(
+            f"{type(module).__name__} carries a privacy engine's hooks; load its state_dict into "
+            "a new module, or call to_standard_module() on what make_private returned"
+        )
+
+
 def trainable(module: nn.Module) -> dict[str, Tensor]:
     params: dict[str, Tensor] = {
         name: param for name, param in module.named_parameters() if param.requires_grad

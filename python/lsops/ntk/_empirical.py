@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.func import functional_call, jacrev, vmap
 
 from .. import _checks
-from ._data import check_pair, evaluating, first_output, trainable
-from ._network import ReLUNetwork
+from ._data import check_pair, check_unhooked, evaluating, first_output, trainable
+from ._network import ReLUNetwork, is_plain
 
 MAX_MEMORY = 1 << 28
 
@@ -55,10 +55,11 @@ def kernel_terms(
     outputs = first.numel()
 
     factors: Callable[[Tensor], _Factors]
-    if type(module) is ReLUNetwork:  # a subclass may compute something else
+    if is_plain(module):
         factors = partial(_layer_factors, module)
         row_size = (2 * module.depth + 2) * module.width
     else:
+        check_unhooked(module)
         factors = partial(_jacobians, module, params)
         row_size = outputs * sum(param.numel() for param in params.values())
     chunk = _chunk_rows(max_memory, row_size, outputs, first.element_size())

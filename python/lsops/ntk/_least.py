@@ -70,7 +70,9 @@ def least_loss(
     coefficients = _descend(kernels, errors, radius, steps, batch_size, generator)
 
     for offset, weights in zip(trainable(model).values(), coefficients, strict=True):
-        (value,) = torch.autograd.grad(outputs, offset, weights.to(y), retain_graph=True)
+        (value,) = torch.autograd.grad(
+            outputs, offset, weights.to(y), retain_graph=True, materialize_grads=True
+        )
         with torch.no_grad():  # the kernel's rounding may have left it a little outside
             offset.copy_(value * (radius / value.double().norm()).clamp(max=1).to(value))
     with torch.no_grad():

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, jvp
 
-from ._data import evaluating, trainable
-from ._network import ReLUNetwork, linear_layer
+from ._data import check_unhooked, evaluating, trainable
+from ._network import ReLUNetwork, is_plain, linear_layer
 
 
 def linearize(module: nn.Module) -> nn.Module:
@@ -17,7 +17,8 @@ def linearize(module: nn.Module) -> nn.Module:
     Its trainable parameters are the offsets D. They start at zero, and have the order and shapes
     of the module's trainable parameters. The module is expanded in evaluation mode.
     """
-    return LayerwiseLinearized(module) if type(module) is ReLUNetwork else _General(module)
+    check_unhooked(module)
+    return LayerwiseLinearized(module) if is_plain(module) else _General(module)
 
 
 class LayerwiseLinearized(nn.Module):

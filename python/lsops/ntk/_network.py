@@ -1,7 +1,7 @@
 """The fully connected ReLU network in the NTK parameterization."""
 
 from itertools import pairwise
-from typing import cast
+from typing import TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
@@ -80,6 +80,13 @@ class ReLUNetwork(nn.Module):
         for weight, active in zip([last, *hidden[:0:-1]], inputs[:0:-1], strict=True):
             slopes.append((slopes[-1] @ weight) * (active > 0) * scale)
         return inputs[-1] @ last[0], list(zip(inputs, reversed(slopes), strict=True))
+
+
+def is_plain(module: nn.Module) -> TypeGuard[ReLUNetwork]:
+    """Whether the layer-wise formulas hold. A subclass or a swapped layer may do anything."""
+    return type(module) is ReLUNetwork and all(
+        type(layer) is nn.Linear and layer.bias is None for layer in module.layers
+    )
 
 
 def linear_layer(weight: Tensor) -> nn.Linear:

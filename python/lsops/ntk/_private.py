@@ -12,7 +12,7 @@ from .._noise import NoiseStream
 from ..privacy import PrivacyEngine
 from ._data import checked_batch_size, checked_targets
 from ._linear import LayerwiseLinearized
-from ._network import ReLUNetwork
+from ._network import is_plain
 from ._orders import check_delta
 from ._train import Callback, Descent, Trained
 
@@ -65,7 +65,7 @@ def projected_dp_sgd(
         )
     delta = check_delta(delta)
     if grad_sample_mode is None:
-        known = type(module) in (ReLUNetwork, LayerwiseLinearized)
+        known = is_plain(module) or type(module) is LayerwiseLinearized
         grad_sample_mode = "ghost" if known else "hooks"
     _checks.choice("grad_sample_mode", grad_sample_mode, ("ghost", "hooks", "functorch"))
     run = Descent(module, radius, steps, lr, sigma, order, output, seed)

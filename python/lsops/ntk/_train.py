@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .. import _checks
 from ..optim import LSSGD
 from ._ball import Ball
-from ._data import checked_batch_size, checked_targets, trainable
+from ._data import check_unhooked, checked_batch_size, checked_targets, trainable
 
 Callback = Callable[[int, nn.Module], object]
 
@@ -86,6 +86,7 @@ class Descent:
         output: str,
         seed: int | None,
     ) -> None:
+        check_unhooked(module)
         _checks.choice("output", output, ("average", "random", "last"))
         self.steps = _checks.count("steps", steps)
         self.random = random.Random(None if seed is None else _checks.count("seed", seed, 0))
