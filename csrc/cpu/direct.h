@@ -21,8 +21,8 @@ class Identity {
   int64_t reach() const { return 0; }
   int64_t edge_size() const { return 0; }
   int64_t scratch_size() const { return 0; }
-  void head(const Real* /*x*/, int64_t /*count*/, Edge* /*edge*/, Real* /*scratch*/) const {}
-  void tail(const Real* /*x*/, int64_t /*count*/, Edge* /*edge*/, Real* /*scratch*/) const {}
+  template <class... Arguments>
+  void take(const Arguments&... /*unused*/) const {}
   void link(const Edges<Edge>& /*edges*/, const Tile& /*first*/) const {}
   Panel<const Real> apply(const Job<Real, Edge>& job) const { return job.in; }
 

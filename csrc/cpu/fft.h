@@ -33,12 +33,13 @@ class BlockFft {
   int64_t edge_size() const { return halo_; }
   int64_t scratch_size() const { return 2 * block_ + kMaxLanes + capacity_; }
 
-  void head(const Real* x, int64_t count, Edge* edge, Real* /*scratch*/) const {
-    std::copy_n(x, count, edge);
+  void take(End end, Panel<const Real> x, int64_t count, int64_t width, const Edges<Edge>& edges,
+            Real* /*scratch*/) const {
+    for (int64_t line = 0; line < width; ++line) {
+      std::copy_n(x.data + line * x.pitch, count, edges.at(end, line));
+    }
   }
-  void tail(const Real* x, int64_t count, Edge* edge, Real* scratch) const {
-    head(x, count, edge, scratch);
-  }
+
   void link(const Edges<Edge>& /*edges*/, const Tile& /*first*/) const {}
 
   Panel<const Real> apply(const Job<Real, Edge>& job) const {

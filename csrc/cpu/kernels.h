@@ -13,7 +13,13 @@ constexpr int64_t kBlockBytes = int64_t{kBlockWords} * 4;
 // Up to this length, multiplying by A^-1 costs less than starting a sweep or a transform.
 constexpr int64_t kShortLine = 32;
 
+// Into the second-level cache. The address need not be valid.
+LSOPS_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-int-to-ptr)
+}
+
 // Memory that the caller needs next. A kernel that is busy in the cache asks for it meanwhile.
+// The first stream is the input that follows the kernel's own.
 struct Prefetch {
   static constexpr int kStreams = 3;
   uintptr_t address[kStreams];
@@ -76,12 +82,16 @@ struct TypedKernels {
   double (*head_average)(const SweepPlan& plan, const Real* x, int64_t count);
   double (*tail_average)(const SweepPlan& plan, const Real* x, int64_t count);
   // Solves for a piece of a ring, given those averages of all that lies left and right of it.
-  // `in`, `scratch` and `out` may be the same.
+  // `out` may be `in`; `scratch` holds `count` values.
   void (*sweep)(const SweepPlan& plan, const Real* in, int64_t count, double left, double right,
                 Real* scratch, Real* out, const Prefetch& prefetch);
   // Solves for `width` whole rings; `closing` is 1 / (1 - a^count).
   void (*sweep_rings)(const SweepPlan& plan, Panel<const Real> in, int64_t count, int64_t width,
                       double closing, Real* scratch, Panel<Real> out, const Prefetch& prefetch);
+
+  // out[i] = state = a state + (1 - a) in[i], for `count` rows of `width` independent values.
+  void (*sweep_columns)(Real a, Panel<const Real> in, int64_t count, int64_t width, Real* state,
+                        Panel<Real> out);
 
   // Filters the two blocks, each of tables.size values, into re and im.
   void (*fft_filter)(const FftTables<Real>& tables, const Real* first, const Real* second, Real* re,

@@ -16,6 +16,7 @@ namespace {
 
 constexpr int64_t kElementsPerThread = 1 << 14;
 constexpr int64_t kRangesPerThread = 16;
+constexpr int64_t kShortestRange = 32;
 
 #ifdef _OPENMP
 std::atomic<bool> serial{false};
@@ -61,10 +62,12 @@ void on_threads(int threads, bool flush_denormals, const std::function<void(int)
 
 void parallel_for(int64_t count, int threads, bool flush_denormals,
                   const std::function<void(int, int64_t, int64_t)>& body) {
-  const int64_t range = threads == 1 ? count : ceil_div(count, threads * kRangesPerThread);
-  std::atomic<int64_t> next{0};
+  // Small work is split once and always alike, so that each thread finds its part in its cache.
+  const int64_t range = std::max(ceil_div(count, threads * kRangesPerThread),
+                                 std::min(ceil_div(count, threads), kShortestRange));
+  std::atomic<int64_t> next{threads * range};
   on_threads(threads, flush_denormals, [&](int thread) {
-    for (int64_t begin = next.fetch_add(range); begin < count; begin = next.fetch_add(range)) {
+    for (int64_t begin = thread * range; begin < count; begin = next.fetch_add(range)) {
       body(thread, begin, std::min(begin + range, count));
     }
   });

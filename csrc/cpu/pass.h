@@ -14,7 +14,7 @@
 //
 // A `Smoother` has:
 //   Edge, edge_size(), reach()   what a neighbour needs, and from how many values it comes
-//   head(x, count, edge), tail(x, count, edge)
+//   take(end, x, count, width, edges, scratch)
 //   link(edges, tile)            completes the edges of one line, given its first tile
 //   scratch_size(), apply(job)   where job.left is null if the tile holds whole lines
 #pragma once
@@ -48,6 +48,8 @@ inline Tile make_tile(int64_t bundle, int64_t width, int64_t size, int64_t lengt
           place,  siblings};
 }
 
+enum class End : uint8_t { head, tail };
+
 // The head and tail of each tile of one line, or of each line of one tile.
 template <class Edge>
 struct Edges {
@@ -56,6 +58,7 @@ struct Edges {
 
   Edge* head(int64_t index) const { return data + index * pitch; }
   Edge* tail(int64_t index) const { return head(index) + size; }
+  Edge* at(End end, int64_t index) const { return end == End::head ? head(index) : tail(index); }
 };
 
 template <class Real, class Edge>
@@ -95,6 +98,7 @@ class Pass {
 
  private:
   using Edge = typename Smoother::Edge;
+  static constexpr int64_t kEdgesAhead = 4;
 
   template <class Body>
   void each_tile(const Body& body) const {
@@ -111,16 +115,16 @@ class Pass {
   void take_edges(int thread, int64_t index) const {
     const Tile tile = lines_.tile(index);
     if (tile.siblings == 1) return;
+    if (index + kEdgesAhead < lines_.tiles()) {
+      const uintptr_t border = lines_.prefetch(lines_.tile(index + kEdgesAhead)).address[0];
+      for (int64_t line = -2; border != 0 && line < 2; ++line) prefetch(border + line * kCacheLine);
+    }
     const Edges<Edge> edges = edges_of(index);
     const int64_t span = std::min(tile.count, smoother_.reach());
     Panel<const Real> x = lines_.read(tile, 0, span, panels_.get(thread));
-    for (int64_t line = 0; line < tile.width; ++line) {
-      smoother_.head(x.data + line * x.pitch, span, edges.head(line), scratch_.get(thread));
-    }
+    smoother_.take(End::head, x, span, tile.width, edges, scratch_.get(thread));
     if (span < tile.count) x = lines_.read(tile, tile.count - span, span, panels_.get(thread));
-    for (int64_t line = 0; line < tile.width; ++line) {
-      smoother_.tail(x.data + line * x.pitch, span, edges.tail(line), scratch_.get(thread));
-    }
+    smoother_.take(End::tail, x, span, tile.width, edges, scratch_.get(thread));
   }
 
   void link() const {

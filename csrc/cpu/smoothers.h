@@ -7,7 +7,7 @@
 
 namespace lsops::cpu {
 
-// A tile of one line, with the smoother's scratch, stays in the first-level cache.
+// A tile of one line, with the smoother's scratch, is about as large as the first-level cache.
 constexpr int64_t kTileLength = 4096;
 
 // Calls run(smoother) with one for lines of up to `longest`, in tiles of about `tile_length`.
@@ -18,7 +18,7 @@ void with_smoother(const Kernels& all, const Filter& filter, int64_t longest, in
     run(Identity<Real>(tile_length));
   } else if (filter.method == Method::fft) {
     run(BlockFft<Real>(all, filter, longest, tile_length));
-  } else if (filter.sigma > kWideSigma) {
+  } else if (needs_float64<Real>(filter.sigma)) {
     run(Thomas<Real, double>(all, filter.sigma, longest, tile_length));
   } else {
     run(Thomas<Real>(all, filter.sigma, longest, tile_length));

@@ -5,8 +5,9 @@
 namespace lsops::cpu {
 namespace {
 
-// Columns are transposed a tile at a time. It is wide, so that memory is read in long runs, and
-// fits the second-level cache.
+// Tiles of columns are wide, so that memory is read in long runs, and still fit the cache.
+constexpr int64_t kStripLength = 256;
+constexpr int64_t kStripBytes = 4096;
 constexpr int64_t kColumnTileLength = 512;
 constexpr int64_t kColumnTileValues = 1 << 16;
 
@@ -73,7 +74,8 @@ class Rows : public Bundles {
   Prefetch prefetch(const Tile& tile) const {
     const auto next = uintptr_t(bytes_before(tile, tile.width * tile.count));
     const auto item = uintptr_t(item_size(work_.dtype));
-    return {{uintptr_t(work_.in) + next, uintptr_t(work_.out) + next}, {item, item}};
+    return {{uintptr_t(work_.in) + next, uintptr_t(work_.out) + next},
+            {item, work_.in == work_.out ? 0 : item}};
   }
 
  private:
@@ -89,30 +91,68 @@ class Rows : public Bundles {
   bool direct_;
 };
 
+class ColumnBundles : public Bundles {
+ public:
+  ColumnBundles(const SolveWork& work, int64_t tile_length, int64_t width)
+      : Bundles(work.outer, work.inner, work.size, tile_length, width), work_(work) {}
+
+  Prefetch prefetch(const Tile& /*tile*/) const { return {}; }
+
+ protected:
+  const void* in(const Tile& tile, int64_t offset) const {
+    return static_cast<const char*>(work_.in) + bytes_before(tile, offset);
+  }
+  void* out(const Tile& tile) const {
+    return static_cast<char*>(work_.out) + bytes_before(tile, 0);
+  }
+  const SolveWork& work() const { return work_; }
+
+ private:
+  int64_t bytes_before(const Tile& tile, int64_t offset) const {
+    const int64_t row = group(tile.bundle) * tile.size + tile.start + offset;
+    return (row * work_.inner + first_line(tile.bundle)) * item_size(work_.dtype);
+  }
+
+  const SolveWork& work_;
+};
+
+// Columns where they lie, for ColumnThomas.
 template <class Real>
-class Columns : public Bundles {
+class Strips : public ColumnBundles {
+ public:
+  using ColumnBundles::ColumnBundles;
+
+  int64_t scratch_size() const { return 0; }
+  Panel<const Real> read(const Tile& tile, int64_t offset, int64_t /*count*/,
+                         Real* /*scratch*/) const {
+    return {static_cast<const Real*>(in(tile, offset)), work().inner};
+  }
+  Panel<Real> target(const Tile& tile, Real* /*scratch*/) const {
+    return {static_cast<Real*>(out(tile)), work().inner};
+  }
+  void write(const Tile& /*tile*/, Panel<const Real> /*result*/) const {}
+};
+
+// Columns transposed a tile at a time, for every other smoother.
+template <class Real>
+class Columns : public ColumnBundles {
  public:
   Columns(const TypedKernels<Real>& math, const SolveWork& work, int64_t tile_length)
-      : Bundles(work.outer, work.inner, work.size, tile_length, width(work.size, tile_length)),
-        math_(math),
-        work_(work) {}
+      : ColumnBundles(work, tile_length, width(work.size, tile_length)), math_(math) {}
 
   int64_t scratch_size() const { return max_width() * pitch(longest()); }
 
   Panel<const Real> read(const Tile& tile, int64_t offset, int64_t count, Real* scratch) const {
-    math_.load_columns(static_cast<const char*>(work_.in) + bytes_before(tile, offset), work_.dtype,
-                       work_.inner, count, tile.width, {scratch, pitch(count)});
+    math_.load_columns(in(tile, offset), work().dtype, work().inner, count, tile.width,
+                       {scratch, pitch(count)});
     return {scratch, pitch(count)};
   }
 
   Panel<Real> target(const Tile& tile, Real* scratch) const { return {scratch, pitch(tile.count)}; }
 
   void write(const Tile& tile, Panel<const Real> result) const {
-    math_.store_columns(result, tile.count, tile.width, work_.dtype, work_.inner,
-                        static_cast<char*>(work_.out) + bytes_before(tile, 0));
+    math_.store_columns(result, tile.count, tile.width, work().dtype, work().inner, out(tile));
   }
-
-  Prefetch prefetch(const Tile& /*tile*/) const { return {}; }
 
  private:
   static int64_t width(int64_t size, int64_t tile_length) {
@@ -127,13 +167,7 @@ class Columns : public Bundles {
     return count <= kShortLine ? count : (ceil_div(count, kPerLine) | 1) * kPerLine;
   }
 
-  int64_t bytes_before(const Tile& tile, int64_t offset) const {
-    const int64_t row = group(tile.bundle) * tile.size + tile.start + offset;
-    return (row * work_.inner + first_line(tile.bundle)) * item_size(work_.dtype);
-  }
-
   const TypedKernels<Real>& math_;
-  const SolveWork& work_;
 };
 
 template <class Real, class Lines>
@@ -151,9 +185,22 @@ void solve_lines(const SolveWork& work, int64_t tile_length, int threads) {
 }
 
 template <class Real>
+bool sweeps_columns(const SolveWork& work) {
+  const Filter& filter = work.filter;
+  return filter.method == Method::thomas && filter.sigma > 0 &&
+         !needs_float64<Real>(filter.sigma) && work.dtype == kDTypeOf<Real> && work.size > 1 &&
+         work.inner >= 2 * kMaxLanes;
+}
+
+template <class Real>
 void solve_as(const SolveWork& work, int threads) {
   if (work.inner == 1) {
     solve_lines<Real, Rows<Real>>(work, kTileLength, threads);
+  } else if (sweeps_columns<Real>(work)) {
+    const Strips<Real> strips(work, kStripLength, kStripBytes / sizeof(Real));
+    const ColumnThomas<Real> smoother(kernels(), work.filter.sigma, work.size, kStripLength,
+                                      strips.max_width());
+    Pass<Real, Strips<Real>, ColumnThomas<Real>>(strips, smoother, threads).run();
   } else {
     solve_lines<Real, Columns<Real>>(work, kColumnTileLength, threads);
   }

@@ -60,8 +60,8 @@ def choice(name: str, value: Any, options: tuple[str, ...]) -> None:
 
 def dense(name: str, tensor: Tensor) -> None:
     """Refuse tensors whose elements are not all here, in strided memory."""
-    if tensor.layout is not torch.strided:
-        raise TypeError(f"{name} is sparse ({tensor.layout}); lsops needs dense tensors")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is sparse or nested ({tensor.layout}); lsops needs dense tensors")
     if type(tensor) is not Tensor and hasattr(tensor, "device_mesh"):
         raise TypeError(f"{name} is a DTensor; lsops needs whole tensors, not shards")
 

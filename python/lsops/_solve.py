@@ -67,8 +67,11 @@ def solve(
     if not isinstance(x, Tensor):
         return _solve_array(x, sigma, order, dim, method, out)
     _checks.dense("x", x)
+    # The dispatcher costs more than a short solve, so it is left out where it would do nothing.
+    direct = not derivatives.is_traced() and derivatives.is_ordinary(x)
     if out is None:
-        return torch.ops.lsops.solve(x, sigma, order, dim, method)
+        kernel = op.solve if direct and not derivatives.wanted_for(x) else torch.ops.lsops.solve
+        return kernel(x, sigma, order, dim, method)
 
     if not isinstance(out, Tensor):
         raise TypeError(f"x is a tensor, so out must be one; got {type(out).__name__}")
@@ -78,9 +81,9 @@ def solve(
         raise ValueError(f"out is on {out.device}, but x is on {x.device}")
     if derivatives.wanted_for(x) or derivatives.wanted_for(out):
         raise RuntimeError("solve cannot use out= when x or out needs a gradient")
-    if derivatives.is_traced(x, out) or (out.is_inference() > torch.is_inference_mode_enabled()):
+    if not (direct and derivatives.is_ordinary(out)) or out.is_inference():
         return out.copy_(torch.ops.lsops.solve(x, sigma, order, dim, method))
-    op.solve_into(x.detach(), out.detach(), sigma, order, dim, method)
+    op.solve_into(x, out, sigma, order, dim, method)
     torch.autograd.graph.increment_version(out)
     return out
 
@@ -107,10 +110,10 @@ def _solve_array(x: Any, sigma: float, order: int, dim: int, method: str, out: A
     source = np.require(array, dtype, "CAW")  # what torch can view
     if out is not None and out.flags.carray and out.dtype.isnative:
         result = out
-    elif np.may_share_memory(source, array):
+    elif source is array or np.may_share_memory(source, array):
         result = np.empty(array.shape, dtype)
     else:
-        result = source if source is not array else source.copy()
+        result = source
     op.solve_into(torch.from_numpy(source), torch.from_numpy(result), sigma, order, dim, method)
     if out is None or out is result:
         return result

@@ -17,10 +17,13 @@ LSOPS_INLINE Value measure(Value x) {
 template <class Real, class Format, Norm kNorm>
 double add_and_measure_as(const ExamplePair& pair, Real factor, Real* sum) {
   constexpr int64_t kWidth = kLanes<Real>;
+  constexpr int64_t kItem = sizeof(typename Format::Item);
   constexpr int kChains = 4;
   const void* added = pair.added;
   const void* measured = pair.measured;
   const int64_t count = pair.count;
+  // The CPU's own prefetcher stops at every page.
+  const uintptr_t ahead = (measured != nullptr ? uintptr_t(measured) : uintptr_t(added)) + 1024;
   Vec<Real> totals[kChains]{};
   const auto visit = [&](int64_t i, int n, Vec<Real>& total) LSOPS_INLINE_LAMBDA {
     if (measured != nullptr) total += measure<kNorm>(get<Format>(measured, i, n));
@@ -29,6 +32,9 @@ double add_and_measure_as(const ExamplePair& pair, Real factor, Real* sum) {
   };
   const int64_t whole = count - count % (kChains * kWidth);
   for (int64_t i = 0; i < whole; i += kChains * kWidth) {
+    LSOPS_UNROLL for (int64_t byte = 0; byte < kChains * kWidth * kItem; byte += kCacheLine) {
+      prefetch(ahead + uintptr_t(i * kItem + byte));
+    }
     LSOPS_UNROLL for (int k = 0; k < kChains; ++k) visit(i + k * kWidth, kWidth, totals[k]);
   }
   each_vector<Real>(count - whole,

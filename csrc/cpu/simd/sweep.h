@@ -4,7 +4,8 @@
 // log2(lanes) steps, and only one multiply-add per vector waits for the vector before it.
 #pragma once
 
-#include "cpu/simd/vec.h"
+#include "cpu/simd/formats.h"
+#include "cpu/simd/segments.h"
 
 namespace lsops::cpu::LSOPS_ISA {
 
@@ -59,8 +60,15 @@ class Recurrence {
       start = a * start + (1 - a) * x[kForward ? count - k : k - 1];
     V sum{};
     sum[0] = Real(start);
-    for (int64_t k = whole; k > 0; k -= kWidth) {
-      sum = hop_ * sum + weight_ * read<V>(x + (kForward ? count - k : k - kWidth));
+    const auto term = [&](int64_t k) LSOPS_INLINE_LAMBDA {
+      return weight_ * read<V>(x + (kForward ? count - k : k - kWidth));
+    };
+    int64_t k = whole;
+    for (; k % (4 * kWidth) != 0; k -= kWidth) sum = hop_ * sum + term(k);
+    for (const V leap = (hop_ * hop_) * (hop_ * hop_); k > 0; k -= 4 * kWidth) {
+      V four = term(k);  // apart from `sum`, so that one multiply-add in four waits
+      LSOPS_UNROLL for (int i = 1; i < 4; ++i) four = hop_ * four + term(k - i * kWidth);
+      sum = leap * sum + four;
     }
     return sum_lanes(sum);
   }
@@ -91,23 +99,28 @@ class Sweeps {
 
   LSOPS_INLINE void solve(const Real* in, int64_t count, double left, double right, Real* y,
                           Real* out) {
+    // Segments take the bulk, single vectors what is left, and scalars the end.
+    const int64_t bulk = Segments<Real>::share(count);
     const int64_t whole = count - count % kWidth;
     const double a = plan_.power[1];
+    const auto per_square = [&]() LSOPS_INLINE_LAMBDA { fetch_ahead<kWidth * kWidth / 2>(); };
+    if (bulk > 0) left = Segments<Real>(plan_, bulk, y).forward(in, left, per_square);
     V carry = splat(Real(left));
-    for (int64_t i = 0; i < whole; i += kWidth) {
+    for (int64_t i = bulk; i < whole; i += kWidth) {
       write(y + i, forward_.advance(read<V>(in + i), carry));
-      if (i % kPrefetchEvery == 0) fetch_ahead();
+      if (i % kPerLine == 0) fetch_ahead<kPerLine>();
     }
     double value = carry[0];
     for (int64_t i = whole; i < count; ++i) y[i] = Real(value = a * value + (1 - a) * in[i]);
+
     // z just past the end: the part of y that goes on from here, and the part that x adds there.
-    value = (a * value + right) / (1 + a);
+    value = a / (1 + a) * value + right / (1 + a);
     for (int64_t i = count - 1; i >= whole; --i) out[i] = Real(value = a * value + (1 - a) * y[i]);
     carry = splat(Real(value));
-    for (int64_t i = whole - kWidth; i >= 0; i -= kWidth) {
+    for (int64_t i = whole - kWidth; i >= bulk; i -= kWidth) {
       write(out + i, backward_.advance(read<V>(y + i), carry));
-      if (i % kPrefetchEvery == 0) fetch_ahead();
     }
+    if (bulk > 0) Segments<Real>(plan_, bulk, y).backward(carry[0], out, per_square);
   }
 
   LSOPS_INLINE void solve_ring(const Real* in, int64_t count, double closing, Real* y, Real* out) {
@@ -117,15 +130,16 @@ class Sweeps {
 
  private:
   static constexpr int kWidth = kLanes<Real>;
-  // Each of the two sweeps fetches half, a line of each stream at a time.
-  static constexpr int64_t kPrefetchEvery = 32;
+  static constexpr int64_t kPerLine = kCacheLine / sizeof(Real);
 
+  template <int64_t kElements>
   LSOPS_INLINE void fetch_ahead() {
     LSOPS_UNROLL for (int stream = 0; stream < Prefetch::kStreams; ++stream) {
       if (ahead_.item_size[stream] == 0) continue;
-      prefetch(ahead_.address[stream]);
-      if (sizeof(Real) == 8) prefetch(ahead_.address[stream] + kCacheLine);
-      ahead_.address[stream] += ahead_.item_size[stream] * (kPrefetchEvery / 2);
+      LSOPS_UNROLL for (int64_t i = 0; i < kElements; i += kPerLine) {
+        prefetch(ahead_.address[stream] + i * sizeof(Real));
+      }
+      ahead_.address[stream] += ahead_.item_size[stream] * kElements;
     }
   }
 
@@ -153,6 +167,27 @@ void sweep_rings(const SweepPlan& plan, Panel<const Real> in, int64_t count, int
   for (int64_t line = 0; line < width; ++line) {
     sweeps.solve_ring(in.data + line * in.pitch, count, closing, scratch,
                       out.data + line * out.pitch);
+  }
+}
+
+template <class Real>
+void sweep_columns(Real a, Panel<const Real> in, int64_t count, int64_t width, Real* state,
+                   Panel<Real> out) {
+  using Format = Native<Real>;
+  // Rows lie too far apart for the CPU to see the next ones coming.
+  const int64_t ahead = 1 + 4096 / (width * int64_t{sizeof(Real)});
+  const auto in_ahead = uintptr_t(ahead * in.pitch) * sizeof(Real);
+  const auto out_ahead = uintptr_t(ahead * out.pitch) * sizeof(Real);
+  for (int64_t row = 0; row < count; ++row) {
+    const Real* x = in.data + row * in.pitch;
+    Real* y = out.data + row * out.pitch;
+    each_vector<Real>(width, [&](int64_t i, int n) LSOPS_INLINE_LAMBDA {
+      prefetch(uintptr_t(x + i) + in_ahead);
+      prefetch(uintptr_t(y + i) + out_ahead);
+      const Vec<Real> value = a * get<Format>(state, i, n) + (1 - a) * get<Format>(x, i, n);
+      put<Format>(state, i, value, n);
+      put<Format>(y, i, value, n);
+    });
   }
 }
 

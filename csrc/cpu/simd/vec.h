@@ -43,11 +43,6 @@ using Bits = std::conditional_t<sizeof(T) == 8, uint64_t,
 
 LSOPS_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
-// Into the second-level cache. The address need not be valid.
-LSOPS_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-int-to-ptr)
-}
-
 template <class V>
 LSOPS_INLINE V read(const void* from) {
   V value;
@@ -142,6 +137,29 @@ LSOPS_INLINE void transpose(V* rows) {
     }
   }
   exchange_runs<kGroup>(rows);
+}
+
+// The columns of a square whose rows lie `pitch` apart.
+template <class Real>
+LSOPS_INLINE void load_transposed(const Real* from, int64_t pitch, Vec<Real>* columns) {
+  LSOPS_UNROLL for (int k = 0; k < kLanes<Real>; ++k) columns[k] =
+      read<Vec<Real>>(from + k * pitch);
+  transpose(columns);
+}
+
+template <class Real>
+LSOPS_INLINE void store_transposed(Vec<Real>* columns, int64_t pitch, Real* to) {
+  transpose(columns);
+  LSOPS_UNROLL for (int k = 0; k < kLanes<Real>; ++k) write(to + k * pitch, columns[k]);
+}
+
+// Keeps a product out of a fused multiply-add, so that the other product of the sum goes in.
+template <class V>
+LSOPS_INLINE V unfused(V product) {
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == 32) __asm__("" : "+x"(product));
+#endif
+  return product;
 }
 
 template <int kDistance>

@@ -1,6 +1,6 @@
 """The ``torch.ops.lsops`` operators. Importing this package registers them."""
 
 from . import derivatives, lists, solve, staging
-from .library import scalar
+from .scalars import scalar
 
 __all__ = ["derivatives", "lists", "scalar", "solve", "staging"]

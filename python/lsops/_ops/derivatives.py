@@ -29,14 +29,23 @@ def any_wanted(tensors: list[Tensor]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(tensors)
 
 
-def is_traced(*tensors: Tensor) -> bool:
+def is_traced() -> bool:
     """Whether something watches the dispatcher, so that a call must not go around it."""
     return (
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
-        or any(x.is_meta or type(x) not in (Tensor, torch.nn.Parameter) for x in tensors)
+        or torch.autograd._profiler_enabled()
+    )
+
+
+def is_ordinary(x: Tensor) -> bool:
+    """Whether ``x`` is just its memory: no subclass, and no lazy zero or wrapper."""
+    return (
+        type(x) in (Tensor, torch.nn.Parameter)
+        and torch._C._has_storage(x)
+        and not (x.is_meta or x._is_zerotensor())
     )
 
 

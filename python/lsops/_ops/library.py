@@ -1,9 +1,6 @@
 """The operators' schemas. They are public: add arguments only as keywords with defaults."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
 
 LIBRARY = torch.library.Library("lsops", "DEF")
 
@@ -30,13 +27,3 @@ for _schema in (
     f"Tensor noise_multiplier, Tensor lr, Tensor sigma, {_SGD}, {_SMOOTHING}, {_MECHANISM}) -> ()",
 ):
     LIBRARY.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
-
-
-def scalar(value: Any) -> Tensor:
-    """A number as the 0-dim float64 CPU tensor that the list operators take."""
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", torch.float64).reshape(())
-    if torch.compiler.is_compiling():
-        # A product keeps the number symbolic; a constructor would recompile at each new value.
-        return torch.ones((), dtype=torch.float64, device="cpu") * value  # type: ignore[no-any-return]
-    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from .. import _checks, _native
 from . import derivatives, staging
-from .library import LIBRARY, scalar
+from .library import LIBRARY
+from .scalars import scalar
 
 
 def _value(name: str, tensor: Tensor | None, default: float = 0.0) -> float:

@@ -77,7 +77,7 @@ def _whole_ring_fft(x: Tensor, sigma: float, order: int, dim: int) -> Tensor:
     return result.movedim(-1, dim).reshape(x.shape)
 
 
-def _solve(x: Tensor, sigma: float, order: int = 1, dim: int = -1, method: str = "auto") -> Tensor:
+def solve(x: Tensor, sigma: float, order: int = 1, dim: int = -1, method: str = "auto") -> Tensor:
     _checks.dense("x", x)
     out = torch.empty_like(x, dtype=result_dtype(x), memory_format=torch.contiguous_format)
     solve_into(x, out, sigma, order, dim, method)
@@ -92,5 +92,5 @@ def _fake(x: Tensor, sigma: float, order: int = 1, dim: int = -1, method: str = 
     return x.new_empty(x.shape, dtype=result_dtype(x))
 
 
-LIBRARY.impl("solve", _solve, "CompositeExplicitAutograd")
+LIBRARY.impl("solve", solve, "CompositeExplicitAutograd")
 torch.library.register_fake("lsops::solve", _fake, lib=LIBRARY)

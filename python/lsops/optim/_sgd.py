@@ -110,7 +110,6 @@ class LSSGD(SmoothingOptimizer):
         ]
 
     def _launch(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
-        options: dict[str, Any] = {}
         buffers: list[Tensor] = []
         fresh: dict[Tensor, Tensor] = {}
         if group["momentum"] != 0:
@@ -119,29 +118,28 @@ class LSSGD(SmoothingOptimizer):
                 if buffer is None:
                     buffer = fresh[param] = param.new_empty(param.shape)
                 buffers.append(buffer)
-            options["momentum"] = scalar(group["momentum"])
-            options["dampening"] = scalar(group["dampening"])
-            if fresh:
-                options["first_step"] = [param in fresh for param in params]
-        if (feed := self._feed) is not None:
-            options["grad_scale"] = scalar(feed.grad_scale)
-            if feed.streams is not None:
-                options["stream"] = feed.streams[params[0].device]
-                options["noise_scale"] = scalar(feed.noise_scale)
-                options["mechanism"] = feed.mechanism
-                options["secure_mode"] = feed.secure_mode
-        torch.ops.lsops.sgd_step_(
+        feed = self._feed
+        noise: tuple[Any, ...] = ()
+        if feed is not None and feed.streams is not None:
+            stream = feed.streams[params[0].device]
+            noise = (stream, scalar(feed.noise_scale), feed.mechanism, feed.secure_mode)
+        # By position, since the dispatcher is slow to match keywords.
+        torch.ops.lsops.sgd_step_.default(
             params,
             grads,
             buffers,
             scalar(group["lr"]),
             scalar(self._sigma(group)),
-            weight_decay=scalar(group["weight_decay"]),
-            nesterov=bool(group["nesterov"]),
-            maximize=bool(group["maximize"]),
-            order=_checks.order(group["order"]),
-            layerwise=bool(group["layerwise"]),
-            **options,
+            scalar(group["momentum"]),
+            scalar(group["dampening"]),
+            scalar(group["weight_decay"]),
+            None if feed is None else scalar(feed.grad_scale),
+            bool(group["nesterov"]),
+            bool(group["maximize"]),
+            [param in fresh for param in params] if fresh else None,
+            _checks.order(group["order"]),
+            bool(group["layerwise"]),
+            *noise,
         )
         for param, buffer in fresh.items():
             self.state[param]["momentum_buffer"] = buffer

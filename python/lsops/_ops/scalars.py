@@ -1,0 +1,25 @@
+"""Numbers as the 0-dim float64 CPU tensors that the list operators take."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .derivatives import is_traced
+
+
+def scalar(value: Any) -> Tensor:
+    """``value`` as such a tensor, which may be shared and must not be changed."""
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", torch.float64).reshape(())
+    if is_traced():
+        # A product keeps the number symbolic; a constructor would recompile at each new value.
+        product: Tensor = torch.ones((), dtype=torch.float64, device="cpu") * value
+        return product
+    return _constant(float(value))
+
+
+@functools.lru_cache(maxsize=64)
+def _constant(value: float) -> Tensor:
+    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
