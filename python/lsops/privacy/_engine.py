@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import opacus
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from .. import _checks
 from .._noise import NoiseStream
-from . import _accountants, _budget, _checkpoints, _ghost, _models, _sampling
+from . import _accountants, _budget, _checkpoints, _ghost, _models, _repairs, _sampling
 from ._bounds import is_per_layer
 from ._ledger import Ledger
 from ._optimizer import PrivateOptimizer
@@ -58,6 +58,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         self._accountant_name, self._strategy, self._noise = accountant, strategy, noise
         self._accountant_options: dict[str, Any] = {}
         self._elements = 0  # the most that one step draws
+        self._samplers: list[_sampling.PoissonSampler] = []
 
     def make_private(  # type: ignore[override]
         self,
@@ -130,7 +131,8 @@ class PrivacyEngine(opacus.PrivacyEngine):
         self.accountant = accountant
         self._elements = max(self._elements, _count_elements(inner))
         self._note_dataset(data_loader.dataset)
-        if poisson_sampling:
+        if isinstance(sampling.sampler, _sampling.PoissonSampler):
+            self._samplers.append(sampling.sampler)
             hooks.forbid_grad_accumulation()
         else:
             warnings.warn(
@@ -217,10 +219,16 @@ class PrivacyEngine(opacus.PrivacyEngine):
                 "sampler's tails would use up that delta",
                 stacklevel=2,
             )
+        if any(sampler.overspent for sampler in self._samplers):
+            warnings.warn(
+                "this epsilon does not hold: there were more steps than batches from the loader "
+                "that make_private returned, and each step needs a new one of those",
+                stacklevel=2,
+            )
         return spent
 
-    save_checkpoint: Callable[..., None] = _checkpoints.save_checkpoint
-    load_checkpoint: Callable[..., dict[str, Any]] = _checkpoints.load_checkpoint
+    save_checkpoint = _checkpoints.save_checkpoint
+    load_checkpoint = _checkpoints.load_checkpoint
 
     def _prepare_model(self, module: nn.Module, **options: Any) -> Any:
         if options["grad_sample_mode"] != "ew" or not options["wrap_model"]:
@@ -229,10 +237,10 @@ class PrivacyEngine(opacus.PrivacyEngine):
             if isinstance(module, opacus.grad_sample.GradSampleModuleExpandedWeights):
                 module = module.to_standard_module()
             self.validate(module=module, optimizer=None, data_loader=None)
-            hooks = _models.ExpandedWeights(
+            hooks = _repairs.ExpandedWeights(
                 module, batch_first=options["batch_first"], loss_reduction=options["loss_reduction"]
             )
-        _models.repair(hooks)
+        _repairs.repair(hooks)
         return hooks
 
     def _accountant_for(self, mechanism: str) -> opacus.accountants.IAccountant:

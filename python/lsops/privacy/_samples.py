@@ -25,6 +25,8 @@ def unused_batches(params: Sequence[Tensor]) -> list[Batch]:
                 raise TypeError(
                     f"grad_sample must be a tensor or a list of them, got {type(piece).__name__}"
                 )
+            if piece.is_meta:  # the operators would only trace, and leave the last step's sums
+                raise ValueError("grad_sample is on the meta device, and holds no values")
             if hasattr(piece, "_processed"):
                 raise ValueError(
                     "these per-example gradients were already used in a step; "

@@ -48,7 +48,8 @@ class PoissonSampler(UniformWithReplacementSampler):
         self.num_samples, self.sample_rate, self.steps = len(shard), rate, steps
         self._shard, self._stream = shard, stream
         self.passes = self.drawn = 0
-        self._pass_start = self._steps_in_pass = 0
+        self._pass_start = self._steps_in_pass = self._unused = 0
+        self.overspent = False  # whether a step has come with no new batch left for it
 
     def __iter__(self) -> Iterator[list[int]]:
         self.passes += 1
@@ -57,6 +58,7 @@ class PoissonSampler(UniformWithReplacementSampler):
         for _ in range(self.steps):
             chosen = np.flatnonzero(self._stream._words(self.num_samples).numpy() <= last_chosen)
             self.drawn += 1
+            self._unused += 1
             yield (chosen * self._shard.step + self._shard.start).tolist()
 
     def set_epoch(self, epoch: int) -> None:
@@ -64,6 +66,8 @@ class PoissonSampler(UniformWithReplacementSampler):
 
     def count_step(self) -> None:
         self._steps_in_pass += 1
+        self._unused -= 1
+        self.overspent |= self._unused < 0
 
     def position(self) -> int:
         """How many batches have been used; a loader's workers draw ahead of that."""

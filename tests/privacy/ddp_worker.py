@@ -1,0 +1,137 @@
+"""One of the two processes of test_private_ddp.py: ``ddp_worker.py RANK DIRECTORY``."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from opacus.distributed import DifferentiallyPrivateDistributedDataParallel as DPDDP
+from opacus.utils.batch_memory_manager import BatchMemoryManager
+from private_support import dataset, network, opacus_engine, setup, steps_counted, train, weights
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lsops import NoiseStream
+from lsops.optim import LSSGD
+from lsops.privacy import PrivacyEngine
+
+PARITY = {
+    "hooks": (DDP, {}),
+    "functorch": (DPDDP, {"grad_sample_mode": "functorch"}),
+    "ew": (DPDDP, {"grad_sample_mode": "ew"}),
+    "ghost": (DDP, {"grad_sample_mode": "ghost"}),
+    "per_layer": (DPDDP, {"clipping": "per_layer", "max_grad_norm": [0.5, 0.1, 9.0, 0.3]}),
+    "sum": (DDP, {"loss_reduction": "sum"}),
+}
+NOISE = {
+    "fused": {"optimizer": lambda params: LSSGD(params, 1, sigma=0)},
+    "plain": {"optimizer": lambda params: torch.optim.SGD(params, 1)},
+    "laplace": {"optimizer": lambda params: LSSGD(params, 1, sigma=0), "mechanism": "laplace"},
+}
+UNEVEN = {
+    "hooks": {},
+    "ew": {"grad_sample_mode": "ew"},
+    "ghost": {"grad_sample_mode": "ghost"},
+    "strategy_2": {"strategy": "smooth_then_noise"},
+}
+
+
+def seeded_network():
+    torch.manual_seed(0)
+    return network()
+
+
+def parity(wrap, options):
+    """The weights after 20 steps without noise: ours, then Opacus's."""
+    results = []
+    for engine, optimizer in (
+        (PrivacyEngine(), lambda params: LSSGD(params, 0.05, 0.9, sigma=0)),
+        (opacus_engine(), lambda params: torch.optim.SGD(params, 0.05, 0.9)),
+    ):
+        run = setup(
+            engine,
+            wrap(seeded_network()),
+            optimizer,
+            DataLoader(dataset(), batch_size=4, sampler=DistributedSampler(dataset())),
+            noise_multiplier=0.0,
+            poisson_sampling=False,
+            criterion=nn.CrossEntropyLoss(reduction=options.get("loss_reduction", "mean")),
+            **options,
+        )
+        for _ in range(4):
+            train(run, run.loader)
+        results.append(weights(run))
+    return results
+
+
+def noise(options):
+    """The noise on the sum in each of two steps, when both ranks have the same seed."""
+    run = setup(model=DDP(nn.Linear(500, 100, bias=False)), noise=NoiseStream(0), **options)
+    draws = []
+    for _ in range(2):
+        before = weights(run)
+        train(run, [(torch.zeros(2, 500), torch.tensor([0, 1]))])
+        draws.append(8 * (before - weights(run)))
+    return torch.stack(draws)
+
+
+def uneven(options):
+    """A pass in which the ranks' batches are often empty, or split into unequal counts of parts."""
+
+    def start(model):
+        loader = DataLoader(dataset(), batch_size=2)
+        return setup(model=model, loader=loader, noise=NoiseStream(0), **options)
+
+    batches = list(start(DDP(seeded_network())).loader.batch_sampler)
+    replica = DDP(seeded_network())
+    run = start(replica)
+    manager = BatchMemoryManager(
+        data_loader=run.loader, optimizer=run.optimizer, max_physical_batch_size=1
+    )
+    with manager as loader:
+        train(run, loader)
+    result = {"batches": batches, "steps": steps_counted(run), "weights": weights(run)}
+    run.hooks.cleanup()
+    return {**result, "synchronizes_again": replica.require_backward_grad_sync}
+
+
+def masks():
+    run = setup(model=DDP(network()), loader=DataLoader(range(4000), 2000), noise=NoiseStream(0))
+    return list(run.loader.batch_sampler)
+
+
+def refusal(**options):
+    try:
+        setup(**options)
+    except (ValueError, NotImplementedError) as error:
+        return str(error)
+    return "accepted"
+
+
+def main(rank, directory):
+    torch.distributed.init_process_group(
+        "gloo", f"file://{directory}/store", timedelta(minutes=5), world_size=2, rank=rank
+    )
+    alone = [torch.distributed.new_group([each]) for each in range(2)][rank]
+    sharded = fully_shard(network(), mesh=init_device_mesh("cpu", (2,)))
+    results = {
+        "parity": {name: parity(*case) for name, case in PARITY.items()},
+        "noise": {name: noise(options) for name, options in NOISE.items()},
+        "uneven": {name: uneven(options) for name, options in UNEVEN.items()},
+        "masks": masks(),
+        "refusals": {
+            "FSDP": refusal(model=sharded),
+            "subgroup": refusal(model=DDP(network(), process_group=alone)),
+            "DistributedSampler": refusal(model=DDP(network()), poisson_sampling=False),
+        },
+    }
+    torch.save(results, directory / f"{rank}.pt")
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))

@@ -1,0 +1,120 @@
+"""What the engine refuses at set-up, and that a refusal changes nothing."""
+
+import pytest
+import torch
+from private_support import flat, network, setup, train
+from torch import nn
+
+from lsops import NoiseStream
+from lsops.privacy import PrivacyEngine
+
+pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
+
+GHOST = {"grad_sample_mode": "ghost"}
+TARGET = {"target_epsilon": 1.0, "target_delta": 1e-5, "epochs": 1, "mechanism": "laplace"}
+WEIGHTS = torch.tensor([1.0, 1.0, 100.0])
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"noise_multipler": 2.0}, TypeError, "noise_multipler"),
+        ({**TARGET, "poison_sampling": False}, TypeError, "poison_sampling"),
+        ({"clipping": "adaptive"}, NotImplementedError, "adaptive clipping"),
+        ({"grad_sample_mode": "ghost_fsdp"}, NotImplementedError, "FSDP"),
+        ({"grad_sample_mode": "gost"}, ValueError, "grad_sample_mode must be one of"),
+        ({"clipping": "layer"}, ValueError, "clipping must be one of"),
+        ({"mechanism": "normal"}, ValueError, "mechanism must be one of"),
+        ({"clipping": "per_layer"}, ValueError, "must be a list with clipping='per_layer'"),
+        ({"max_grad_norm": [1.0] * 4}, ValueError, "must be a list with clipping='per_layer'"),
+        ({"noise_multiplier": float("nan")}, ValueError, "noise_multiplier must be finite"),
+        ({"rand_on_empty": True}, ValueError, "twice the bound"),
+        ({**GHOST, "mechanism": "laplace"}, ValueError, "ghost.*got 'laplace'"),
+        ({**GHOST, "strategy": "smooth_then_noise"}, ValueError, "ghost.*got 'smooth_then_noise'"),
+        ({**GHOST, "clipping": "per_layer", "max_grad_norm": [1] * 4}, ValueError, "ghost.*layer"),
+        ({"criterion": nn.CrossEntropyLoss(WEIGHTS)}, ValueError, "class weights"),
+        ({**GHOST, "criterion": nn.NLLLoss(WEIGHTS)}, ValueError, "class weights"),
+        ({"criterion": nn.CrossEntropyLoss(ignore_index=0)}, ValueError, "count of targets"),
+        ({"criterion": nn.MSELoss(reduction="sum")}, ValueError, "must be loss_reduction"),
+        ({"criterion": nn.MSELoss(), "loss_reduction": "sum"}, ValueError, "be loss_reduction"),
+        ({"noise": NoiseStream(), "noise_generator": torch.Generator()}, ValueError, "with noise"),
+        ({"noise_generator": 5}, TypeError, "must be a torch.Generator"),
+        ({"loader": [1, 2]}, TypeError, "must be a DataLoader"),
+        ({"optimizer": lambda _: torch.optim.SGD(network().parameters())}, ValueError, "module's"),
+        ({**TARGET, "target_epsilon": 0}, ValueError, "target_epsilon must be finite"),
+        ({**TARGET, "target_epsilon": 1e-20, "target_delta": 0}, ValueError, "no noise multiplier"),
+        ({**TARGET, "target_delta": 1}, ValueError, "target_delta must lie between"),
+        ({**TARGET, "target_delta": 0, "mechanism": "gaussian"}, ValueError, "only with Laplace"),
+        ({**TARGET, "epochs": 0}, ValueError, "epochs must be finite"),
+    ],
+)
+def test_bad_arguments_leave_the_model_and_the_engine_usable(options, error, message):
+    engine, model = PrivacyEngine(), network()
+    with pytest.raises(error, match=message):
+        setup(engine, model, **options)
+    assert not any(layer._forward_hooks for layer in model.modules())
+    run = setup(engine, model)
+    train(run, run.loader)
+    assert engine.accountant.history == [(1.0, 0.2, 5)]
+
+
+@pytest.mark.parametrize(
+    ("layer", "options", "message"),
+    [
+        (nn.DataParallel(nn.Linear(2, 2)), {}, "DataParallel"),
+        (nn.BatchNorm1d(2), {}, "BatchNorm"),
+        (nn.BatchNorm1d(2).requires_grad_(False), {}, "statistics over the batch"),
+        (nn.BatchNorm1d(2, affine=False, track_running_stats=False), {}, "over the batch"),
+        (nn.InstanceNorm1d(2, track_running_stats=True), {}, "statistics over the batch"),
+        (nn.Embedding(2, 2, max_norm=1.0), {}, "max_norm"),
+        (nn.Linear(2, 2).bfloat16(), GHOST, "half precision"),
+        (nn.Conv1d(2, 2, 3, padding=1, padding_mode="reflect"), GHOST, "padding_mode='reflect'"),
+        (nn.Embedding(2, 2, scale_grad_by_freq=True), GHOST, "scale_grad_by_freq"),
+        (nn.EmbeddingBag(2, 2), GHOST, "EmbeddingBag"),
+    ],
+)
+def test_layers_that_break_the_guarantee(layer, options, message):
+    with pytest.raises((ValueError, NotImplementedError), match=message):
+        setup(model=nn.Sequential(nn.Linear(2, 2), layer), **options)
+
+
+def test_frozen_batch_norm_in_eval_mode_is_accepted():
+    norm = nn.BatchNorm2d(2).requires_grad_(False).eval()
+    run = setup(model=nn.Sequential(norm, network()))
+    train(run, run.loader)
+    assert not norm.running_mean.any()
+
+
+def test_secure_mode_refuses_every_seed():
+    with pytest.raises(ValueError, match="secure_mode"):
+        PrivacyEngine(secure_mode=True, noise=NoiseStream(0))
+    for seed in {"noise": NoiseStream(0)}, {"noise_generator": torch.Generator()}:
+        with pytest.raises(ValueError, match="secure_mode"):
+            setup(PrivacyEngine(secure_mode=True), **seed)
+    assert setup(PrivacyEngine(secure_mode=True)).optimizer.secure_mode
+
+
+def test_an_accountant_that_can_understate_is_refused():
+    with pytest.raises(ValueError, match="understate"):
+        PrivacyEngine(accountant="gdp")
+
+
+def test_one_engine_counts_one_mechanism():
+    with pytest.raises(ValueError, match="cannot also count laplace"):
+        setup(setup().engine, mechanism="laplace")
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_why_a_weighted_mean_is_refused(reduction):
+    """One example of a heavy class rescales all others' gradients, unless the loss is a sum."""
+    criterion = nn.CrossEntropyLoss(WEIGHTS, reduction=reduction)
+    images, labels = torch.ones(33, 2, 4, 4), torch.tensor([0] * 32 + [2])
+    totals = []
+    for size in 32, 33:
+        options = {"criterion": criterion} if reduction == "sum" else {}
+        run = setup(loss_reduction=reduction, max_grad_norm=10.0, **options)
+        run.criterion = criterion
+        train(run, [(images[:size], labels[:size])])
+        totals.append(flat(param.summed_grad for param in run.model.parameters()))
+    moved = (totals[0] - totals[1]).norm() / 10
+    assert moved > 4 if reduction == "mean" else moved <= 1 + 1e-5
