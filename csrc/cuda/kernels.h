@@ -1,0 +1,47 @@
+// The kernel families, among which solve.cu and step.cu choose. Each function queues its launches
+// on the context's stream; the context's device is already current.
+#pragma once
+
+#include <vector>
+
+#include "common/backend.h"
+
+namespace lsops::cuda {
+
+// A step's noise, with the blocks of the stream that were reserved for it.
+struct Source {
+  Noise noise;
+  const uint64_t* position = nullptr;  // on the device: the first reserved block
+};
+
+// A StepWork but for its rings and its noise.
+struct Pass {
+  double gain = 1;
+  Filter filter;
+  Sink sink = Sink::store;
+  SgdRule rule;
+};
+
+// tile.cu: order 1, or sigma 0, on contiguous rings. A list's rings share one math type.
+void sweep_rows(const SolveWork& work, const Context& context);
+void sweep_list(const std::vector<Ring>& rings, const Source& source, const Pass& pass,
+                const Context& context);
+
+// strided.cu: order 1 on rings that are short or strided.
+void sweep_boxes(const SolveWork& work, const Context& context);
+
+// direct.cu: any order, on rings of at most kMostDirect elements.
+constexpr int kMostDirect = 256;
+void multiply_directly(const SolveWork& work, const Context& context);
+
+// fft.cu: any order, where backend::fft_fits() holds.
+int fft_points(const SolveWork& work);  // the size of the transforms that fft_rows() would use
+void fft_rows(const SolveWork& work, const Context& context);
+void fft_list(const std::vector<Ring>& rings, const Pass& pass, const Context& context);
+
+// A solve's first ring.
+inline Ring ring_of(const SolveWork& work) {
+  return {work.in, work.out, nullptr, work.size, 0, work.dtype, work.dtype, false};
+}
+
+}  // namespace lsops::cuda

@@ -1,0 +1,66 @@
+// Reserves a step's noise and chooses its kernels.
+#include "cuda/kernels.h"
+#include "cuda/runtime.cuh"
+
+namespace lsops::cuda {
+namespace {
+
+// The position moves on the device, so a replayed graph draws fresh noise, and atomically, so
+// steps on different CUDA streams never share a block.
+__global__ void reserve_kernel(StreamState* stream, uint64_t blocks, uint64_t* first) {
+  if (threadIdx.x == 0) {
+    *first = atomicAdd(reinterpret_cast<unsigned long long*>(&stream->position), blocks);
+  }
+}
+
+Source reserve(const Noise& noise, const Context& context) {
+  if (noise.stream == nullptr) return {};
+  auto* first = allocate<uint64_t>(context, 1);
+  launch(reserve_kernel, 1, context, noise.stream, noise.blocks, first);
+  return {noise, first};
+}
+
+// Writes each ring's input plus its noise to workspace, and makes that the ring's input. The FFT's
+// halos don't fall on ChaCha20's blocks, so drawing there would compute each block many times.
+void add_noise_first(std::vector<Ring>& rings, const Source& source, const Context& context) {
+  const DType type = math_type(rings.front().out_type);
+  const auto bytes_of = [&](const Ring& ring) {
+    return ceil_div(ring.size * item_size(type), 128) * 128;
+  };
+  int64_t bytes = 0;
+  for (const Ring& ring : rings) bytes += bytes_of(ring);
+  char* next = allocate<char>(context, bytes);
+  std::vector<Ring> noisy;
+  noisy.reserve(rings.size());
+  for (Ring& ring : rings) {
+    noisy.push_back(
+        {ring.in, next, nullptr, ring.size, ring.first_block, ring.in_type, type, false});
+    ring.in = next;
+    ring.in_type = type;
+    next += bytes_of(ring);
+  }
+  sweep_list(noisy, source, Pass{}, context);
+}
+
+}  // namespace
+}  // namespace lsops::cuda
+
+void lsops::backend::step(const StepWork& work, const Context& context) {
+  using namespace cuda;
+  const DeviceGuard guard(context.device);
+  const Source source = reserve(work.noise, context);
+  const Pass pass{work.gain, work.filter, work.sink, work.rule};
+  for (const DType type : {DType::float32, DType::float64}) {
+    std::vector<Ring> rings;
+    for (const Ring& ring : work.rings) {
+      if (math_type(ring.out_type) == type) rings.push_back(ring);
+    }
+    if (rings.empty()) continue;
+    if (work.filter.method == Method::thomas || work.filter.sigma == 0) {
+      sweep_list(rings, source, pass, context);
+    } else {
+      if (work.noise.stream != nullptr) add_noise_first(rings, source, context);
+      fft_list(rings, pass, context);
+    }
+  }
+}

@@ -1,0 +1,90 @@
+// The order-1 solve for rings that are short or strided. A box goes through shared memory, where
+// each of its rings is swept by a team of threads.
+#include "cuda/box.cuh"
+#include "cuda/carry.cuh"
+#include "cuda/kernels.h"
+
+namespace lsops::cuda {
+namespace {
+
+template <class Real>
+constexpr int kRunBits = ceil_log2(kRun<Real>);
+
+// One spare word after each run and each ring spreads both orders of access over the banks.
+template <class Real>
+using PaddedBox = Real[kThreads * (kRun<Real> + 2)];
+
+template <class Real>
+__global__ void __launch_bounds__(kThreads, 3)
+    strided_kernel(const __grid_constant__ Boxes<Real> boxes,
+                   const __grid_constant__ Sweeps<Real> sweeps, const Coupling coupling) {
+  LSOPS_SHARED(PaddedBox<Real>, memory);
+  const Box<Real> box(boxes);
+  const int team_bits = boxes.size_bits - kRunBits<Real>, team = 1 << team_bits;
+  const int pitch = team * (kRun<Real> + 1) + 1;
+  const auto slot = [&](Cell cell) {
+    const int ring = cell.outer << boxes.inner_bits | cell.inner;
+    return ring * pitch + cell.at + int(unsigned(cell.at) / kRun<Real>);
+  };
+
+  Real v[kRun<Real>];
+  box.load(v, [&](int at) { return coupling.skips(at, box.length()); });
+#pragma unroll
+  for (int j = 0; j < kRun<Real>; ++j) memory[slot(box.cell(j))] = v[j] * sweeps.gain;
+  __syncthreads();  // runs are made of other threads' cells
+
+  const int ring = int(threadIdx.x) >> team_bits;
+  const Cell start{ring >> boxes.inner_bits, (int(threadIdx.x) & (team - 1)) * kRun<Real>,
+                   ring & ((1 << boxes.inner_bits) - 1)};
+  Real* const run = &memory[slot(start)];
+  const int length = clamp_count(box.length() - start.at, kRun<Real>);
+#pragma unroll
+  for (int i = 0; i < kRun<Real>; ++i) v[i] = run[i];
+  const auto neighbours = scan_team(sweeps.measure(v, length), team);
+  if (coupling.measuring) {
+    if (start.at == 0 && box.has_ring(start)) coupling.record(box.tile_of(start), neighbours.whole);
+    return;
+  }
+  if (box.has_ring(start)) {
+    const Entering<Real> entering =
+        boxes.tiles == 1 ? neighbours.closed() : coupling.entering<Real>(box.tile_of(start));
+    sweeps.solve(v, length, neighbours.pass(entering));
+#pragma unroll
+    for (int i = 0; i < kRun<Real>; ++i) run[i] = v[i];
+  }
+  __syncthreads();  // cells are parts of other threads' runs
+
+#pragma unroll
+  for (int j = 0; j < kRun<Real>; ++j) v[j] = memory[slot(box.cell(j))];
+  box.store(v);
+}
+
+template <class Real>
+void sweep_boxes_as(const SolveWork& work, const Context& context) {
+  // As long as possible along the ring, while up to 64 bytes stay contiguous across it.
+  const int most_bits = Boxes<Real>::kBits - std::min(ceil_log2(work.inner), kRunBits<Real>);
+  Boxes<Real> boxes(work, std::clamp(ceil_log2(work.size), kRunBits<Real>, most_bits));
+  const int cells = 1 << boxes.size_bits;
+  const int64_t rings = work.outer * work.inner;
+
+  Coupling coupling;
+  if (work.size > cells) {
+    coupling.reach = int(std::min<double>(reach(work.filter.sigma, 1, work.dtype), cells));
+    if (work.in != work.out && coupling.reach <= cells / 4) boxes.halo = coupling.reach;
+    boxes.tiles = grid_size(ceil_div(work.size, boxes.owned()));
+    if (boxes.halo == 0) coupling.carries = allocate<TileCarry>(context, rings * boxes.tiles);
+  }
+  const Sweeps<Real> sweeps(work.filter.sigma, 1);
+  couple_tiles(EqualRings{rings, boxes.tiles}, boxes.tiles, coupling, context,
+               [&](const Coupling& phase) {
+                 launch(strided_kernel<Real>, boxes.count(), context, boxes, sweeps, phase);
+               });
+}
+
+}  // namespace
+
+void sweep_boxes(const SolveWork& work, const Context& context) {
+  with_math_type(work.dtype, [&](auto zero) { sweep_boxes_as<decltype(zero)>(work, context); });
+}
+
+}  // namespace lsops::cuda
