@@ -1,5 +1,7 @@
-"""Finds the native module for a device."""
+"""Finds the native module for a device. The CUDA one is loaded on first use."""
 
+import functools
+import importlib
 from typing import Any
 
 import torch  # before the native modules, so that they bind to torch's OpenMP runtime
@@ -14,6 +16,8 @@ def module(tensor: Tensor) -> Any:
     """The module whose kernels run where ``tensor`` is."""
     if tensor.is_cpu:
         return CPU
+    if tensor.is_cuda:
+        return _cuda()
     raise RuntimeError(f"lsops has no kernels for the device {tensor.device}")
 
 
@@ -22,8 +26,59 @@ def resolve(device: torch.device | str) -> torch.device:
     device = torch.device(device)
     if device.type == "cpu":
         return torch.device("cpu")
-    raise RuntimeError(f"lsops has no kernels for the device {device}")
+    if device.type != "cuda":
+        raise RuntimeError(f"lsops has no kernels for the device {device}")
+    _cuda()
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
 def cuda_status() -> str:
-    return "not built"
+    """The CUDA version of the kernels if they can run, or else why not and what to do."""
+    try:
+        return f"available (CUDA {_release(_cuda().runtime_version())})"
+    except _NoCudaError as error:
+        return error.reason
+
+
+class _NoCudaError(RuntimeError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"lsops cannot use its CUDA kernels: {self.reason}. CPU tensors still work"
+
+
+def _release(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+@functools.cache
+def _cuda() -> Any:
+    try:
+        native = importlib.import_module("._cuda", __package__)
+    except ModuleNotFoundError:
+        raise _NoCudaError(
+            "not built; reinstall lsops with LSOPS_CUDA=ON and nvcc 12.1 or later on PATH"
+        ) from None
+    except ImportError as error:
+        raise _NoCudaError(f"not loadable ({error}); reinstall lsops on this machine") from error
+
+    runtime, driver = native.runtime_version(), native.driver_version()
+    built = f"built for CUDA {_release(runtime)}"
+    if driver == 0:
+        raise _NoCudaError(
+            f"{built}, but there is no NVIDIA driver; install one, or give the container the GPU"
+        )
+    if problem := native.device_problem():
+        if driver < runtime:  # not always too old: minor releases are compatible
+            raise _NoCudaError(
+                f"{built}, but the driver supports only CUDA {_release(driver)} ({problem}); "
+                "update it, or reinstall lsops with an nvcc no newer than that"
+            )
+        raise _NoCudaError(f"{built}, but {problem}; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    if torch.version.cuda is None:
+        raise _NoCudaError(
+            f"{built}, but torch {torch.__version__} was not; install a CUDA build of torch"
+        )
+    return native

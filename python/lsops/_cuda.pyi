@@ -1,0 +1,12 @@
+from ._cpu import add_noise as add_noise
+from ._cpu import clip_sum as clip_sum
+from ._cpu import fft_fits as fft_fits
+from ._cpu import is_plain as is_plain
+from ._cpu import sgd_step as sgd_step
+from ._cpu import smooth as smooth
+from ._cpu import solve as solve
+from ._cpu import version as version
+
+def runtime_version() -> int: ...
+def driver_version() -> int: ...
+def device_problem() -> str: ...
