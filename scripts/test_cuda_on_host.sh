@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Runs the CUDA kernels' own source on the host, under AddressSanitizer and UBSan. It needs GCC 12
+# or later and an installed lsops, but no GPU and no nvcc. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
+build=${LSOPS_HOST_BUILD:-$PWD/build/cuda-on-host}
+export CXX=${CXX:-g++} PATH="${python%/*}:$PATH"
+
+LSOPS_CUDA=OFF cmake -S . -B "$build" --log-level=WARNING -DPython_EXECUTABLE="$python" \
+  -DLSOPS_CUDA_ON_HOST=ON -DLSOPS_SANITIZE=ON -DLSOPS_WERROR=ON
+cmake --build "$build" --target _cuda_on_host --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-2}"
+
+# Fresh memory is filled with NaN, so that reading unwritten workspace shows. memcpy goes unchecked:
+# it only copies each thread its arguments. AddressSanitizer must find libstdc++ when it starts.
+LSOPS_CUDA_ON_HOST=$build \
+  ASAN_OPTIONS=detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=16777216:replace_intrin=0 \
+  LD_PRELOAD="$("$CXX" -print-file-name=libasan.so) $("$CXX" -print-file-name=libstdc++.so)" \
+  "$python" -m pytest tests/cuda --capture=sys "$@"

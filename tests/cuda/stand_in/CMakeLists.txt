@@ -1,0 +1,18 @@
+# The CUDA kernels, built by the C++ compiler against this directory's headers, as a module that
+# takes CPU tensors. It is never installed.
+add_library(stand_in_scheduler OBJECT scheduler.cpp)
+target_link_libraries(stand_in_scheduler PRIVATE lsops_options)
+target_compile_options(stand_in_scheduler PRIVATE -U_FORTIFY_SOURCE)
+set_source_files_properties(scheduler.cpp PROPERTIES
+  COMPILE_OPTIONS "-O2;-fno-sanitize=all;-fcf-protection=none")
+
+set_source_files_properties(${LSOPS_CUDA_SOURCES} PROPERTIES
+  LANGUAGE CXX COMPILE_OPTIONS -Wno-unknown-pragmas)
+lsops_add_module(_cuda_on_host kDLCPU extras.cpp ${LSOPS_CUDA_SOURCES})
+# The bindings would take most of the build's time, and the CPU module's build sanitizes them.
+file(GLOB bindings "${PROJECT_SOURCE_DIR}/csrc/bindings/*.cpp")
+set_source_files_properties(extras.cpp ${bindings} PROPERTIES
+  COMPILE_OPTIONS "-O0;-g0;-fno-sanitize=all")
+target_include_directories(_cuda_on_host BEFORE PRIVATE .)
+target_link_libraries(_cuda_on_host PRIVATE stand_in_scheduler)
+set_target_properties(_cuda_on_host PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
