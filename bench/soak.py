@@ -12,7 +12,6 @@ import hashlib
 import io
 import resource
 import sys
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -104,7 +103,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--resume-every", type=int, default=997, help="steps between resumes")
     args = parser.parse_args(argv)
-    warnings.filterwarnings("ignore", "Full backward hook")
     outcomes = []
     for name, resume_every in ("straight", None), ("resumed", args.resume_every):
         outcome, growth = soak(args.steps, resume_every)

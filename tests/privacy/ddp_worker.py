@@ -1,6 +1,7 @@
 """One of the two processes of test_private_ddp.py: ``ddp_worker.py RANK DIRECTORY``."""
 
 import sys
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -111,6 +112,14 @@ def refusal(**options):
     return "accepted"
 
 
+def warning_without_ddp():
+    run = setup()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train(run, run.loader)
+    return " ".join(str(warning.message) for warning in caught)
+
+
 def main(rank, directory):
     torch.distributed.init_process_group(
         "gloo", f"file://{directory}/store", timedelta(minutes=5), world_size=2, rank=rank
@@ -124,6 +133,8 @@ def main(rank, directory):
         "masks": masks(),
         "refusals": {
             "FSDP": refusal(model=sharded),
+            "static_graph": refusal(model=DDP(network(), static_graph=True)),
+            "before make_private": warning_without_ddp(),
             "subgroup": refusal(model=DDP(network(), process_group=alone)),
             "DistributedSampler": refusal(model=DDP(network()), poisson_sampling=False),
         },

@@ -12,8 +12,6 @@ from scipy import stats
 from lsops.privacy import PrivacyEngine, _budget
 from optional import require
 
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
-
 DELTA = 1e-5
 
 

@@ -1,6 +1,7 @@
 """Every Opacus mode, against Opacus."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ from lsops import NoiseStream
 from lsops.optim import LSSGD, LSAdam
 from lsops.privacy import DPLSSGD, PrivacyEngine
 
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook", "ignore:poisson_sampling")
+pytestmark = pytest.mark.filterwarnings("ignore:poisson_sampling")
 
 PER_LAYER = {"clipping": "per_layer", "max_grad_norm": [0.5, 0.1, 9.0, 0.3]}
 SETTINGS = [
@@ -171,6 +172,38 @@ def test_an_example_with_a_nan_input_drops_out_alone(mode):
     for run, size in zip(runs, (4, 5), strict=True):
         train(run, [(images[:size], labels[:size])])
     assert_close(*map(weights, runs), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("mode", ["hooks", "ghost"])
+def test_a_compiled_training_step_equals_the_eager_one(mode):
+    compiled, eager = (setup(grad_sample_mode=mode, noise=NoiseStream(0)) for _ in range(2))
+    torch.compiler.reset()
+
+    @torch.compile(backend="eager")
+    def step(images, labels):
+        compiled.optimizer.zero_grad()
+        compiled.criterion(compiled.model(images), labels).backward()
+        compiled.optimizer.step()
+
+    for k in range(4):
+        for run in compiled, eager:
+            run.optimizer.param_groups[0].update(lr=0.1 / (k + 1), sigma=float(k))
+        with torch.compiler.set_stance("default" if k < 2 else "fail_on_recompile"):
+            step(*dataset()[:4])
+        train(eager, [dataset()[:4]])
+    assert torch.equal(weights(compiled), weights(eager))
+    assert steps_counted(compiled) == 4
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_copy_of_a_whole_seeded_run_goes_on_alike(mode):
+    run = setup(grad_sample_mode=mode, noise=NoiseStream(0))
+    train(run, run.loader)
+    twin = copy.deepcopy(run)
+    for each in twin, run:
+        train(each, each.loader)
+    assert torch.equal(weights(twin), weights(run))
+    assert (steps_counted(twin), steps_counted(run)) == (10, 15)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -1,14 +1,15 @@
 """What the engine refuses at set-up, and that a refusal changes nothing."""
 
+import warnings
+
 import pytest
 import torch
-from private_support import flat, network, setup, train
+from private_support import backward, dataset, flat, network, setup, train
 from torch import nn
 
 from lsops import NoiseStream
+from lsops.optim import LSSGD
 from lsops.privacy import PrivacyEngine
-
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 
 GHOST = {"grad_sample_mode": "ghost"}
 TARGET = {"target_epsilon": 1.0, "target_delta": 1e-5, "epochs": 1, "mechanism": "laplace"}
@@ -78,11 +79,30 @@ def test_layers_that_break_the_guarantee(layer, options, message):
         setup(model=nn.Sequential(nn.Linear(2, 2), layer), **options)
 
 
-def test_frozen_batch_norm_in_eval_mode_is_accepted():
+def test_frozen_batch_norm_in_eval_mode_is_accepted_while_it_stays_so():
     norm = nn.BatchNorm2d(2).requires_grad_(False).eval()
     run = setup(model=nn.Sequential(norm, network()))
     train(run, run.loader)
+    run.model.train()
+    with pytest.raises(ValueError, match="statistics over the batch"):
+        train(run, run.loader)
     assert not norm.running_mean.any()
+
+
+@pytest.mark.parametrize("mode", ["hooks", "ghost"])
+@pytest.mark.parametrize("kind", [LSSGD, torch.optim.SGD])
+def test_stepping_the_original_optimizer_warns(kind, mode):
+    run = setup(optimizer=kind, grad_sample_mode=mode)
+    inner = run.optimizer.original_optimizer
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "this step applies raw")
+        train(run, run.loader)
+        backward(run, dataset()[:4])
+        run.optimizer.pre_step()
+        inner.step()
+    backward(run, dataset()[:4])
+    with pytest.warns(UserWarning, match="raw gradients, with no privacy"):
+        inner.step()
 
 
 def test_secure_mode_refuses_every_seed():

@@ -11,6 +11,7 @@ from opacus.data_loader import DPDataLoader
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 from private_support import backward, dataset, flat, setup, steps_counted, train, weights
 from scipy import stats
+from torch import nn
 from torch.testing import assert_close
 from torch.utils import data
 from torch.utils.data import DataLoader
@@ -18,7 +19,7 @@ from torch.utils.data import DataLoader
 from lsops import NoiseStream
 from lsops.privacy import PrivacyEngine
 
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook", "ignore:poisson_sampling")
+pytestmark = pytest.mark.filterwarnings("ignore:poisson_sampling")
 
 
 def indices(run):
@@ -161,6 +162,21 @@ def test_fixed_batches_accumulated_over_the_end_of_a_pass_count_double():
     assert run.engine.accountant.history == [(1.0, 1.0, 2), (0.5, 1.0, 1), (1.0, 1.0, 2)]
 
 
+def test_skipped_steps_over_three_passes_count_triple():
+    run = setup(poisson_sampling=False)
+    for index in range(15):
+        run.optimizer.signal_skip_step(index < 14)
+    train(run, itertools.chain(*3 * [run.loader]))
+    assert run.engine.accountant.history == [(1 / 3, 1.0, 1)]
+
+
+def test_accumulated_batches_of_an_opacus_loader_may_all_hold_an_example():
+    loader = DPDataLoader(dataset(), sample_rate=0.2)
+    run = setup(loader=loader, poisson_sampling=False, grad_sample_mode="no_op")
+    accumulate(run, 4)
+    assert run.engine.accountant.history == [(0.25, 1.0, 1)]
+
+
 def test_poisson_batches_cannot_be_accumulated():
     with pytest.raises(ValueError, match="one batch in a step"):
         accumulate(setup(grad_sample_mode="no_op"), 2)
@@ -220,12 +236,33 @@ def test_a_pass_that_is_broken_off_leaves_nothing_in_the_next(managed):
     loader = DataLoader(dataset(), batch_size=40, num_workers=1)  # its worker signals ahead
     run = setup(loader=loader, noise_multiplier=0.0)
     train(run, itertools.islice(parts(run, 8), 2))
-    train(run, parts(run, 8) if managed else run.loader)
+    with pytest.warns(UserWarning, match="parts were dropped"):
+        train(run, parts(run, 8) if managed else run.loader)
     clean = setup(loader=loader, noise_multiplier=0.0)
     train(clean, [dataset()[:]])
     assert steps_counted(run) == 1
     totals = [flat(p.summed_grad for p in each.model.parameters()) for each in (run, clean)]
     assert_close(*totals, rtol=0, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("error::UserWarning:lsops", "error:the loader started")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_look_at_the_loader_does_not_disturb_split_batches(workers):
+    run = setup(loader=DataLoader(dataset(), 8, num_workers=workers), noise=NoiseStream(0))
+    for index, part in enumerate(parts(run, 3)):
+        train(run, [part])
+        if index % 3 == 0:
+            next(iter(run.loader))
+    assert steps_counted(run) == 5
+
+
+def test_more_gradients_than_examples_warn():
+    tokens = nn.Sequential(
+        nn.Flatten(0, 2), nn.Linear(4, 3), nn.Unflatten(0, (-1, 8)), nn.Flatten()
+    )
+    run = setup(model=tokens, noise=NoiseStream(0))
+    with pytest.warns(UserWarning, match="more gradients than any batch had examples"):
+        train(run, run.loader)
 
 
 def test_training_on_the_original_loader_is_noticed():

@@ -1,6 +1,7 @@
 """Ghost mode counts nothing as clipped that wasn't."""
 
 import copy
+import operator
 
 import pytest
 import torch
@@ -18,10 +19,9 @@ from private_support import (
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from lsops import NoiseStream
-
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 
 BOUND = 0.01
 
@@ -79,8 +79,16 @@ def test_the_sum_is_that_of_clipped_examples(device, name, reduction):
             flat(torch.autograd.grad(loss, list(plain.parameters()), materialize_grads=True))
         )
     bound = torch.stack(rows).norm(dim=1).median().item()  # some are clipped, and some not
-    run = ghost(model=model, criterion=criterion, loss_reduction=reduction, device=device)
+    run = ghost(
+        model=model,
+        criterion=criterion,
+        loss_reduction=reduction,
+        device=device,
+        noise_multiplier=0,
+    )
     run.optimizer.max_grad_norm = bound
+    train(run, [(inputs[:0], targets[:0])])
+    assert not total(run).any()
     train(run, [(inputs, targets)])
     assert_close(total(run), clipped_sum([torch.stack(rows)], bound), rtol=1e-4, atol=1e-5 * bound)
 
@@ -108,6 +116,12 @@ def test_opacus_alone_exceeds_the_bound_on_a_reused_weight():
     assert total(run).norm() > 10 * BOUND
 
 
+def hooked(method, hook):
+    layer = nn.Linear(4, 4)
+    operator.attrgetter(method)(layer)(hook)
+    return layer
+
+
 def tied():
     model = Net(lambda x, a, b: b(a(x)), a=nn.Linear(4, 4), b=Scale())
     model.layers.b.weight = model.layers.a.bias
@@ -122,6 +136,10 @@ def tied():
         (Net(lambda x, a, b: b(a(x) + a.bias)), "outside its own layer"),
         (Net(lambda x, a, b: a.forward(x)), "outside its own layer"),
         (tied(), "outside its own layer"),
+        (hooked("register_forward_hook", lambda layer, args, output: 9 * output), "outside"),
+        (hooked("register_forward_hook", lambda layer, args, output: output.mul_(9)), "outside"),
+        (hooked("weight.register_hook", lambda grad: 9 * grad), "outside its own layer"),
+        (Net(lambda x, a, b: checkpoint(b, a(x), use_reentrant=True)), "checkpointing"),
         (Net(lambda x, a, b: a(x[:, None, None]).flatten(1)), "two or three dimensions"),
         (Net(lambda x, a, b: a(x) + b(torch.ones(1, 4))), "one loss for each example"),
         (Net(lambda x, a: a(x, gain=100.0), a=Scale()), "first argument alone"),
@@ -225,6 +243,15 @@ def test_autocast_is_refused(device):
     images, labels = (tensor.to(device) for tensor in dataset()[:4])
     with pytest.raises(ValueError, match="autocast"), torch.autocast(device, torch.bfloat16):
         run.criterion(run.model(images), labels)
+    with torch.autocast(device, torch.bfloat16):
+        assert run.model.eval()(images).dtype == torch.bfloat16
+
+
+def test_an_empty_batch_can_go_past_the_model():
+    run = ghost()
+    run.criterion(torch.empty(0, 3), torch.empty(0, dtype=torch.int64)).backward()
+    run.optimizer.step()
+    assert (steps_counted(run), total(run).any()) == (1, False)
 
 
 def test_a_bound_lowered_after_backward_does_not_lower_the_noise():

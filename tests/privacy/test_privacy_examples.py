@@ -11,8 +11,6 @@ from private_support import clipped_sum, flat, loopback_environment, setup
 from examples import from_opacus, torch_func, two_processes
 from optional import require
 
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
-
 
 def check_mnist(output):
     accuracy, epsilon = re.fullmatch(r"accuracy (\S+)%, epsilon (\S+)\n", output).groups()

@@ -5,6 +5,7 @@ import itertools
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from opacus.schedulers import ExponentialGradClip, LambdaNoise
@@ -26,7 +27,7 @@ from lsops import NoiseStream
 from lsops.optim import LSAdam
 from lsops.privacy import PrivacyEngine
 
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook", "ignore:poisson_sampling")
+pytestmark = pytest.mark.filterwarnings("ignore:poisson_sampling")
 
 # Written by release 0.1.0, after `advance(scheduled(noise=NoiseStream(0)), 7)`. It must load for
 # ever: add a file for a new format, and never write this one again.
@@ -199,6 +200,13 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path, path, value, m
     assert (steps_counted(run), run.optimizer.noise_multiplier) == (0, 1)
 
 
+def test_numpy_numbers_load():
+    run = scheduled()
+    run.schedulers["grad_clip_scheduler"].gamma = np.exp(-0.1)
+    extra = {"accuracy": np.float32(0.5), "epoch": np.int64(3)}
+    assert load(run, saved(run, checkpoint_dict=extra)).items() >= extra.items()
+
+
 def test_other_objects_load_only_on_request():
     run = setup()
     backward(run, dataset()[:2])
@@ -214,6 +222,6 @@ def test_a_short_soak(capsys, monkeypatch):
     soak.main(["--steps", "250", "--resume-every", "37"])
     straight, resumed = (line.split()[1:7] for line in capsys.readouterr().out.splitlines())
     assert straight == resumed
-    monkeypatch.setattr("lsops.privacy._sampling._seek", lambda *_: None)
+    monkeypatch.setattr("lsops.privacy._samplers._seek", lambda *_: None)
     with pytest.raises(SystemExit, match="differs in its batches and weights"):
         soak.main(["--steps", "20", "--resume-every", "7"])

@@ -13,8 +13,6 @@ from torch.utils.data import DataLoader
 
 from lsops import NoiseStream
 
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
-
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
@@ -72,6 +70,8 @@ def test_empty_and_uneven_batches_give_one_process_s_steps(ranks, case):
     assert_close(first["weights"], weights(alone), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["FSDP", "subgroup", "DistributedSampler"])
-def test_refusals(ranks, name):
+@pytest.mark.parametrize(
+    "name", ["FSDP", "static_graph", "subgroup", "DistributedSampler", "before make_private"]
+)
+def test_what_cannot_be_done_is_named(ranks, name):
     assert all(name in rank["refusals"][name] for rank in ranks)

@@ -130,7 +130,6 @@ def test_a_stepped_parameter_fails_a_pending_backward():
         loss.backward()
 
 
-@pytest.mark.filterwarnings("ignore:Full backward hook")
 def test_a_second_hook_does_not_displace_the_accountant():
     run, calls = setup(), []
     run.optimizer.attach_step_hook(calls.append)

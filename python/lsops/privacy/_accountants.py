@@ -26,7 +26,7 @@ def create(name: str, mechanism: str) -> IAccountant:
         raise ValueError(
             "accountant='gdp' is an approximation that can understate epsilon; use 'prv' or 'rdp'"
         )
-    known = {"prv": _TightPRV, "rdp": _WideRDP}
+    known: dict[str, Callable[[], IAccountant]] = {"prv": _TightPRV, "rdp": _WideRDP}
     gaussian: IAccountant = known[name]() if name in known else create_accountant(name)
     return LaplaceAccountant() if mechanism == "laplace" else gaussian
 
@@ -73,7 +73,7 @@ def _gaussian_epsilon(
 ) -> float:
     if all(rate == 1 for _, rate, _ in history):
         return _unsampled_epsilon(math.sqrt(sum(steps / z**2 for z, _, steps in history)), delta)
-    rdp, prv = _WideRDP(), PRVAccountant()
+    rdp, prv = create("rdp", "gaussian"), PRVAccountant()
     rdp.history = prv.history = list(history)
     # Both warn when a bound that only sizes the grid, or is only the fallback, could be tighter.
     with warnings.catch_warnings(), np.errstate(all="ignore"):

@@ -4,10 +4,11 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.serialization import FileLike
+from torch.types import FileLike
 
 from ._optimizer import PrivateOptimizer
 
@@ -60,7 +61,8 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """Resume from this engine's checkpoint or from Opacus's, and return its other entries."""
     options: dict[str, Any] = {"weights_only": True, **(torch_load_kwargs or {})}
-    checkpoint: dict[str, Any] = torch.load(path, **options)
+    with torch.serialization.safe_globals(_numpy_numbers()):
+        checkpoint: dict[str, Any] = torch.load(path, **options)
     header = checkpoint.get("lsops", {"format_version": _FORMAT_VERSION, "elements": 0})
     if header["format_version"] != _FORMAT_VERSION:
         raise ValueError(
@@ -94,6 +96,14 @@ def load_checkpoint(
             stacklevel=2,
         )
     return checkpoint
+
+
+def _numpy_numbers() -> list[Any]:
+    """What a NumPy number is unpickled with, such as a mean accuracy or a scheduler's rate."""
+    kinds = [type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + "efd"]
+    needed = [np.float64().__reduce__()[0], np.dtype, *kinds]
+    allowed = torch.serialization.get_safe_globals()  # leaving the context would forbid these
+    return [item for item in needed if item not in allowed]
 
 
 def _steps(history: Any) -> int:

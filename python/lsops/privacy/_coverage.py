@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 _KEY = "lsops layer"
+_HOOK_NODE = "BackwardHookFunctionBackward"  # torch puts one after a hooked layer, and one before
 
 
 @dataclass(eq=False)
@@ -54,19 +55,29 @@ def covered_parameters(loss: Tensor, params: Sequence[Tensor]) -> list[Tensor]:
         if entry in seen:
             continue
         seen.add(entry)
-        if call is None or node in call.inputs:
-            call = node.metadata.get(_KEY)
-        children = node.next_functions
-        stack += [(child, call) for child, _ in children if child is not None]
-        if children or (key := id(getattr(node, "variable", None))) not in wanted:
-            continue
-        if call is None or key not in call.params or _clash(found.setdefault(key, call), call):
-            raise ValueError(
-                f"a parameter of shape {tuple(node.variable.shape)} is used outside its own "
-                "layer's forward (a reused weight, a penalty in the loss, or a layer unfrozen "
-                "after make_private), where ghost clipping cannot bound its gradient"
-            )
+        kind = type(node).__name__
+        children = [child for child, _ in node.next_functions if child is not None]
+        if kind == "CheckpointFunctionBackward":
+            raise ValueError("ghost clipping cannot measure layers under reentrant checkpointing")
+        if call is not None and node in call.inputs:
+            stack += [(child, None) for child in children]
+        elif call is None and kind == _HOOK_NODE:
+            stack += [(child, child.metadata.get(_KEY)) for child in children]
+        elif children:
+            stack += [(child, call) for child in children]
+        elif (key := id(getattr(node, "variable", None))) in wanted and (
+            call is None or key not in call.params or _clash(found.setdefault(key, call), call)
+        ):
+            raise unmeasured(node.variable)
     return [param for param in params if id(param) in found]
+
+
+def unmeasured(param: Tensor) -> ValueError:
+    return ValueError(
+        f"a parameter of shape {tuple(param.shape)} gets a gradient from outside its own layer, "
+        "where ghost clipping cannot bound it: from a reused weight, a penalty in the loss, a "
+        "hook on the parameter or on the layer's output, or a layer unfrozen after make_private"
+    )
 
 
 def _clash(one: _Call, other: _Call) -> bool:

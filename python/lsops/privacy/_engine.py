@@ -14,13 +14,15 @@ from torch.utils.data import DataLoader
 
 from .. import _checks
 from .._noise import NoiseStream
-from . import _accountants, _budget, _checkpoints, _ghost, _models, _repairs, _sampling
+from . import _accountants, _budget, _checkpoints, _ghost, _hooks, _loaders, _models, _repairs
 from ._bounds import is_per_layer
-from ._ledger import Ledger
+from ._ledger import Ledger, PoissonLedger
 from ._optimizer import PrivateOptimizer
+from ._samplers import PoissonSampler
 from ._settings import MECHANISMS, STRATEGIES, check_noise
 
 _MODES = ("hooks", "functorch", "ew", "ghost", "no_op")
+_ACCOUNTANT_OPTIONS: tuple[str, ...] = ("alphas", "eps_error", "delta_error")
 _TOLERANCE = 0.005  # of the target epsilon
 
 
@@ -58,7 +60,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         self._accountant_name, self._strategy, self._noise = accountant, strategy, noise
         self._accountant_options: dict[str, Any] = {}
         self._elements = 0  # the most that one step draws
-        self._samplers: list[_sampling.PoissonSampler] = []
+        self._samplers: list[PoissonSampler] = []
 
     def make_private(  # type: ignore[override]
         self,
@@ -99,7 +101,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         noise = self._stream(noise, noise_generator, optimizer, secure_mode)
         inner = _inner(optimizer, module, mechanism, strategy)
         world_size = _models.world_size(module)
-        sampling = _sampling.plan(
+        sampling = _loaders.plan(
             data_loader,
             noise or NoiseStream(),
             poisson=poisson_sampling,
@@ -119,7 +121,8 @@ class PrivacyEngine(opacus.PrivacyEngine):
             secure_mode=secure_mode,
             noise=noise,
         )
-        private._ledger, private._world_size = Ledger(accountant, sampling), world_size
+        private._ledger = (PoissonLedger if poisson_sampling else Ledger)(accountant, sampling)
+        private._world_size = world_size
         hooks = self._prepare_model(
             module,
             batch_first=batch_first,
@@ -128,16 +131,18 @@ class PrivacyEngine(opacus.PrivacyEngine):
             grad_sample_mode=grad_sample_mode,
             wrap_model=wrap_model,
         )
+        _hooks.guard(inner)
         self.accountant = accountant
         self._elements = max(self._elements, _count_elements(inner))
         self._note_dataset(data_loader.dataset)
-        if isinstance(sampling.sampler, _sampling.PoissonSampler):
+        if isinstance(sampling.sampler, PoissonSampler):
             self._samplers.append(sampling.sampler)
             hooks.forbid_grad_accumulation()
         else:
             warnings.warn(
                 "poisson_sampling=False: each step is accounted without amplification by "
-                "sampling, as if it used every example, so epsilon is far larger",
+                "sampling, as if it used every example, so epsilon is far larger; its neighbours "
+                "replace an example by one with no gradient, and do not add or remove it",
                 stacklevel=2,
             )
         if not ghost:
@@ -147,7 +152,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         criterion = _ghost.GhostCriterion(hooks, private, criterion, loss_reduction)
         return hooks, private, criterion, sampling.loader
 
-    def make_private_with_epsilon(  # type: ignore[override]
+    def make_private_with_epsilon(
         self,
         *,
         module: nn.Module,
@@ -166,14 +171,14 @@ class PrivacyEngine(opacus.PrivacyEngine):
         Other keywords are ``make_private``'s, or the accountant's ``alphas``, ``eps_error`` and
         ``delta_error``.
         """
-        options = {n: kwargs.pop(n) for n in ("alphas", "eps_error", "delta_error") if n in kwargs}
+        options = {name: kwargs.pop(name) for name in _ACCOUNTANT_OPTIONS if name in kwargs}
         accountant = self._accountant_for(
             kwargs.get("mechanism") or _accountants.mechanism_of(self.accountant)
         )
         target = _checks.positive("target_epsilon", target_epsilon)
         if epsilon_tolerance is None:
             epsilon_tolerance = _TOLERANCE * target
-        sampling = _sampling.plan(
+        sampling = _loaders.plan(
             data_loader,
             NoiseStream(),
             poisson=kwargs.get("poisson_sampling", True),

@@ -6,7 +6,7 @@ gradient and nothing else reaches ``.grad``, so both are checked at every step.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from opacus.utils.fast_gradient_clipping_utils import (
@@ -59,7 +59,10 @@ def _check_precision(tensor: Tensor) -> None:
         )
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _watch(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    if not layer.training:
+        return
     inputs = [value for value in (*args, *kwargs.values()) if value is not None]
     for tensor in _coverage.mark(layer, inputs, output):
         _check_precision(tensor)
@@ -70,11 +73,18 @@ def _watch(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
             )
 
 
+class _Receipt(NamedTuple):
+    """What the criterion's backward left."""
+
+    bound: float
+    rows: int
+    grads: dict[Tensor, tuple[Tensor, int]]  # each parameter's, with its version
+
+
 class GhostOptimizer(PrivateOptimizer):
     """Takes the clipped sum from ``.grad``, as its criterion left it."""
 
-    # The bound, and each parameter's gradient with its version, after the criterion's backward.
-    _receipt: tuple[float, dict[Tensor, tuple[Tensor, int]]] | None = None
+    _receipt: _Receipt | None = None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._receipt = None
@@ -85,18 +95,18 @@ class GhostOptimizer(PrivateOptimizer):
         if self._receipt is None:
             return False
         for param in self.params:
-            grad, version = self._receipt[1].get(param, (None, 0))
+            grad, version = self._receipt.grads.get(param, (None, 0))
             if param.grad is not grad or (grad is not None and grad._version != version):
                 return False
         return True
 
-    def _add_examples(self, everything: Sequence[Tensor]) -> float:
+    def _add_examples(self, everything: Sequence[Tensor]) -> tuple[float, int]:
         if self._receipt is None or not self._is_untouched():
             raise ValueError(
                 "in ghost mode, each step needs one backward() of the criterion that make_private "
                 "returned, and nothing else may write to .grad: other gradients are not clipped"
             )
-        bound, grads = self._receipt
+        bound, rows, grads = self._receipt
         params = [param for param in self._sums.params if param in grads]
         for param in params:
             _checks.dense("a gradient", grads[param][0])
@@ -106,7 +116,7 @@ class GhostOptimizer(PrivateOptimizer):
             totals = [self._sums.of[param] for param in params]
             torch._foreach_add_(totals, [grads[param][0] for param in params])
         self._receipt = None
-        return bound
+        return bound, rows
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_receipt": None}
@@ -138,6 +148,7 @@ class GhostLoss(DPTensorFastGradientClipping):
     __truediv__ = _checked_operator("__truediv__")
     __neg__ = _checked_operator("__neg__")
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(self) -> None:
         hooks, optimizer, losses = self.module, self.optimizer, self.loss_per_sample
         if optimizer._is_untouched():
@@ -148,26 +159,45 @@ class GhostLoss(DPTensorFastGradientClipping):
         if optimizer.max_grad_norms is not None:
             raise ValueError("ghost clipping needs one max_grad_norm, got a list")
         _check_precision(losses)
-        params = optimizer.params
-        used = _coverage.covered_parameters(losses, params)
-        for param in params:
-            param._norm_sample = None
         optimizer._receipt = None
-        (losses.mean() if self.loss_reduction == "mean" else losses.sum()).backward(
-            retain_graph=True
-        )
+        params = optimizer.params
         for param in params:
-            param.grad = None
+            param.grad = param._norm_sample = None
         bound = hooks.max_grad_norm = optimizer.max_grad_norm
-        norms = hooks.per_sample_gradient_norms = _norms(used, losses)
-        factors = (bound / (norms + 1e-6)).clamp(max=1.0)
-        hooks.disable_hooks()
-        try:
-            losses.backward(factors.to(losses))
-        finally:
-            hooks.enable_hooks()
+        if losses.numel():
+            norms = hooks.per_sample_gradient_norms = self._measure(params)
+            hooks.disable_hooks()
+            try:
+                losses.backward((bound / (norms + 1e-6)).clamp(max=1.0).to(losses))
+            finally:
+                hooks.enable_hooks()
+        else:  # some of Opacus's norms fail on an empty batch, whose sum is zero anyway
+            hooks.per_sample_gradient_norms = losses.detach()
+            _forget_forward(hooks._module)
         grads = {p: (p.grad, p.grad._version) for p in params if p.grad is not None}
-        optimizer._receipt = bound, grads
+        optimizer._receipt = _Receipt(bound, losses.numel(), grads)
+
+    def _measure(self, params: Sequence[Tensor]) -> Tensor:
+        """Each example's norm, from the first backward pass."""
+        losses = self.loss_per_sample
+        used = _coverage.covered_parameters(losses, params)
+        total = losses.mean() if self.loss_reduction == "mean" else losses.sum()
+        total.backward(retain_graph=True)
+        measured = set(map(id, used))
+        for param in params:
+            hooked = param._backward_hooks or param._post_accumulate_grad_hooks
+            if param.grad is not None and (hooked or id(param) not in measured):
+                raise _coverage.unmeasured(param)
+            param.grad = None
+        return _norms(used, losses)
+
+
+def _forget_forward(model: nn.Module) -> None:
+    for layer in model.modules():
+        if layer._backward_hooks:
+            vars(layer).pop("activations", None)
+    for param in model.parameters():
+        param._forward_counter = 0  # type: ignore[attr-defined]
 
 
 def _norms(params: Sequence[Any], losses: Tensor) -> Tensor:
@@ -194,7 +224,7 @@ class GhostCriterion(DPLossFastGradientClipping):
         super().__init__(hooks, optimizer, criterion, loss_reduction)
         for layer in hooks.iterate_submodules(hooks._module):
             if layer._backward_hooks and _watch not in layer._forward_hooks.values():
-                handle = layer.register_forward_hook(_watch, with_kwargs=True)
+                handle = layer.register_forward_hook(_watch, prepend=True, with_kwargs=True)
                 hooks.autograd_grad_sample_hooks.append(handle)
 
     def __call__(self, *args: Any, shape: Any = None, **kwargs: Any) -> GhostLoss:

@@ -24,14 +24,21 @@ def check_layers(model: nn.Module) -> None:
             layer, (nn.Embedding, nn.EmbeddingBag)
         ):
             raise ValueError(f"{where} has a max_norm, which rewrites the rows that the data uses")
+        if isinstance(layer, DistributedDataParallel) and layer.static_graph:
+            raise NotImplementedError("DDP with static_graph=True is not supported")
         # The validator refuses these where they have parameters to train.
         if isinstance(layer, _NormBase) and not any(p.requires_grad for p in layer.parameters()):
-            keeps = layer.training and layer.track_running_stats
-            if keeps or (isinstance(layer, _BatchNorm) and not layer.track_running_stats):
-                raise ValueError(
-                    f"{where} takes statistics over the batch, even when frozen; replace it "
-                    "with GroupNorm, or keep it in eval mode with running statistics"
-                )
+            check_statistics(layer)
+
+
+def check_statistics(layer: nn.Module, args: Any = None) -> None:
+    """Refuse a normalization layer that mixes examples. It also serves as a forward pre-hook."""
+    tracks = layer.track_running_stats
+    if (layer.training and tracks) or (isinstance(layer, _BatchNorm) and not tracks):
+        raise ValueError(
+            f"{layer} takes statistics over the batch, even when frozen; replace it with "
+            "GroupNorm, or keep it in eval mode, with running statistics, after each train()"
+        )
 
 
 def check_criterion(criterion: Any, loss_reduction: str, ghost: bool) -> None:

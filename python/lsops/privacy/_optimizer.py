@@ -1,5 +1,6 @@
 """The private step: clip and sum, add noise, update."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -92,11 +93,12 @@ class PrivateOptimizer(PrivateSettings):
         everything = [param for group in self.param_groups for param in group["params"]]
         params = [param for param in everything if param.requires_grad]
         self._check_step()
-        if self._ledger and self._ledger.begin_part():
-            self._abandon_batch()
+        if self._ledger:
+            self._begin_part(self._ledger)
         self._sums = self._sums.fitted_to(params)
         with torch.no_grad():
-            sensitivity = self._add_examples(everything)
+            sensitivity, rows = self._add_examples(everything)
+        self._rows = rows + (self._rows if self._unreleased else 0)
         # A scheduler may move the bound between the parts of one batch.
         self._unreleased = max(self._unreleased, sensitivity)
         for param in everything:
@@ -110,7 +112,8 @@ class PrivateOptimizer(PrivateSettings):
 
     def scale_grad(self) -> None:
         """Turn the noisy sum in ``.grad`` into a mean, if the loss is one."""
-        torch._foreach_mul_([param.grad for param in self.params], self._gain())
+        grads = [param.grad for param in self.params if param.grad is not None]
+        torch._foreach_mul_(grads, self._gain())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear ``.grad`` and ``grad_sample``, and ``summed_grad`` unless a batch is under way."""
@@ -126,7 +129,7 @@ class PrivateOptimizer(PrivateSettings):
     def _gather(self) -> bool:
         """Take in the gradients, and say whether they complete a batch."""
         self.clip_and_accumulate()
-        self._is_last_step_skipped = self._check_skip_next_step()
+        self._is_last_step_skipped = bool(self._step_skip_queue and self._step_skip_queue.pop(0))
         return not self._is_last_step_skipped
 
     def _check_step(self) -> None:
@@ -149,8 +152,8 @@ class PrivateOptimizer(PrivateSettings):
         if isinstance(self.original_optimizer, SmoothingOptimizer):
             self.original_optimizer._check_groups()
 
-    def _add_examples(self, everything: Sequence[Tensor]) -> float:
-        """Add the clipped examples to the sums, and return how far one of them can move those."""
+    def _add_examples(self, everything: Sequence[Tensor]) -> tuple[float, int]:
+        """Add the clipped examples to the sums; return how far one can move those, and how many."""
         sums = self._sums
         batches = _samples.unused_batches(sums.params)
         if not batches and all(getattr(p, "grad_sample", None) is None for p in everything):
@@ -182,17 +185,18 @@ class PrivateOptimizer(PrivateSettings):
                 accumulate = True
         _samples.mark_used(batches)
         self._iterations = max(len(batches), 1)
-        return self._bounds.sensitivity
+        return self._bounds.sensitivity, sum(samples[0].shape[0] for _, samples in batches)
 
     def _release(self) -> float:
         """Account for the sums, join the ranks', and return the scale of the noise still due."""
         if not self._unreleased:
             raise ValueError("there is no new clipped sum; call clip_and_accumulate() first")
         if self._ledger:
-            self._ledger.record(self._noise_multiplier, self._iterations)
+            self._ledger.record(self._noise_multiplier, self._iterations, self._rows)
         noise_scale = self._noise_multiplier * self._unreleased
         self._unreleased = 0.0
         if self._world_size == 1:
+            _warn_if_among_ranks()
             return noise_scale
         if torch.distributed.get_rank() == 0:
             self._add_noise_to(self._sums.tensors, noise_scale)
@@ -214,6 +218,7 @@ class PrivateOptimizer(PrivateSettings):
         )
 
     def _write_grads(self, noise_scale: float, gain: float) -> None:
+        _hooks.allow_step(self.original_optimizer)
         if not self._sums.params:
             return
         grads = torch._foreach_mul(self._sums.tensors, gain)
@@ -237,6 +242,16 @@ class PrivateOptimizer(PrivateSettings):
             hook(self)
         if self.step_hook:
             self.step_hook(self)
+
+
+def _warn_if_among_ranks() -> None:
+    group = torch.distributed
+    if group.is_available() and group.is_initialized() and group.get_world_size() > 1:
+        warnings.warn(
+            "this private optimizer steps and counts on its own, although there are other "
+            "ranks; to train one model with them, wrap it in DDP before make_private",
+            stacklevel=3,
+        )
 
 
 def _is_capturing() -> bool:

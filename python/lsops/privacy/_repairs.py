@@ -1,12 +1,17 @@
 """What the engine mends in the per-example gradients of Opacus."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from opacus.grad_sample import GradSampleModuleExpandedWeights
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
+
+from ._models import check_statistics
 
 
 class ExpandedWeights(GradSampleModuleExpandedWeights):
@@ -40,12 +45,19 @@ def repair(hooks: Any) -> None:
     handles = getattr(hooks, "autograd_grad_sample_hooks", None)
     if handles is None or any(isinstance(handle, _Repaired) for handle in handles):
         return
+    opacus_hooks = {handle.id for handle in handles}
     handles.append(_Repaired(hooks._module))
+    # torch says this of Opacus's hook on a first layer, for which it is meant.
+    warnings.filterwarnings("ignore", "Full backward hook is firing when gradients are computed")
     for layer in hooks._module.modules():
+        for table in layer._forward_hooks, layer._backward_hooks:
+            table.update({key: _Uncompiled(table[key]) for key in table.keys() & opacus_hooks})
+        if isinstance(layer, _NormBase):  # model.train() would switch a frozen one back on
+            handles.append(layer.register_forward_pre_hook(check_statistics))
         if hasattr(layer, "ft_compute_sample_grad"):
             layer.ft_compute_sample_grad = _UnlessEmpty(layer.ft_compute_sample_grad)
         if type(layer) is nn.Conv2d:
-            handles.append(layer.register_forward_hook(_store_row_major))
+            handles.append(layer.register_forward_hook(_Uncompiled(_store_row_major)))
 
 
 class _Repaired:
@@ -56,6 +68,7 @@ class _Repaired:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        self._params = list(model.parameters())
         self._replicas = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
         for replica in self._replicas:
             replica.require_backward_grad_sync = False
@@ -63,6 +76,23 @@ class _Repaired:
     def remove(self) -> None:
         for replica in self._replicas:
             replica.require_backward_grad_sync = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # This is copied with its model, whose copied parameters lack what Opacus's hooks read.
+        vars(self).update(state)
+        for param in self._params:
+            vars(param).update(grad_sample=None, _forward_counter=0)
+
+
+class _Uncompiled:
+    """A hook that keeps its state on parameters, where ``torch.compile`` cannot follow it."""
+
+    def __init__(self, hook: Callable[..., None]) -> None:
+        self._hook = hook
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *args: Any) -> None:
+        self._hook(*args)
 
 
 class _UnlessEmpty:

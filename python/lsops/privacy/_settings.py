@@ -1,5 +1,6 @@
 """What a private optimizer holds: its checked settings, and how they are saved and copied."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -141,8 +142,7 @@ class PrivateSettings(DPOptimizer):
     def signal_skip_step(self, do_skip: bool = True) -> None:
         """Say whether a coming ``step()`` holds only a part of its batch, and is not the last."""
         if self._ledger:
-            if self._ledger.begin_part():
-                self._abandon_batch()
+            self._begin_part(self._ledger)
             self._ledger.signal(do_skip)
         self._step_skip_queue.append(do_skip)
 
@@ -160,11 +160,20 @@ class PrivateSettings(DPOptimizer):
     def _streams(self) -> dict[str, NoiseStream]:
         return {str(self._noise.device): self._noise, **self._moved_noise}
 
+    def _begin_part(self, ledger: Ledger) -> None:
+        if ledger.begin_part() and (self._step_skip_queue or self._is_last_step_skipped):
+            self._abandon_batch()
+            warnings.warn(
+                "the loader started a new pass within a split batch, whose parts were dropped; if "
+                "the earlier pass goes on, its parts no longer make whole batches",
+                stacklevel=3,
+            )
+
     def _abandon_batch(self) -> None:
         self._step_skip_queue: list[bool] = []
         self._is_last_step_skipped = False
         self._unreleased = 0.0  # the sensitivity of the sums, while they wait for their noise
-        self._iterations = 1
+        self._iterations, self._rows = 1, 0
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's state, and under "privacy" this one's. It holds no key or sum."""

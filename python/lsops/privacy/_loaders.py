@@ -1,10 +1,9 @@
-"""Batches drawn from a secure stream."""
+"""A data loader's private counterpart."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any, cast
 
-import numpy as np
 import torch
 from opacus.data_loader import CollateFnWithEmpty, DPDataLoader
 from opacus.utils.uniform_sampler import (
@@ -23,8 +22,8 @@ from torch.utils.data import (
 
 from .. import _checks
 from .._noise import NoiseStream
+from ._samplers import PoissonSampler, Shuffler
 
-_WORDS_PER_BLOCK = 8
 _POISSON = (UniformWithReplacementSampler, DistributedUniformWithReplacementSampler)
 _LOADER_OPTIONS = (
     "num_workers",
@@ -38,74 +37,11 @@ _LOADER_OPTIONS = (
 )
 
 
-class PoissonSampler(UniformWithReplacementSampler):
-    """Yields ``steps`` batches a pass; each holds each index of ``shard`` with chance ``rate``.
-
-    Empty batches are yielded too, so that every rank takes every step.
-    """
-
-    def __init__(self, shard: range, rate: float, steps: int, stream: NoiseStream) -> None:
-        self.num_samples, self.sample_rate, self.steps = len(shard), rate, steps
-        self._shard, self._stream = shard, stream
-        self.passes = self.drawn = 0
-        self._pass_start = self._steps_in_pass = self._unused = 0
-        self.overspent = False  # whether a step has come with no new batch left for it
-
-    def __iter__(self) -> Iterator[list[int]]:
-        self.passes += 1
-        self._pass_start, self._steps_in_pass = self.drawn, 0
-        last_chosen = int(self.sample_rate * 2**64) - 1 - 2**63  # the words are signed
-        for _ in range(self.steps):
-            chosen = np.flatnonzero(self._stream._words(self.num_samples).numpy() <= last_chosen)
-            self.drawn += 1
-            self._unused += 1
-            yield (chosen * self._shard.step + self._shard.start).tolist()
-
-    def set_epoch(self, epoch: int) -> None:
-        """For scripts that call it on a distributed sampler: every pass is new without it."""
-
-    def count_step(self) -> None:
-        self._steps_in_pass += 1
-        self._unused -= 1
-        self.overspent |= self._unused < 0
-
-    def position(self) -> int:
-        """How many batches have been used; a loader's workers draw ahead of that."""
-        if not self._steps_in_pass:
-            return self.drawn
-        return min(self.drawn, self._pass_start + self._steps_in_pass)
-
-    def seek(self, position: int) -> None:
-        _seek(self._stream, position, self.num_samples)
-        self.drawn = self._pass_start = position
-        self._steps_in_pass = 0
-
-
-class Shuffler(RandomSampler):
-    """Yields the indices in a new order at each pass."""
-
-    def __init__(self, dataset: Sized, stream: NoiseStream) -> None:
-        super().__init__(dataset)
-        self._stream = stream
-
-    def __iter__(self) -> Iterator[int]:
-        yield from self._stream._words(len(self.data_source)).argsort().tolist()
-
-    def seek(self, passes: int) -> None:
-        _seek(self._stream, passes, len(self.data_source))
-
-
-def _seek(stream: NoiseStream, draws: int, words: int) -> None:
-    """Put a seeded stream after ``draws`` draws of ``words`` words; an unseeded one stays fresh."""
-    position = draws * -(-words // _WORDS_PER_BLOCK)
-    stream.load_state_dict({**stream.state_dict(), "position": position})
-
-
 class _Collate(CollateFnWithEmpty):
     """Opacus's collation, which can then shape an empty batch before it has seen a full one."""
 
     def __init__(self, loader: DataLoader[Any], batch_first: bool) -> None:
-        collate = loader.collate_fn
+        collate: Any = loader.collate_fn
         if isinstance(collate, CollateFnWithEmpty):
             collate = collate.wrapped_collator_fn
         super().__init__(collate, batch_first=batch_first)
@@ -120,7 +56,7 @@ class _Collate(CollateFnWithEmpty):
 class _PoissonLoader(DPDataLoader):
     def __init__(self, loader: DataLoader[Any], sampler: PoissonSampler, batch_first: bool) -> None:
         self.sample_rate = sampler.sample_rate
-        self.distributed = sampler._shard.step > 1
+        self.distributed = sampler.shard.step > 1
         DataLoader.__init__(
             self,
             loader.dataset,
@@ -139,6 +75,7 @@ class Sampling:
     rate: float
     steps: int
     batch_size: int  # expected, over all ranks
+    fixed_size: int | None = None  # of one rank's batches, if each pass deals out the examples
 
 
 def plan(
@@ -176,7 +113,7 @@ def plan(
             collate_fn=loader.collate_fn,
             **_options(loader),
         )
-    return Sampling(loader, shuffler, 1.0, steps, batch_size)
+    return Sampling(loader, shuffler, 1.0, steps, batch_size, getattr(batches, "batch_size", None))
 
 
 def _options(loader: DataLoader[Any]) -> dict[str, Any]:
@@ -220,7 +157,7 @@ def _covers_evenly(sampler: Any, size: int, world_size: int) -> bool:
     if kind in (RandomSampler, Shuffler):
         return not sampler.replacement and len(sampler) == len(sampler.data_source) == size
     if kind is PoissonSampler:
-        return bool(sampler._shard.stop == size)
+        return bool(sampler.shard.stop == size)
     if kind in _POISSON:
-        return getattr(sampler, "total_size", sampler.num_samples) == size
+        return bool(getattr(sampler, "total_size", sampler.num_samples) == size)
     return False
