@@ -40,7 +40,9 @@ def table(times: Times, targets: Targets) -> str:
             verdict = ""
             if limit is not None:
                 verdict = f"{_ratio(limit)}: {'met' if ratio <= limit else '**missed**'}"
-            lines.append(f"| {head} | {peer} | {_duration(row[peer])} | {_ratio(ratio)} | {verdict} |")
+            lines.append(
+                f"| {head} | {peer} | {_duration(row[peer])} | {_ratio(ratio)} | {verdict} |"
+            )
             head = " | "
     return "\n".join(lines)
 

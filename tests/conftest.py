@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from lsops import _cpu
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -22,3 +24,22 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seed_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=[*_cpu.instruction_sets(), pytest.param("cuda", marks=needs_gpu)])
+def backend(request):
+    """A device, once for each set of kernels that this machine can run."""
+    if request.param == "cuda":
+        yield "cuda"
+        return
+    usual = _cpu.instruction_set()
+    _cpu.use_instruction_set(request.param)
+    yield "cpu"
+    _cpu.use_instruction_set(usual)
+
+
+@pytest.fixture
+def set_threads():
+    usual = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(usual)

@@ -10,7 +10,7 @@ namespace lsops {
 namespace {
 
 struct Torch {
-  py::object tensor_type, is_neg, get_num_threads;
+  py::object tensor_type, is_neg, storage_offset, untyped_storage, nbytes, get_num_threads;
   const DLPackExchangeAPI* exchange;
 };
 
@@ -24,7 +24,13 @@ Torch import_torch() {
     PyErr_Clear();
     throw std::runtime_error("lsops needs the DLPack 1 exchange table of torch 2.11 or later");
   }
-  return {type, type.attr("is_neg"), module.attr("get_num_threads"), exchange};
+  return {type,
+          type.attr("is_neg"),
+          type.attr("storage_offset"),
+          type.attr("untyped_storage"),
+          module.attr("UntypedStorage").attr("nbytes"),
+          module.attr("get_num_threads"),
+          exchange};
 }
 
 const Torch& torch() {
@@ -82,12 +88,26 @@ Tensor::Tensor(py::handle object, const char* name, int64_t index) : name_(name)
                           ", but all tensors of a call must be on one device");
   }
   for (int axis = 0; axis < ndim(); ++axis) size_ *= shape(axis);
-  // Without storage the pointer is null plus the view's offset.
-  constexpr uintptr_t kNullPage = 4096;
-  if (size_ > 0 && reinterpret_cast<uintptr_t>(view_.data) < kNullPage) {
+  if (size_ > 0 && !has_memory(object)) {
     throw py::type_error(this->name() + " has no memory of its own: it is a DTensor or another " +
-                         "wrapper, a fake or zero tensor, or its storage was freed");
+                         "wrapper, a fake or zero tensor, or its storage was freed or shrunk");
   }
+}
+
+bool Tensor::has_memory(py::handle object) const {
+  // Without storage the pointer is null plus the view's offset. Asking torch is slow beside a GPU
+  // step, so there an address beyond any such offset is taken on trust.
+  constexpr uintptr_t kLargestOffset = uintptr_t{1} << 40;
+  const auto address = reinterpret_cast<uintptr_t>(data());
+  if (address == 0) return false;
+  if (LSOPS_DEVICE != kDLCPU && address > kLargestOffset) return true;
+
+  const Torch& api = torch();
+  const auto item = static_cast<int64_t>(view_.dtype.bits / 8);
+  auto last = api.storage_offset(object).cast<int64_t>();
+  if (address == static_cast<uintptr_t>(last * item)) return false;
+  for (int axis = 0; axis < ndim(); ++axis) last += (shape(axis) - 1) * stride(axis);
+  return (last + 1) * item <= api.nbytes(api.untyped_storage(object)).cast<int64_t>();
 }
 
 std::string Tensor::name() const {

@@ -39,6 +39,7 @@ class Tensor {
   std::string name() const;
 
  private:
+  bool has_memory(py::handle object) const;
   std::string shape_text() const;
 
   DLTensor view_{};

@@ -95,6 +95,11 @@ def _check_out(out: Any, shape: tuple[int, ...], dtype: Any) -> None:
         raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {dtype}")
 
 
+def _view(array: NDArray[Any]) -> Tensor:
+    # NumPy calls an array contiguous whatever the stride of an axis of length 1; torch does not.
+    return torch.from_numpy(array.ravel()).view(array.shape)
+
+
 def _solve_array(x: Any, sigma: float, order: int, dim: int, method: str, out: Any) -> Any:
     array = np.asarray(x)
     dtype = np.dtype(np.float64) if array.dtype.kind in "biu" else array.dtype.newbyteorder("=")
@@ -114,7 +119,7 @@ def _solve_array(x: Any, sigma: float, order: int, dim: int, method: str, out: A
         result = np.empty(array.shape, dtype)
     else:
         result = source
-    op.solve_into(torch.from_numpy(source), torch.from_numpy(result), sigma, order, dim, method)
+    op.solve_into(_view(source), _view(np.asarray(result)), sigma, order, dim, method)
     if out is None or out is result:
         return result
     out[...] = result

@@ -46,4 +46,6 @@ def _limit(sigma: float, order: int) -> float:
     knee = min(math.log(math.pi), -math.log(root))
     end = min(math.log(math.pi), knee + 15)
     parts = (knee - 40, knee), (knee, end)
-    return sum(integrate.quad(density, *ends, epsabs=0, epsrel=1e-13)[0] for ends in parts) / math.pi
+    return (
+        sum(integrate.quad(density, *ends, epsabs=0, epsrel=1e-13)[0] for ends in parts) / math.pi
+    )

@@ -66,7 +66,8 @@ class _Solve(_SingleLevelFunction):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Any:
-        return _SOLVE(tangents[0], *ctx.options)
+        with forward_ad._set_fwd_grad_enabled(True):  # as in forward
+            return _SOLVE(tangents[0], *ctx.options)
 
 
 def _below_autograd(x: Tensor, options: tuple[Any, ...]) -> Any:

@@ -94,9 +94,7 @@ def _clip_sum(
     bounds, l1 = _bounds(max_grad_norm), _is_laplace(mechanism)
     if not native.clip_sum(sums, grad_samples, bounds, l1, accumulate):
         with staging.writable(sums) as staged:
-            for chunk in staging.example_chunks(grad_samples):
-                pairs = zip(chunk, sums, strict=True)
-                examples = [staging.plain(samples, total.dtype) for samples, total in pairs]
+            for examples in staging.plain_chunks(grad_samples, [total.dtype for total in sums]):
                 native.clip_sum(staged, examples, bounds, l1, accumulate)
                 accumulate = True
     torch.autograd.graph.increment_version(sums)
@@ -198,8 +196,17 @@ def _private_step(
     )
 
 
-def _returns_nothing(*args: Any, **kwargs: Any) -> None:
-    return None
+def _fake(*args: Any, **kwargs: Any) -> None:
+    """One meta tensor brings a whole call here, which must not pass for work done."""
+    arguments = (*args, *kwargs.values())
+    lists = [argument for argument in arguments if isinstance(argument, list)]
+    devices = {item.device for items in lists for item in items if isinstance(item, Tensor)}
+    for tensor in (argument for argument in arguments if isinstance(argument, Tensor)):
+        is_stream = tensor.dtype == torch.int64 and tensor.ndim == 1
+        if is_stream or not tensor.is_cpu:
+            devices.add(tensor.device)
+    if len(devices) > 1:
+        raise ValueError(f"all tensors of a call must be on one device, got {devices}")
 
 
 _KERNELS: dict[str, Callable[..., None]] = {
@@ -212,4 +219,4 @@ _KERNELS: dict[str, Callable[..., None]] = {
 for _name, _kernel in _KERNELS.items():
     LIBRARY.impl(_name, _kernel, "CompositeExplicitAutograd")
     LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"lsops::{_name}", _returns_nothing, lib=LIBRARY)
+    torch.library.register_fake(f"lsops::{_name}", _fake, lib=LIBRARY)

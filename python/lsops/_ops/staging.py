@@ -46,6 +46,20 @@ def example_chunks(grad_samples: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield [samples[start : start + step] for samples in grad_samples]
 
 
+def plain_chunks(
+    grad_samples: Sequence[Tensor], dtypes: Sequence[torch.dtype]
+) -> Iterator[list[Tensor]]:
+    """``example_chunks`` as plain tensors of these dtypes. Each overwrites the one before."""
+    buffers: dict[int, Tensor] = {}
+    for chunk in example_chunks(grad_samples):
+        for index, (samples, dtype) in enumerate(zip(chunk, dtypes, strict=True)):
+            if index in buffers:
+                chunk[index] = buffers[index][: len(samples)].copy_(samples)
+            elif (staged := plain(samples, dtype)) is not samples:
+                chunk[index] = buffers[index] = staged
+        yield chunk
+
+
 def smoothed(tensors: Sequence[Tensor], sigma: float, order: int, layerwise: bool) -> list[Tensor]:
     """Smoothed copies by way of ``solve``, which serves every layout and every reach."""
     rings = [tensor.reshape(-1) for tensor in tensors]

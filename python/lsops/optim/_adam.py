@@ -23,6 +23,7 @@ class LSAdam(SmoothingOptimizer, torch.optim.Adam):
     def __init__(
         self,
         params: ParamsT,
+        lr: float | Tensor = 1e-3,
         *args: Any,
         sigma: float | Tensor = 1.0,
         order: int = 1,
@@ -30,13 +31,15 @@ class LSAdam(SmoothingOptimizer, torch.optim.Adam):
         **kwargs: Any,
     ) -> None:
         self._smoothing_defaults = {"sigma": sigma, "order": order, "layerwise": layerwise}
-        super().__init__(params, *args, **kwargs)
+        _checks.nonnegative("lr", lr)
+        super().__init__(params, lr, *args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # Adam's constructor makes the defaults and adds the first group with no call in between.
         self.defaults.update(self.__dict__.pop("_smoothing_defaults", {}))
         super().add_param_group(param_group)
 
+    @torch._disable_dynamo  # compiled, torch's Adam would recompile at each new learning rate
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, and return the closure's loss."""
         loss = evaluate(closure)
