@@ -44,4 +44,4 @@ function(lsops_add_module name device)
 endfunction()
 
 include(cmake/cpu.cmake)
-include(cmake/cuda.cmake OPTIONAL)
+include(cmake/cuda.cmake)

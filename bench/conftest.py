@@ -1,4 +1,4 @@
-"""How every contender is timed: float32, on `--device`, as the median of about a second's rounds."""
+"""How every contender is timed: on `--device`, as the median of about a second's rounds."""
 
 import time
 

@@ -38,8 +38,13 @@ def positive(name: str, value: Any) -> float:
     return result
 
 
+def is_integer(value: Any) -> bool:
+    kind = type(value)
+    return kind is int or (kind is not bool and isinstance(value, numbers.Integral))
+
+
 def count(name: str, value: Any, minimum: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+    if not is_integer(value) or value < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}")
     return int(value)
 
@@ -47,8 +52,7 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
 def order(value: Any) -> int:
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
-    whole = type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
-    if not (whole and 1 <= value <= MAX_ORDER):
+    if not (is_integer(value) and 1 <= value <= MAX_ORDER):
         raise ValueError(f"order must be an integer from 1 to {MAX_ORDER}, got {value!r}")
     return int(value)
 

@@ -1,7 +1,6 @@
 """Cryptographic noise streams."""
 
 import hashlib
-import numbers
 import os
 import secrets
 import struct
@@ -33,7 +32,7 @@ class NoiseStream:
     """
 
     def __init__(self, seed: int | None = None, *, device: torch.device | str = "cpu") -> None:
-        if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
+        if seed is not None and not _checks.is_integer(seed):
             raise TypeError(f"seed must be an integer or None, got {seed!r}")
         self._seed = None if seed is None else int(seed)
         self._device = _native.resolve(device)
@@ -96,7 +95,7 @@ class NoiseStream:
     ) -> Tensor:
         if not torch.compiler.is_compiling():
             scale = _checks.nonnegative(scale_name, scale)
-        sizes = (shape,) if isinstance(shape, (int, numbers.Integral)) else tuple(shape)
+        sizes = (shape,) if _checks.is_integer(shape) else tuple(shape)
         if out is None:
             out = torch.empty(sizes, dtype=dtype, device=self._device)
         elif not isinstance(out, Tensor):
@@ -109,7 +108,7 @@ class NoiseStream:
         return out
 
     def _words(self, count: int) -> Tensor:
-        """The next ``count`` words of a CPU stream's keystream, as int64 with all 64 bits random."""
+        """The next ``count`` int64 words of a CPU stream's keystream."""
         words = torch.empty(count, dtype=torch.int64, device="cpu")
         _native.CPU.keystream(words, self._state)
         return words

@@ -13,7 +13,7 @@ from ._ops import solve as op
 
 
 @overload
-def solve(  # type: ignore[overload-overlap]
+def solve(
     x: Tensor,
     sigma: float | Tensor = ...,
     *,
@@ -112,7 +112,7 @@ def _solve_array(x: Any, sigma: float, order: int, dim: int, method: str, out: A
         if not out.flags.writeable:
             raise ValueError("out is read-only")
 
-    source = np.require(array, dtype, "CAW")  # what torch can view
+    source = np.require(array, dtype, ("C", "A", "W"))  # what torch can view
     if out is not None and out.flags.carray and out.dtype.isnative:
         result = out
     elif source is array or np.may_share_memory(source, array):

@@ -36,7 +36,7 @@ def is_traced() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
+        or torch._C._autograd._profiler_enabled()
     )
 
 
@@ -79,7 +79,7 @@ def _autograd(x: Tensor, *options: Any) -> Any:
     if not wanted_for(x):
         return _below_autograd(x, options)
     with enable_single_level_autograd_function():
-        return _Solve.apply(x, options)
+        return _Solve.apply(x, options)  # type: ignore[attr-defined]
 
 
 def _vmap(

@@ -4,6 +4,7 @@ Each first offers its tensors to the native module as they are. That checks ever
 either does the work or returns False with nothing changed; only then are copies staged.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -187,13 +188,10 @@ def _private_step(
         _checks.positive("max_grad_norm", bound)
     multiplier = _checks.nonnegative("noise_multiplier", noise_multiplier)
     noise_scale = scalar(multiplier * sensitivity(bounds, mechanism))
-    rule = (momentum, dampening, weight_decay, grad_scale, nesterov, maximize, first_step)
-    _sgd_step(
-        *(params, sums, momentum_buffers, lr, sigma),
-        *rule,
-        *(order, layerwise, stream, noise_scale, mechanism, secure_mode),
-        after_checks=lambda: _clip_sum(sums, grad_samples, max_grad_norm, mechanism, False),
-    )
+    rule = (lr, sigma, momentum, dampening, weight_decay, grad_scale, nesterov, maximize)
+    options = (first_step, order, layerwise, stream, noise_scale, mechanism, secure_mode)
+    clip = functools.partial(_clip_sum, sums, grad_samples, max_grad_norm, mechanism, False)
+    _sgd_step(params, sums, momentum_buffers, *rule, *options, after_checks=clip)
 
 
 def _fake(*args: Any, **kwargs: Any) -> None:

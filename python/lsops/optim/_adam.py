@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from .. import _checks
@@ -39,7 +40,7 @@ class LSAdam(SmoothingOptimizer, torch.optim.Adam):
         self.defaults.update(self.__dict__.pop("_smoothing_defaults", {}))
         super().add_param_group(param_group)
 
-    @torch._disable_dynamo  # compiled, torch's Adam would recompile at each new learning rate
+    @_disable_dynamo  # compiled, torch's Adam would recompile at each new learning rate
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, and return the closure's loss."""
         loss = evaluate(closure)

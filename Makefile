@@ -1,0 +1,57 @@
+# Every target sets up what it needs in a local virtual environment.
+
+PYTHON ?= python3
+VENV ?= .venv
+WERROR ?= OFF
+# CUDA kernels take minutes to compile, so they are built only for a GPU that is here.
+HAS_GPU := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes)
+LSOPS_CUDA ?= $(if $(HAS_GPU),AUTO,OFF)
+
+BIN := $(abspath $(VENV))/bin
+PIP := "$(BIN)/python" -m pip install --quiet
+SOURCES := pyproject.toml CMakeLists.txt \
+	$(shell find cmake csrc python -type f -not -name '*.pyc' -not -name '*.so')
+RUN := PYTHON="$(BIN)/python" PATH="$(BIN):$$PATH"
+
+.PHONY: demo test bench lint sanitize cuda-on-host check-install dev
+
+demo: $(VENV)/.lsops
+	"$(BIN)/python" examples/private_mnist.py $(ARGS)
+
+test: dev
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(RUN) python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+bench: dev
+	$(RUN) python -m bench $(ARGS)
+
+lint: dev
+	$(RUN) scripts/lint.sh
+
+sanitize: dev
+	$(RUN) scripts/test_sanitized.sh $(ARGS)
+
+cuda-on-host: dev
+	$(RUN) scripts/test_cuda_on_host.sh -q $(ARGS)
+
+check-install: dev
+	$(RUN) python scripts/check_install.py $(ARGS)
+
+dev: $(VENV)/.dev $(VENV)/.lsops
+
+$(VENV)/.base: requirements-dev.txt
+	$(PYTHON) -m venv "$(VENV)"
+	$(PIP) --constraint requirements-dev.txt torch numpy scipy opacus \
+		scikit-build-core pybind11 cmake ninja mlxtend matplotlib tqdm
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(PIP) --requirement requirements-dev.txt
+	touch $@
+
+$(VENV)/.lsops: $(VENV)/.base $(SOURCES)
+	$(RUN) LSOPS_CUDA=$(LSOPS_CUDA) $(if $(HAS_GPU),CUDAARCHS=$${CUDAARCHS:-native}) \
+		$(PIP) --no-build-isolation --no-deps . \
+		--config-settings=build-dir=build/dev \
+		--config-settings=cmake.define.LSOPS_TEST_KERNELS=ON \
+		--config-settings=cmake.define.LSOPS_WERROR=$(WERROR)
+	touch $@

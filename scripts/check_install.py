@@ -1,0 +1,111 @@
+"""Installs lsops as a user would, outside the checkout, and runs the README's first example."""
+
+import argparse
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SOURCES = ("wheel", "sdist", "git")
+# An instruction that a baseline x86-64 lacks: anything with a VEX or EVEX prefix.
+WIDE_INSTRUCTION = re.compile(r"^\s*[0-9a-f]+:\s+(v[a-z]+|[sr][ahlo][lr]x|andn|mulx)\b")
+
+
+def run(*command: str | Path, cwd: Path, capture: bool = False) -> str:
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    output = subprocess.PIPE if capture else None
+    done = subprocess.run(command, cwd=cwd, env=environment, check=True, text=True, stdout=output)
+    return done.stdout
+
+
+def expects_cuda() -> bool:
+    return os.environ.get("LSOPS_CUDA", "").upper() != "OFF" and shutil.which("nvcc") is not None
+
+
+def build(kind: str, work: Path) -> Path:
+    settings = [f"-Ccmake.define.LSOPS_WERROR={os.environ.get('WERROR', 'OFF')}"]
+    settings.append("-Cinstall.strip=false")  # check_instructions reads the functions' names
+    command = [sys.executable, "-m", "build", "--quiet", f"--{kind}", "--outdir", str(work / kind)]
+    run(*command, *settings, ROOT, cwd=work)
+    (artifact,) = (work / kind).iterdir()
+    return artifact
+
+
+def check_wheel(wheel: Path, work: Path) -> None:
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+        archive.extractall(work / "unpacked")
+    wanted = [r"py\.typed", r"_cpu\.pyi", r"_cuda\.pyi", r"_cpu\..*so"]
+    for pattern in wanted + [r"_cuda\..*so"] * expects_cuda():
+        if not any(re.fullmatch(f"lsops/{pattern}", name) for name in names):
+            sys.exit(f"{wheel.name} lacks lsops/{pattern}")
+    for module in (work / "unpacked").glob("lsops/*.so"):
+        if re.search(
+            r"NEEDED.*(torch|c10|cudart)", run("objdump", "-p", module, cwd=work, capture=True)
+        ):
+            sys.exit(f"{module.name} links torch or a shared CUDA runtime")
+        if platform.machine() == "x86_64" and module.name.startswith("_cpu"):
+            check_instructions(module)
+
+
+def check_instructions(module: Path) -> None:
+    """Wide instructions must stay in the kernels that are chosen at run time."""
+    listing = run("objdump", "-d", "--no-show-raw-insn", module, cwd=module.parent, capture=True)
+    function, wide = "", set()
+    for line in listing.splitlines():
+        if line.endswith(">:"):
+            function = line
+        elif WIDE_INSTRUCTION.match(line):
+            wide.add(function)
+    strays = sorted(name for name in wide if not re.search(r"5lsops3cpu(4avx2|6avx512)", name))
+    if strays or not wide:
+        sys.exit(
+            f"{module.name} has {len(wide)} functions with wide instructions; strays: {strays}"
+        )
+
+
+def try_example(requirement: str | Path, torch: str, work: Path) -> None:
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    if example is None:
+        sys.exit("README.md has no Python example")
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        run(sys.executable, "-m", "venv", folder, cwd=work)
+        python = Path(folder) / "bin" / "python"
+        install = (python, "-m", "pip", "install", "--quiet", "--no-compile")
+        run(*install, torch, cwd=work)
+        run(*install, requirement, cwd=work)
+        info = run(python, "-m", "lsops", cwd=work, capture=True)
+        print(info, end="", flush=True)
+        if ("cuda: not built" in info) == expects_cuda():
+            sys.exit(f"the CUDA kernels should {'' if expects_cuda() else 'not '}have been built")
+        run(python, "-c", example[1], cwd=work)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--from", dest="sources", nargs="+", choices=SOURCES, default=["wheel"])
+    parser.add_argument("--torch", nargs="+", help="torch versions (default: the pinned one)")
+    options = parser.parse_args()
+    pins = (ROOT / "requirements-dev.txt").read_text().split()
+    torches = [f"torch=={version}" for version in options.torch or ()]
+    torches = torches or [pin for pin in pins if pin.startswith("torch==")]
+
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        for source in options.sources:
+            requirement = f"git+{ROOT.as_uri()}" if source == "git" else build(source, work)
+            if source == "wheel":
+                check_wheel(Path(requirement), work)
+            for torch in torches:
+                try_example(requirement, torch, work)
+                print(f"ok: from {source}, with {torch}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
