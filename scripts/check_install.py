@@ -25,7 +25,9 @@ def run(*command: str | Path, cwd: Path, capture: bool = False) -> str:
 
 
 def expects_cuda() -> bool:
-    return os.environ.get("LSOPS_CUDA", "").upper() != "OFF" and shutil.which("nvcc") is not None
+    return os.environ.get("LSOPS_CUDA", "").upper() != "OFF" and bool(
+        shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    )
 
 
 def build(kind: str, work: Path) -> Path:

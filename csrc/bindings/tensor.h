@@ -42,7 +42,7 @@ class Tensor {
   bool has_memory(py::handle object) const;
   std::string shape_text() const;
 
-  DLTensor view_{};
+  DLTensor view_{nullptr, {kDLCPU, 0}, 0, {}, nullptr, nullptr, 0};
   const char* name_;
   int64_t index_;
   int64_t size_ = 1;

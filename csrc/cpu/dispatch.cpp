@@ -54,7 +54,7 @@ void choose_instruction_set() {
   for (const InstructionSet& set : available()) {
     if (!set.opt_in) current = &set;
   }
-  const char* forced = std::getenv("LSOPS_ISA");
+  const char* forced = std::getenv("LSOPS_ISA");  // NOLINT(concurrency-mt-unsafe): on import
   if (forced != nullptr && *forced != '\0') use_instruction_set(forced);
 }
 

@@ -36,9 +36,6 @@ class NoiseStream:
             raise TypeError(f"seed must be an integer or None, got {seed!r}")
         self._seed = None if seed is None else int(seed)
         self._device = _native.resolve(device)
-        self._restart()
-
-    def _restart(self) -> None:
         if self._seed is None:
             key = secrets.token_bytes(32)
             _UNSEEDED.add(self)
@@ -58,7 +55,7 @@ class NoiseStream:
     def state(self) -> Tensor:
         """The ``stream`` argument of the ``torch.ops.lsops`` operators, which advance it.
 
-        It holds the key: never save, log or copy it, and read it anew after a fork.
+        It holds the key: never save, log or copy it.
         """
         return self._state
 
@@ -154,7 +151,8 @@ _UNSEEDED: "weakref.WeakSet[NoiseStream]" = weakref.WeakSet()
 def _rekey_after_fork() -> None:
     for stream in list(_UNSEEDED):
         if stream.device.type == "cpu":  # a forked child cannot use CUDA at all
-            stream._restart()
+            # In place, for whoever holds the tensor.
+            stream.state.numpy()[:4] = struct.unpack("<4q", secrets.token_bytes(32))
 
 
 os.register_at_fork(after_in_child=_rekey_after_fork)

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from scipy import integrate
 
 from . import _checks
 
@@ -33,6 +32,8 @@ def variance_factor(sigma: float, *, order: int = 1, n: int | None = None) -> fl
 
 
 def _limit(sigma: float, order: int) -> float:
+    from scipy import integrate  # slow to import, and needed nowhere else
+
     if sigma == 0:
         return 1.0
     root = math.pow(sigma, 0.5 / order)

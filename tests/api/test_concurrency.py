@@ -21,11 +21,13 @@ def test_a_forked_child_works_and_draws_its_own_noise(set_threads):
     set_threads(2)
     x, stream = torch.randn(200_000).numpy(), lsops.NoiseStream()
     expected = lsops.solve(x)  # starts the threads that the child will lack
+    state = stream.state
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe()
 
     def child():
-        sender.send((bool((lsops.solve(x) == expected).all()), stream.normal(4).tolist()))
+        torch.ops.lsops.add_noise_([draws := torch.zeros(4)], state, scalar(1))
+        sender.send((bool((lsops.solve(x) == expected).all()), draws.tolist()))
 
     process = context.Process(target=child, daemon=True)
     process.start()

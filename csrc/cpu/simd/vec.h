@@ -179,7 +179,7 @@ LSOPS_INLINE Element<V> sum_lanes(V value) {
 // Applies an operation that exists only as an instruction on Piece to every such piece.
 template <class Result, class Piece, class V, class Operation>
 LSOPS_INLINE Result by_pieces(V value, const Operation& operation) {
-  constexpr size_t kPieces = sizeof(V) / sizeof(Piece);
+  constexpr size_t kPieces = sizeof(V) / sizeof(Piece);  // NOLINT(bugprone-sizeof-expression)
   Result result;
   LSOPS_UNROLL for (size_t i = 0; i < kPieces; ++i) {
     write(reinterpret_cast<char*>(&result) + i * sizeof(Result) / kPieces,
