@@ -17,7 +17,6 @@ struct TileCarry {
   Entering<double> entering;
 };
 
-// Distances are in whatever unit the kernel cuts rings by.
 struct Coupling {
   int halo = 0;
   int reach = 0;                 // at most a tile

@@ -48,10 +48,8 @@ struct Batch {
   bool accumulate;
 };
 
-// The total is in lane 0.
 LSOPS_DEVICE_INLINE double warp_sum(double value) {
-  for (int step = kLanes / 2; step > 0; step /= 2)
-    value += __shfl_down_sync(kAllLanes, value, step);
+  for (int step = kLanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
   return value;
 }
 

@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 #pragma unroll
     for (int j = 0; j < kRun<Real>; ++j) {
       // A cell past the ring's end goes back by at most `size` too, so it stays in the box.
-      const int step = box.cell(j).at + d < size ? ahead : behind;
+      const int step = box.at(j) + d < size ? ahead : behind;
       v[j] = fma(taps.tap[d], cells[int(threadIdx.x) + j * kThreads + step], v[j]);
     }
   }

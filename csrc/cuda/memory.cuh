@@ -7,6 +7,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cstring>
+
 #include "cuda/runtime.cuh"
 
 namespace lsops::cuda {
@@ -51,6 +53,18 @@ struct alignas(sizeof(Item) * kWidth) Pack {
   Item item[kWidth];
 };
 
+// nvcc would split a plain assignment of the pack into one store an item.
+template <class Item, int kWidth>
+LSOPS_DEVICE_INLINE void store_pack(Item* address, const Pack<Item, kWidth>& pack) {
+  if constexpr (kWidth == 1) {
+    *address = pack.item[0];
+  } else {
+    std::conditional_t<sizeof pack == sizeof(uint4), uint4, uint2> bits;
+    memcpy(&bits, &pack, sizeof pack);
+    __stwb(reinterpret_cast<decltype(bits)*>(address), bits);
+  }
+}
+
 // The most elements that one instruction moves.
 template <class Real>
 constexpr int kPack = 16 / int(sizeof(Real));
@@ -93,20 +107,24 @@ struct Packs {
     with_item<Real>(dtype, [&](auto zero) {
       using Item = decltype(zero);
       auto* items = static_cast<Item*>(data);
-      const bool vectors = whole<kCount>(items);
+      Pack<Item, kWidth> packs[kCount / kWidth];
 #pragma unroll
-      for (int j = 0; j < kCount / kWidth; ++j) {
-        const Place at = place(j);
-        Pack<Item, kWidth> pack;
+      for (int i = 0; i < kCount; ++i) {
+        packs[i / kWidth].item[i % kWidth] = narrow<Item>(values[i], dtype);
+      }
+      if (whole<kCount>(items)) {
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) pack.item[i] = narrow<Item>(values[j * kWidth + i], dtype);
-        if (!vectors) {
+        for (int j = 0; j < kCount / kWidth; ++j) {
+          const Place at = place(j);
+          if (at.count > 0) store_pack(items + at.offset, packs[j]);
+        }
+      } else {
 #pragma unroll
-          for (int i = 0; i < kWidth; ++i) {
-            if (i < at.count) items[at.offset + i] = pack.item[i];
+        for (int i = 0; i < kCount; ++i) {
+          const Place at = place(i / kWidth);
+          if (i % kWidth < at.count) {
+            items[at.offset + i % kWidth] = packs[i / kWidth].item[i % kWidth];
           }
-        } else if (at.count > 0) {
-          *reinterpret_cast<Pack<Item, kWidth>*>(items + at.offset) = pack;
         }
       }
     });

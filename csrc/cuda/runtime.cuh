@@ -42,9 +42,10 @@ constexpr int ceil_log2(int64_t count) {
 }
 
 // `count`, brought into [0, most].
-LSOPS_INLINE int clamp_count(int64_t count, int most) {
-  if (count < 0) return 0;
-  return count < most ? int(count) : most;
+template <class Integer>
+LSOPS_INLINE int clamp_count(Integer count, int most) {
+  const Integer capped = count < most ? count : most;
+  return capped > 0 ? int(capped) : 0;
 }
 
 // The sine and cosine of pi * half_turns.

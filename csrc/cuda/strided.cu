@@ -10,33 +10,46 @@ namespace {
 template <class Real>
 constexpr int kRunBits = ceil_log2(kRun<Real>);
 
-// One spare word after each run and each ring spreads both orders of access over the banks.
+// Where cells lie in shared memory. One spare word after each run and each ring spreads both orders
+// of access over the banks.
 template <class Real>
-using PaddedBox = Real[kThreads * (kRun<Real> + 2)];
+struct Layout {
+  using Memory = Real[kThreads * (kRun<Real> + 2)];
+
+  int team_bits, inner_bits;
+  int steps[kRun<Real>];  // Boxes::steps, in slots
+
+  explicit Layout(const Boxes<Real>& boxes)
+      : team_bits(boxes.size_bits - kRunBits<Real>), inner_bits(boxes.inner_bits) {
+    for (int j = 0; j < kRun<Real>; ++j) steps[j] = slot(boxes.steps[j]);
+  }
+
+  LSOPS_INLINE int slot(Cell cell) const {
+    const int pitch = ((kRun<Real> + 1) << team_bits) + 1;
+    return (cell.outer << inner_bits | cell.inner) * pitch + cell.at + (cell.at >> kRunBits<Real>);
+  }
+};
 
 template <class Real>
 __global__ void __launch_bounds__(kThreads, 3)
     strided_kernel(const __grid_constant__ Boxes<Real> boxes,
+                   const __grid_constant__ Layout<Real> layout,
                    const __grid_constant__ Sweeps<Real> sweeps, const Coupling coupling) {
-  LSOPS_SHARED(PaddedBox<Real>, memory);
+  LSOPS_SHARED(typename Layout<Real>::Memory, memory);
   const Box<Real> box(boxes);
-  const int team_bits = boxes.size_bits - kRunBits<Real>, team = 1 << team_bits;
-  const int pitch = team * (kRun<Real> + 1) + 1;
-  const auto slot = [&](Cell cell) {
-    const int ring = cell.outer << boxes.inner_bits | cell.inner;
-    return ring * pitch + cell.at + int(unsigned(cell.at) / kRun<Real>);
-  };
+  const int team_bits = layout.team_bits, team = 1 << team_bits;
+  Real* const cells = &memory[layout.slot(boxes.cell(int(threadIdx.x)))];
 
   Real v[kRun<Real>];
   box.load(v, [&](int at) { return coupling.skips(at, box.length()); });
 #pragma unroll
-  for (int j = 0; j < kRun<Real>; ++j) memory[slot(box.cell(j))] = v[j] * sweeps.gain;
+  for (int j = 0; j < kRun<Real>; ++j) cells[layout.steps[j]] = v[j] * sweeps.gain;
   __syncthreads();  // runs are made of other threads' cells
 
   const int ring = int(threadIdx.x) >> team_bits;
   const Cell start{ring >> boxes.inner_bits, (int(threadIdx.x) & (team - 1)) * kRun<Real>,
                    ring & ((1 << boxes.inner_bits) - 1)};
-  Real* const run = &memory[slot(start)];
+  Real* const run = &memory[layout.slot(start)];
   const int length = clamp_count(box.length() - start.at, kRun<Real>);
 #pragma unroll
   for (int i = 0; i < kRun<Real>; ++i) v[i] = run[i];
@@ -55,7 +68,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   __syncthreads();  // cells are parts of other threads' runs
 
 #pragma unroll
-  for (int j = 0; j < kRun<Real>; ++j) v[j] = memory[slot(box.cell(j))];
+  for (int j = 0; j < kRun<Real>; ++j) v[j] = cells[layout.steps[j]];
   box.store(v);
 }
 
@@ -74,10 +87,11 @@ void sweep_boxes_as(const SolveWork& work, const Context& context) {
     boxes.tiles = grid_size(ceil_div(work.size, boxes.owned()));
     if (boxes.halo == 0) coupling.carries = allocate<TileCarry>(context, rings * boxes.tiles);
   }
+  const Layout<Real> layout(boxes);
   const Sweeps<Real> sweeps(work.filter.sigma, 1);
   couple_tiles(EqualRings{rings, boxes.tiles}, boxes.tiles, coupling, context,
                [&](const Coupling& phase) {
-                 launch(strided_kernel<Real>, boxes.count(), context, boxes, sweeps, phase);
+                 launch(strided_kernel<Real>, boxes.count(), context, boxes, layout, sweeps, phase);
                });
 }
 

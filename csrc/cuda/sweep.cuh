@@ -15,6 +15,12 @@
 
 namespace lsops::cuda {
 
+// 1 - (1 - first)(1 - second)
+template <class Real>
+LSOPS_DEVICE_INLINE Real joint_loss(Real first, Real second) {
+  return fma(-first, second, first + second);
+}
+
 // What a stretch does to one sweep. Zeros are the empty stretch.
 template <class Real>
 struct Carry {
@@ -24,7 +30,7 @@ struct Carry {
     return fma(-loss, entering, entering) + sum;
   }
   LSOPS_DEVICE_INLINE Carry then(const Carry& next) const {
-    return {fma(-next.loss, loss, loss) + next.loss, next.pass(sum)};
+    return {joint_loss(loss, next.loss), next.pass(sum)};
   }
 };
 
@@ -35,6 +41,12 @@ struct Span {
 
   LSOPS_DEVICE_INLINE Carry<Real> forward() const { return {loss, tail}; }
   LSOPS_DEVICE_INLINE Carry<Real> backward() const { return {loss, head}; }
+  LSOPS_DEVICE_INLINE Span only_if(bool kept) const {
+    return {kept ? loss : 0, kept ? tail : 0, kept ? head : 0};
+  }
+  LSOPS_DEVICE_INLINE Span then(const Span& next) const {
+    return {joint_loss(loss, next.loss), next.forward().pass(tail), backward().pass(next.head)};
+  }
 };
 
 // The f just before a stretch and the b just after it.
@@ -58,51 +70,48 @@ struct Neighbours {
   }
 };
 
+// Joins the stretches of `width` consecutive lanes, a power of two: in pairs, then pairs of pairs.
 template <class Real>
-LSOPS_DEVICE_INLINE Carry<Real> from_below(Carry<Real> carry, int lanes) {
-  return {__shfl_up_sync(kAllLanes, carry.loss, lanes),
-          __shfl_up_sync(kAllLanes, carry.sum, lanes)};
+LSOPS_DEVICE_INLINE Neighbours<Real> scan_lanes(Span<Real> own, int width) {
+  Neighbours<Real> result{{}, {}, own};
+  Span<Real>& whole = result.whole;
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) {
+    if (step >= width) break;
+    const Span<Real> other{__shfl_xor_sync(kAllLanes, whole.loss, step),
+                           __shfl_xor_sync(kAllLanes, whole.tail, step),
+                           __shfl_xor_sync(kAllLanes, whole.head, step)};
+    const bool second = threadIdx.x & step;
+    const Span<Real> below = other.only_if(second), above = other.only_if(!second);
+    result.before = below.forward().then(result.before);
+    result.after = above.backward().then(result.after);
+    whole = below.then(whole).then(above);
+  }
+  return result;
 }
 
 template <class Real>
-LSOPS_DEVICE_INLINE Carry<Real> from_above(Carry<Real> carry, int lanes) {
-  return {__shfl_down_sync(kAllLanes, carry.loss, lanes),
-          __shfl_down_sync(kAllLanes, carry.sum, lanes)};
+LSOPS_DEVICE_INLINE Carry<Real> from_lane(Carry<Real> carry, int lane) {
+  return {__shfl_sync(kAllLanes, carry.loss, lane), __shfl_sync(kAllLanes, carry.sum, lane)};
 }
+
+template <class Real>
+using WarpSpans = Span<Real>[kWarps];
 
 // Teams are `team` consecutive threads, a power of two. The whole block calls this, once.
 template <class Real>
 LSOPS_DEVICE_INLINE Neighbours<Real> scan_team(Span<Real> own, int team) {
-  using WarpSpans = Span<Real>[kWarps];
-  LSOPS_SHARED(WarpSpans, warps);
-  const int width = team < kLanes ? team : kLanes;
-  const int lane = int(threadIdx.x) & (width - 1);
-  Carry<Real> forward = own.forward(), backward = own.backward();
-  for (int step = 1; step < width; step *= 2) {
-    const Carry<Real> below = from_below(forward, step), above = from_above(backward, step);
-    if (lane >= step) forward = below.then(forward);
-    if (lane + step < width) backward = above.then(backward);
-  }
-  Neighbours<Real> result{from_below(forward, 1), from_above(backward, 1), {}};
-  if (lane == 0) result.before = {};
-  if (lane == width - 1) result.after = {};
-  result.whole = {__shfl_sync(kAllLanes, forward.loss, width - 1, width),
-                  __shfl_sync(kAllLanes, forward.sum, width - 1, width),
-                  __shfl_sync(kAllLanes, backward.sum, 0, width)};
-  if (team <= kLanes) return result;
+  LSOPS_SHARED(WarpSpans<Real>, spans);
+  const Neighbours<Real> lanes = scan_lanes(own, team);
+  if (team <= kLanes) return lanes;
 
-  const int warp = int(threadIdx.x) / kLanes, count = team / kLanes, first = warp & -count;
-  if (lane == 0) warps[warp] = result.whole;
+  const int warp = int(threadIdx.x / kLanes), count = team / kLanes;
+  if (threadIdx.x % kLanes == 0) spans[warp] = lanes.whole;
   __syncthreads();  // every warp's span is written
-  forward = backward = {};
-  for (int up = first, down = first + count - 1; down >= first; ++up, --down) {
-    if (up == warp) result.before = forward.then(result.before);
-    if (down == warp) result.after = backward.then(result.after);
-    forward = forward.then(warps[up].forward());
-    backward = backward.then(warps[down].backward());
-  }
-  result.whole = {forward.loss, forward.sum, backward.sum};
-  return result;
+  const int member = int(threadIdx.x) & (count - 1), place = warp & (count - 1);
+  const Neighbours<Real> warps = scan_lanes(spans[warp - place + member], count);
+  return {from_lane(warps.before, place).then(lanes.before),
+          from_lane(warps.after, place).then(lanes.after), warps.whole};
 }
 
 // The sweeps over the first `length` elements of a run, whose other elements are 0.

@@ -38,31 +38,34 @@ LSOPS_DEVICE_INLINE Tile find_tile(const List<Ring>& list) {
   return {list.entries[entry], 0, blockIdx.x - first, list.owners.first[entry + 1] - first};
 }
 
-// The runs of a tile, halos included. Slot s of the block holds run `first` + s of the cycle.
+// The runs of a tile, halos included, as cells numbered from 0. Where the ring ends within them,
+// its short last run leaves some cells empty, and it starts again at the `seam`.
 template <class Real>
 struct Window {
-  int64_t size, runs, first;
-  int halo, slots;
+  int64_t start, lap;  // cell 0's index in the ring, and the cells in one turn of it
+  int halo, cells;
+  int ring_end, seam;
 
-  LSOPS_DEVICE_INLINE Window(const Tile& tile, int halo_runs)
-      : size(tile.ring.size),
-        runs(ceil_div(size, kRun<Real>)),
-        halo(tile.count > 1 ? halo_runs : 0) {
-    const int owned = kThreads - 2 * halo;
-    first = int64_t{tile.index} * owned - halo;
-    slots = clamp_count(runs - first - halo, owned) + 2 * halo;
+  LSOPS_DEVICE_INLINE Window(const Tile& tile, int halo_cells)
+      : lap(int64_t(uint64_t(tile.ring.size + kRun<Real> - 1) / kRun<Real> * kRun<Real>)),
+        halo(tile.count > 1 ? halo_cells : 0) {
+    const int owned = kTile<Real> - 2 * halo;
+    const int64_t first_owned = int64_t{tile.index} * owned;
+    start = first_owned - halo + (first_owned < halo ? lap : 0);
+    cells = clamp_count(lap - first_owned, owned) + 2 * halo;
+    ring_end = clamp_count(tile.ring.size - start, cells);
+    seam = clamp_count(lap - start, cells);
   }
 
-  LSOPS_DEVICE_INLINE bool owns(int slot) const { return slot >= halo && slot < slots - halo; }
+  LSOPS_DEVICE_INLINE bool owns(int cell) const { return cell >= halo && cell < cells - halo; }
 
-  LSOPS_DEVICE_INLINE int64_t run(int slot) const {
-    const int64_t index = first + slot;
-    if (index < 0) return index + runs;
-    return index < runs ? index : index - runs;
+  LSOPS_DEVICE_INLINE int64_t index(int cell) const {
+    return (cell < seam ? start : start - lap) + cell;
   }
 
-  LSOPS_DEVICE_INLINE int length(int slot) const {
-    return slot < slots ? clamp_count(size - run(slot) * kRun<Real>, kRun<Real>) : 0;
+  // How many of `most` cells from this one on, all in one run, hold elements.
+  LSOPS_DEVICE_INLINE int count(int cell, int most) const {
+    return clamp_count((cell < seam ? ring_end : cells) - cell, most);
   }
 };
 
@@ -128,8 +131,12 @@ struct ScaledNoise {
   Real scale;  // of the sum of the draws
 };
 
+// The most blocks that share a multiprocessor with no register spilled.
+template <class Real, class AnySink>
+constexpr int kResident = 2 + std::is_same_v<Real, float> + std::is_same_v<AnySink, Store>;
+
 template <class Real, class Rings, class AnyNoise, class AnySink>
-__global__ void __launch_bounds__(kThreads, std::is_same_v<AnySink, Store> ? 4 : 3)
+__global__ void __launch_bounds__(kThreads, kResident<Real, AnySink>)
     tile_kernel(const __grid_constant__ Rings rings, const __grid_constant__ AnyNoise noise,
                 const __grid_constant__ Smoother<Real> smoother, const Coupling coupling,
                 const AnySink sink) {
@@ -140,33 +147,29 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<AnySink, Store> ? 4 :
   if (coupling.measuring && tile.count == 1) return;
   const Ring& ring = tile.ring;
   const Window<Real> window(tile, coupling.halo);
-  const int slot = int(threadIdx.x);
-
-  const auto slot_of = [&](int j) {
-    return slot / kLanes * kLanes + WarpStage::in_rows(j) / kPacksPerRun;
+  const int run = int(threadIdx.x) * kRun<Real>;
+  const auto pack = [](int j) {
+    return int(threadIdx.x / kLanes) * kLanes * kRun<Real> + WarpStage::in_rows(j) * kPack<Real>;
   };
-  const auto is_read = [&](int at) {
-    return at < window.slots && !coupling.skips(at, window.slots);
-  };
-  const auto pack_in = [&](int64_t run, bool wanted) {
-    const int64_t at = run * kRun<Real> + slot % kPacksPerRun * kPack<Real>;
-    return Place{tile.origin + at, wanted ? clamp_count(ring.size - at, kPack<Real>) : 0};
+  const auto place = [&](int cell, bool wanted) {
+    return Place{tile.origin + window.index(cell), wanted ? window.count(cell, kPack<Real>) : 0};
   };
 
   Real v[kRun<Real>] = {};
   if (ring.in != nullptr) {
-    packs_at<kPack<Real>>([&](int j) {
-      return pack_in(window.run(slot_of(j)), is_read(slot_of(j)));
-    }).load(ring.in, ring.in_type, v);
+    const auto read = [&](int j) { return place(pack(j), !coupling.skips(pack(j), window.cells)); };
+    packs_at<kPack<Real>>(read).load(ring.in, ring.in_type, v);
   }
   stage.template put<WarpStage::in_rows>(v);
 
-  const int length = window.length(slot);
+  const int length = window.count(run, kRun<Real>);
   if constexpr (std::is_same_v<AnyNoise, NoNoise>) {
     stage.template take<WarpStage::in_run>(v);
   } else {
     Real draws[kRun<Real>] = {};
-    if (is_read(slot)) draw_run(noise.source, ring, window.run(slot), draws);
+    if (length > 0 && !coupling.skips(run, window.cells)) {
+      draw_run(noise.source, ring, window.index(run) / kRun<Real>, draws);
+    }
     stage.template take<WarpStage::in_run>(v);
 #pragma unroll
     for (int i = 0; i < kRun<Real>; ++i) {
@@ -181,7 +184,7 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<AnySink, Store> ? 4 :
   if (!identity) {
     const auto neighbours = scan_team(smoother.sweeps.measure(v, length), kThreads);
     if (coupling.measuring) {
-      if (slot == 0) coupling.record(blockIdx.x, neighbours.whole);
+      if (threadIdx.x == 0) coupling.record(blockIdx.x, neighbours.whole);
       return;
     }
     const Entering<Real> entering =
@@ -192,10 +195,8 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<AnySink, Store> ? 4 :
   // No barrier is needed first: a thread overwrites only the packs that it took itself.
   stage.template put<WarpStage::in_run>(v);
   stage.template take<WarpStage::in_rows>(v);
-  sink(ring, packs_at<kPack<Real>>([&](int j) {
-         return pack_in(window.first + slot_of(j), window.owns(slot_of(j)));
-       }),
-       v);
+  const auto written = [&](int j) { return place(pack(j), window.owns(pack(j))); };
+  sink(ring, packs_at<kPack<Real>>(written), v);
 }
 
 // How rings are cut into tiles.
@@ -212,16 +213,17 @@ struct Tiling {
     }
     if (!cut || sigma == 0) return;
     // One run more, since the ring's short last run may be among them.
-    const double runs = std::ceil(reach(sigma, 1, kTypeOf<Real>) / kRun<Real>) + 1;
-    coupling.reach = int(std::min<double>(runs, kThreads));
-    needs_carries = overwritten || coupling.reach > kMostHalo;
-    // An even halo starts every tile on a multiple of 128 bytes.
-    if (!needs_carries) coupling.halo = coupling.reach + coupling.reach % 2;
+    const double far = std::ceil(reach(sigma, 1, kTypeOf<Real>) / kRun<Real>) + 1;
+    const int runs = int(std::min<double>(far, kThreads));
+    coupling.reach = runs * kRun<Real>;
+    needs_carries = overwritten || runs > kMostHalo;
+    // An even number of runs starts every tile on a multiple of 128 bytes.
+    if (!needs_carries) coupling.halo = (runs + runs % 2) * kRun<Real>;
   }
 
   int64_t tiles(const Ring& ring) const {
     if (ring.size <= kTile<Real>) return 1;
-    return ceil_div(ring.size, (kThreads - 2 * coupling.halo) * kRun<Real>);
+    return ceil_div(ring.size, kTile<Real> - 2 * coupling.halo);
   }
 
   Coupling with_workspace(int64_t blocks, const Context& context) const {

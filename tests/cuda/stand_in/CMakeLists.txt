@@ -7,7 +7,7 @@ set_source_files_properties(scheduler.cpp PROPERTIES
   COMPILE_OPTIONS "-O2;-fno-sanitize=all;-fcf-protection=none")
 
 set_source_files_properties(${LSOPS_CUDA_SOURCES} PROPERTIES
-  LANGUAGE CXX COMPILE_OPTIONS -Wno-unknown-pragmas)
+  LANGUAGE CXX COMPILE_OPTIONS "-Wno-unknown-pragmas;-fno-strict-aliasing")
 lsops_add_module(_cuda_on_host kDLCPU extras.cpp ${LSOPS_CUDA_SOURCES})
 # The bindings would take most of the build's time, and the CPU module's build sanitizes them.
 file(GLOB bindings "${PROJECT_SOURCE_DIR}/csrc/bindings/*.cpp")

@@ -52,17 +52,6 @@ uint64_t shuffle(unsigned mask, uint64_t value, int source_lane);
 int64_t launches();
 void set_seed(uint64_t seed);  // of the order of blocks, warps and lanes
 
-template <class Value>
-Value shuffle_as(unsigned mask, Value value, int source_lane) {
-  uint64_t bits = 0;
-  std::memcpy(&bits, &value, sizeof value);
-  bits = shuffle(mask, bits, source_lane);
-  std::memcpy(&value, &bits, sizeof value);
-  return value;
-}
-
-inline int lane() { return int(threadIdx.x % 32); }
-
 template <class... Params, size_t... kIndex>
 void call(void (*kernel)(Params...), void** arguments, std::index_sequence<kIndex...>) {
   kernel(*static_cast<const Params*>(arguments[kIndex])...);
@@ -91,20 +80,30 @@ void __syncthreads(int line = __builtin_LINE());
 void __syncwarp();
 
 template <class Value>
-Value __shfl_sync(unsigned mask, Value value, int source, int width) {
-  return stand_in::shuffle_as(mask, value, stand_in::lane() / width * width + source % width);
+Value __shfl_sync(unsigned mask, Value value, int source_lane) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof value);
+  bits = stand_in::shuffle(mask, bits, source_lane & 31);
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
 }
 
 template <class Value>
-Value __shfl_up_sync(unsigned mask, Value value, int distance) {
-  const int lane = stand_in::lane();
-  return stand_in::shuffle_as(mask, value, lane >= distance ? lane - distance : lane);
+Value __shfl_xor_sync(unsigned mask, Value value, int flipped) {
+  return __shfl_sync(mask, value, int(threadIdx.x) ^ flipped);
 }
 
-template <class Value>
-Value __shfl_down_sync(unsigned mask, Value value, int distance) {
-  const int lane = stand_in::lane();
-  return stand_in::shuffle_as(mask, value, lane + distance < 32 ? lane + distance : lane);
+struct alignas(8) uint2 {
+  unsigned word[2];
+};
+
+struct alignas(16) uint4 {
+  unsigned word[4];
+};
+
+template <class Vector>
+void __stwb(Vector* address, Vector value) {
+  *address = value;
 }
 
 inline unsigned long long atomicAdd(unsigned long long* address, unsigned long long value) {

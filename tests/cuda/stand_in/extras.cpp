@@ -20,7 +20,7 @@ __global__ void reverse_kernel(int* out, unsigned waiting) {
 }
 
 __global__ void shuffle_kernel(unsigned taking_part) {
-  if (threadIdx.x < taking_part) __shfl_up_sync(cuda::kAllLanes, 1.F, 1);
+  if (threadIdx.x < taking_part) __shfl_xor_sync(cuda::kAllLanes, 1.F, 1);
 }
 
 }  // namespace
