@@ -4,8 +4,10 @@ import warnings
 
 import pytest
 import torch
+from opacus.layers import DPLSTM
 from private_support import backward, dataset, flat, network, setup, train
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from lsops import NoiseStream
 from lsops.optim import LSSGD
@@ -59,6 +61,12 @@ def test_bad_arguments_leave_the_model_and_the_engine_usable(options, error, mes
     assert engine.accountant.history == [(1.0, 0.2, 5)]
 
 
+def patched():
+    layer = nn.Linear(2, 2)
+    layer.forward = lambda x: 10 * nn.Linear.forward(layer, x)
+    return layer
+
+
 @pytest.mark.parametrize(
     ("layer", "options", "message"),
     [
@@ -71,6 +79,7 @@ def test_bad_arguments_leave_the_model_and_the_engine_usable(options, error, mes
         (nn.Linear(2, 2).bfloat16(), GHOST, "half precision"),
         (nn.Conv1d(2, 2, 3, padding=1, padding_mode="reflect"), GHOST, "padding_mode='reflect'"),
         (nn.Embedding(2, 2, scale_grad_by_freq=True), GHOST, "scale_grad_by_freq"),
+        (patched(), GHOST, "a replaced forward"),
         (nn.EmbeddingBag(2, 2), GHOST, "EmbeddingBag"),
     ],
 )
@@ -103,6 +112,25 @@ def test_stepping_the_original_optimizer_warns(kind, mode):
     backward(run, dataset()[:4])
     with pytest.warns(UserWarning, match="raw gradients, with no privacy"):
         inner.step()
+
+
+def test_a_packed_sequence_must_keep_the_batch_s_order():
+    run = setup(model=DPLSTM(2, 2, batch_first=True))
+    run.model(pack_padded_sequence(torch.ones(2, 3, 2), [3, 1], batch_first=True))
+    with pytest.raises(ValueError, match="enforce_sorted=False"):
+        run.model(pack_padded_sequence(torch.ones(2, 3, 2), [1, 3], True, enforce_sorted=False))
+
+
+def test_parameters_left_to_another_optimizer_warn():
+    with pytest.warns(UserWarning, match="that the optimizer lacks"):
+        setup(optimizer=lambda params: LSSGD(list(params)[1:]))
+
+
+def test_an_accountant_replaced_too_late_warns():
+    run = setup()
+    run.engine.accountant = PrivacyEngine().accountant
+    with pytest.warns(UserWarning, match="replaced after make_private"):
+        run.engine.get_epsilon(1e-5)
 
 
 def test_secure_mode_refuses_every_seed():

@@ -174,7 +174,8 @@ def test_a_raw_gradient_is_never_applied(device, inner):
         for param in params:
             param.grad = torch.full_like(param, raw)
         params[2].requires_grad_(False)
-        optimizer.step()
+        with pytest.warns(UserWarning, match="noise alone"):
+            optimizer.step()
         assert not params[1].summed_grad.any()
         return [param - start for param, start in zip(params, before, strict=True)]
 
@@ -184,6 +185,17 @@ def test_a_raw_gradient_is_never_applied(device, inner):
     assert torch.equal(without_samples, run(0.0)[1])
     assert without_samples.std() > 0.1
     assert not frozen.any()
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_unused_parameter_draws_no_warning():
+    params = parameters((3,), (3,))
+    optimizer = private(torch.optim.SGD(params, lr=1), noise_multiplier=1.0)
+    for _ in range(2):
+        optimizer.zero_grad(set_to_none=False)
+        give(params, [torch.ones(1, 3), None])
+        optimizer.step()
+    assert params[1].all()
 
 
 def test_noise_alone_when_only_a_frozen_parameter_has_examples():

@@ -18,7 +18,6 @@ from . import _accountants, _budget, _checkpoints, _ghost, _hooks, _loaders, _mo
 from ._bounds import is_per_layer
 from ._ledger import Ledger, PoissonLedger
 from ._optimizer import PrivateOptimizer
-from ._samplers import PoissonSampler
 from ._settings import MECHANISMS, STRATEGIES, check_noise
 
 _MODES = ("hooks", "functorch", "ew", "ghost", "no_op")
@@ -60,7 +59,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         self._accountant_name, self._strategy, self._noise = accountant, strategy, noise
         self._accountant_options: dict[str, Any] = {}
         self._elements = 0  # the most that one step draws
-        self._samplers: list[PoissonSampler] = []
+        self._ledgers: list[Ledger] = []
 
     def make_private(  # type: ignore[override]
         self,
@@ -108,13 +107,12 @@ class PrivacyEngine(opacus.PrivacyEngine):
             world_size=world_size,
             batch_first=batch_first,
         )
+        size = sampling.batch_size
         private = (_ghost.GhostOptimizer if ghost else PrivateOptimizer)(
             inner,
             noise_multiplier=noise_multiplier,
             max_grad_norm=max_grad_norm,
-            expected_batch_size=sampling.batch_size / world_size
-            if world_size > 1
-            else sampling.batch_size,
+            expected_batch_size=size if world_size == 1 else size / world_size,
             loss_reduction=loss_reduction,
             mechanism=mechanism,
             strategy=strategy,
@@ -135,8 +133,8 @@ class PrivacyEngine(opacus.PrivacyEngine):
         self.accountant = accountant
         self._elements = max(self._elements, _count_elements(inner))
         self._note_dataset(data_loader.dataset)
-        if isinstance(sampling.sampler, PoissonSampler):
-            self._samplers.append(sampling.sampler)
+        self._ledgers.append(private._ledger)
+        if poisson_sampling:
             hooks.forbid_grad_accumulation()
         else:
             warnings.warn(
@@ -224,12 +222,9 @@ class PrivacyEngine(opacus.PrivacyEngine):
                 "sampler's tails would use up that delta",
                 stacklevel=2,
             )
-        if any(sampler.overspent for sampler in self._samplers):
-            warnings.warn(
-                "this epsilon does not hold: there were more steps than batches from the loader "
-                "that make_private returned, and each step needs a new one of those",
-                stacklevel=2,
-            )
+        for ledger in self._ledgers:
+            if doubt := ledger.doubt(self.accountant):
+                warnings.warn(f"this epsilon does not hold: {doubt}", stacklevel=2)
         return spent
 
     save_checkpoint = _checkpoints.save_checkpoint
@@ -324,8 +319,15 @@ def _inner(optimizer: Optimizer, module: nn.Module, mechanism: str, strategy: st
     if isinstance(optimizer, DPOptimizer):
         optimizer = optimizer.original_optimizer
     params = set(module.parameters())
-    if any(param not in params for group in optimizer.param_groups for param in group["params"]):
+    stepped = {param for group in optimizer.param_groups for param in group["params"]}
+    if stepped - params:
         raise ValueError("the optimizer has parameters that are not the module's")
+    if any(param.requires_grad for param in params - stepped):
+        warnings.warn(
+            "the module has trainable parameters that the optimizer lacks; freeze them, since "
+            "another optimizer would apply their raw gradients",
+            stacklevel=3,
+        )
     return optimizer
 
 

@@ -46,6 +46,8 @@ def check(model: nn.Module, mechanism: str, strategy: str, clipping: str) -> Non
             feature = "scale_grad_by_freq"
         elif isinstance(layer, nn.EmbeddingBag):
             feature = "EmbeddingBag"
+        elif "forward" in vars(layer):
+            feature = "a replaced forward"
         else:
             continue
         raise ValueError(f"ghost clipping computes wrong norms for {feature}, in {name!r}")

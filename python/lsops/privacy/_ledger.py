@@ -46,6 +46,12 @@ class Ledger:
         for accountant in self._accountants:
             accountant.step(noise_multiplier=noise_multiplier / repeats, sample_rate=self._rate)
 
+    def doubt(self, accountant: IAccountant) -> str | None:
+        """Why ``accountant``'s epsilon would not cover these steps, if there is a reason."""
+        if any(accountant is own for own in self._accountants):
+            return None
+        return "the accountant was replaced after make_private; use its load_state_dict instead"
+
     def position(self) -> int:
         """The batch at which a resumed run goes on."""
         return self._batches
@@ -100,6 +106,14 @@ class PoissonLedger(Ledger):
         self._sampler.count_step()
         self._split_batch = None
         super().record(noise_multiplier, batches, rows)
+
+    def doubt(self, accountant: IAccountant) -> str | None:
+        if not self._sampler.overspent:
+            return super().doubt(accountant)
+        return (
+            "there were more steps than batches from the loader that make_private returned, and "
+            "each step needs a new one of those"
+        )
 
     def position(self) -> int:
         return self._sampler.position()

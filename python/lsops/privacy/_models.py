@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.rnn import PackedSequence
 
 _DEFAULT_IGNORE_INDEX = -100
 
@@ -39,6 +40,16 @@ def check_statistics(layer: nn.Module, args: Any = None) -> None:
             f"{layer} takes statistics over the batch, even when frozen; replace it with "
             "GroupNorm, or keep it in eval mode, with running statistics, after each train()"
         )
+
+
+def check_order(layer: nn.Module, args: Any, kwargs: Any) -> None:
+    """A recurrent layer's forward pre-hook, which refuses rows in an order of their own."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, PackedSequence) and value.sorted_indices is not None:
+            raise ValueError(
+                "a sequence packed with enforce_sorted=False reorders the examples for this layer "
+                "alone, so clipping would mix them; sort the whole batch by length in collate_fn"
+            )
 
 
 def check_criterion(criterion: Any, loss_reduction: str, ghost: bool) -> None:

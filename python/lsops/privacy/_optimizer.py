@@ -121,6 +121,8 @@ class PrivateOptimizer(PrivateSettings):
             self._unreleased = 0.0
         for group in self.param_groups:
             for param in group["params"]:
+                if not set_to_none and getattr(param, "grad_sample", None) is None:
+                    param.grad = None  # zeros would look like a gradient that has no examples
                 param.grad_sample = None
                 if not self._unreleased:
                     param.summed_grad = None

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from opacus.grad_sample import GradSampleModuleExpandedWeights
+from opacus.layers.dp_rnn import DPRNNBase
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
-from ._models import check_statistics
+from ._models import check_order, check_statistics
 
 
 class ExpandedWeights(GradSampleModuleExpandedWeights):
@@ -54,6 +55,8 @@ def repair(hooks: Any) -> None:
             table.update({key: _Uncompiled(table[key]) for key in table.keys() & opacus_hooks})
         if isinstance(layer, _NormBase):  # model.train() would switch a frozen one back on
             handles.append(layer.register_forward_pre_hook(check_statistics))
+        if isinstance(layer, DPRNNBase):
+            handles.append(layer.register_forward_pre_hook(check_order, with_kwargs=True))
         if hasattr(layer, "ft_compute_sample_grad"):
             layer.ft_compute_sample_grad = _UnlessEmpty(layer.ft_compute_sample_grad)
         if type(layer) is nn.Conv2d:

@@ -1,5 +1,6 @@
 """Per-example gradients: finding them on the parameters, and smoothing them for Strategy II."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,10 +15,11 @@ Batch = tuple[list[Tensor], list[Tensor]]  # parameters, and their per-example g
 
 def unused_batches(params: Sequence[Tensor]) -> list[Batch]:
     """Each batch that backward passes have left in ``grad_sample``, if any parameter has one."""
-    owners, found = [], []
+    owners, found, dropped = [], [], False
     for param in params:
         samples = getattr(param, "grad_sample", None)
         if samples is None:
+            dropped = dropped or param.grad is not None
             continue
         pieces = samples if isinstance(samples, list) else [samples]
         for piece in pieces:
@@ -34,6 +36,12 @@ def unused_batches(params: Sequence[Tensor]) -> list[Batch]:
                 )
         owners.append(param)
         found.append(pieces)
+    if dropped and owners:
+        warnings.warn(
+            "a parameter has a .grad but no grad_sample, so it is trained on noise alone; was it "
+            "unfrozen after make_private, used outside its layer, or run without a backward?",
+            stacklevel=2,
+        )
     counts = set(map(len, found))
     if len(counts) > 1:
         raise ValueError(
