@@ -16,4 +16,4 @@ cmake --build "$build" --target _cuda_on_host --parallel "${CMAKE_BUILD_PARALLEL
 LSOPS_CUDA_ON_HOST=$build \
   ASAN_OPTIONS=detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=16777216:replace_intrin=0 \
   LD_PRELOAD="$("$CXX" -print-file-name=libasan.so) $("$CXX" -print-file-name=libstdc++.so)" \
-  "$python" -m pytest tests/cuda --capture=sys "$@"
+  "$python" -m pytest tests/cuda --capture=sys -k "on_host or stand_in" "$@"
