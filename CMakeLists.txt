@@ -34,8 +34,12 @@ endif()
 # back end's sources.
 function(lsops_add_module name device)
   set(bindings "${PROJECT_SOURCE_DIR}/csrc/bindings")
-  pybind11_add_module(${name} NO_EXTRAS
-    "${bindings}/module.cpp" "${bindings}/operations.cpp" "${bindings}/tensor.cpp" ${ARGN})
+  set(sources "${bindings}/module.cpp" "${bindings}/operations.cpp" "${bindings}/tensor.cpp" ${ARGN})
+  pybind11_add_module(${name} NO_EXTRAS ${sources})
+  # As one unit, since most of their compile time is pybind11's headers.
+  list(FILTER sources INCLUDE REGEX "csrc/bindings/")
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP bindings)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_compile_definitions(${name} PRIVATE
     LSOPS_MODULE=${name} LSOPS_DEVICE=${device} LSOPS_VERSION="${PROJECT_VERSION}")
   target_include_directories(${name} SYSTEM PRIVATE "${LSOPS_DLPACK_DIR}")

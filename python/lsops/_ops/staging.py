@@ -8,7 +8,9 @@ from torch import Tensor
 
 from .. import _native
 
-_CHUNK_ELEMENTS = 1 << 18
+# A chunk of examples fits a CPU's cache, and is worth a GPU's launches.
+_CPU_CHUNK_ELEMENTS = 1 << 18
+_GPU_CHUNK_ELEMENTS = 1 << 26
 
 
 def math_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -41,7 +43,8 @@ def example_chunks(grad_samples: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """The batch, a few examples at a time, so that no copy grows with it. Yields at least once."""
     batch = len(grad_samples[0])
     elements = sum(samples.numel() for samples in grad_samples)
-    step = max(1, _CHUNK_ELEMENTS * batch // max(elements, 1))
+    limit = _CPU_CHUNK_ELEMENTS if grad_samples[0].is_cpu else _GPU_CHUNK_ELEMENTS
+    step = max(1, limit * batch // max(elements, 1))
     for start in range(0, max(batch, 1), step):
         yield [samples[start : start + step] for samples in grad_samples]
 
