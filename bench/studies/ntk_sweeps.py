@@ -183,7 +183,7 @@ def plot(figure: Figure, results: dict[str, Any]) -> None:
     """A column for each task, and a row for each sweep."""
     sweeps = results["sweeps"]
     tasks = len({sweep["task"] for sweep in sweeps})
-    figure.set_size_inches(9, 0.5 + 2.6 * len(sweeps) / tasks)
+    figure.set_size_inches(9, 1 + 2.2 * len(sweeps) / tasks)
     panels = figure.subplots(len(sweeps) // tasks, tasks, squeeze=False).T.flatten()
     for axes, sweep in zip(panels, sweeps, strict=True):
         _panel(axes, sweep)
@@ -221,6 +221,7 @@ def log_axes(axes: Axes, along: Sequence[float]) -> None:
     axes.set(xscale="log", yscale="log")
     axes.set_xticks(along, [f"{value:g}" for value in along])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+    low, high = axes.get_ylim()
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if high > 50 * low else (1, 2, 3, 5)))
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.yaxis.set_minor_locator(NullLocator())
