@@ -1,11 +1,11 @@
 """Excess risk by the input dimension d and the depth L, against the factor max(L, d / m)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ._context import Context
 from ._study import Study
-from .ntk_sweeps import Cell, Sweep, Training, measure, plot
+from .ntk_sweeps import Cell, Training, measure, plot
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,9 @@ class Settings(Training):
 
 def run(context: Context, s: Settings) -> dict[str, Any]:
     base = Cell(s.n, s.width, s.steps, s.depth, s.features, s.batch_size)
-    by_dimension = [replace(base, features=features) for features in s.dimensions]
-    by_depth = [replace(base, depth=depth) for depth in s.depths]
-    sweeps = (
-        Sweep(f"L = {s.depth}, m = {s.width}", "features", by_dimension),
-        Sweep(f"d = {s.features}, m = {s.width}", "depth", by_depth),
-    )
-    return measure(context, s, sweeps)
+    by_dimension = base.vary("features", s.dimensions, f"L = {s.depth}, m = {s.width}")
+    by_depth = base.vary("depth", s.depths, f"d = {s.features}, m = {s.width}")
+    return measure(context, s, (by_dimension, by_depth))
 
 
 STUDY = Study(

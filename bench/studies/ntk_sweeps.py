@@ -43,6 +43,9 @@ class Cell:
     features: int
     batch_size: int
 
+    def vary(self, axis: str, values: Sequence[int], title: str) -> "Sweep":
+        return Sweep(title, axis, [dataclasses.replace(self, **{axis: value}) for value in values])
+
 
 @dataclass(frozen=True)
 class Sweep:

@@ -1,11 +1,11 @@
 """Excess risk by the width m and by the steps T, at one sample size."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ._context import Context
 from ._study import Study
-from .ntk_sweeps import Cell, Sweep, Training, measure, plot
+from .ntk_sweeps import Cell, Training, measure, plot
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,9 @@ class Settings(Training):
 
 def run(context: Context, s: Settings) -> dict[str, Any]:
     base = Cell(s.n, s.width, s.steps, s.depth, s.features, s.batch_size)
-    by_width = [replace(base, width=width) for width in s.widths]
-    by_steps = [replace(base, steps=steps) for steps in s.step_counts]
-    sweeps = Sweep(f"T = {s.steps}", "width", by_width), Sweep(f"m = {s.width}", "steps", by_steps)
-    return measure(context, s, sweeps)
+    by_width = base.vary("width", s.widths, f"T = {s.steps}")
+    by_steps = base.vary("steps", s.step_counts, f"m = {s.width}")
+    return measure(context, s, (by_width, by_steps))
 
 
 STUDY = Study(
