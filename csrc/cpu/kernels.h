@@ -18,6 +18,11 @@ LSOPS_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-int-to-ptr)
 }
 
+// For a last use, after which the line need not be kept.
+LSOPS_INLINE void prefetch_once(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 0);  // NOLINT(*-int-to-ptr)
+}
+
 // Memory that the caller needs next. A kernel that is busy in the cache asks for it meanwhile.
 // The first stream is the input that follows the kernel's own.
 struct Prefetch {
@@ -50,12 +55,17 @@ struct RingNoise {
   double scale;
 };
 
-// `count` elements at the same place in two examples. Either pointer may be null.
-struct ExamplePair {
-  const void* added;
-  const void* measured;
+// Examples that are read side by side. That keeps more loads in flight, and visits the sum less.
+constexpr int kAbreast = 4;
+
+// `count` elements at the same place in each of these examples.
+struct ExampleChunks {
+  const void* added[kAbreast];
+  double factor[kAbreast];
+  const void* measured[kAbreast];
   int64_t count;
   DType dtype;
+  bool crowded;  // the cache is short of room, so what has been added should leave it
 };
 
 // Equally spaced lines of values in the cache.
@@ -109,8 +119,8 @@ struct TypedKernels {
   void (*sgd_update)(const SgdRule& rule, const Real* grad, Real gain, int64_t count, DType dtype,
                      void* param, void* momentum, bool first_step);
 
-  // sum += factor * pair.added. Returns the sum of pair.measured's squares or magnitudes.
-  double (*add_and_measure)(const ExamplePair& pair, Real factor, Norm norm, Real* sum);
+  // sum += factor * added, and measures[k] = the sum of measured[k]'s squares or magnitudes.
+  void (*add_and_measure)(const ExampleChunks& chunks, Norm norm, Real* sum, double* measures);
 };
 
 struct Kernels {

@@ -7,6 +7,7 @@ from lsops._ops import scalar
 from reference import DTYPES
 
 SHAPES = [(3, 5), (), (4100,), (0, 2), (2, 3, 33)]
+WIDE_MODEL = [(30_000,), (7,), (5000,)]
 NORMS = {"gaussian": 2, "laplace": 1}
 
 
@@ -60,8 +61,11 @@ def test_mixed_dtypes_share_one_norm(backend):
     assert_sums(clip_sum(samples, 1.0), expected_sums(samples, 1.0))
 
 
-def test_accumulates_by_default(backend):
-    samples = examples(9, device=backend)
+@pytest.mark.parametrize("shapes", [SHAPES, WIDE_MODEL, [(300_000,)]])
+@pytest.mark.parametrize("batch", [9, 150])
+def test_accumulates_by_default(backend, set_threads, batch, shapes):
+    set_threads(2)
+    samples = examples(batch, device=backend, shapes=shapes)
     sums = clip_sum([s[:4] for s in samples], 1.0)
     torch.ops.lsops.clip_sum_(sums, [s[4:] for s in samples], scalar(1))
     assert_sums(sums, expected_sums(samples, 1.0))
@@ -103,9 +107,10 @@ def test_an_extreme_example_stays_within_the_bound(backend, value, mechanism):
         assert_sums([total], expected_sums(samples, 2.0, mechanism))
 
 
-def test_same_bits_at_any_thread_count(set_threads):
-    samples, results = examples(100, shapes=[(30_000,), (7,), (5000,)]), []
+@pytest.mark.parametrize("shapes", [SHAPES, WIDE_MODEL])
+def test_same_bits_at_any_thread_count(set_threads, shapes):
+    samples, results = examples(301, shapes=shapes), []
     for threads in (1, 2, 5):
         set_threads(threads)
-        results.append(torch.cat(clip_sum(samples, 1.0)))
+        results.append(torch.cat([total.flatten() for total in clip_sum(samples, 1.0)]))
     assert all(torch.equal(result, results[0]) for result in results)

@@ -1,4 +1,4 @@
-// Adds one example's chunk from the cache while the next one's comes from memory to be measured.
+// Adds some examples' chunks from the cache while the next ones' come from memory to be measured.
 #pragma once
 
 #include "cpu/simd/formats.h"
@@ -14,47 +14,59 @@ LSOPS_INLINE Value measure(Value x) {
   }
 }
 
-template <class Real, class Format, Norm kNorm>
-double add_and_measure_as(const ExamplePair& pair, Real factor, Real* sum) {
-  constexpr int64_t kWidth = kLanes<Real>;
-  constexpr int64_t kItem = sizeof(typename Format::Item);
-  constexpr int kChains = 4;
-  const void* added = pair.added;
-  const void* measured = pair.measured;
-  const int64_t count = pair.count;
-  // The CPU's own prefetcher stops at every page.
-  const uintptr_t ahead = (measured != nullptr ? uintptr_t(measured) : uintptr_t(added)) + 1024;
-  Vec<Real> totals[kChains]{};
-  const auto visit = [&](int64_t i, int n, Vec<Real>& total) LSOPS_INLINE_LAMBDA {
-    if (measured != nullptr) total += measure<kNorm>(get<Format>(measured, i, n));
-    if (added == nullptr) return;
-    put<Native<Real>>(sum, i, get<Native<Real>>(sum, i, n) + factor * get<Format>(added, i, n), n);
-  };
-  const int64_t whole = count - count % (kChains * kWidth);
-  for (int64_t i = 0; i < whole; i += kChains * kWidth) {
-    LSOPS_UNROLL for (int64_t byte = 0; byte < kChains * kWidth * kItem; byte += kCacheLine) {
-      prefetch(ahead + uintptr_t(i * kItem + byte));
-    }
-    LSOPS_UNROLL for (int k = 0; k < kChains; ++k) visit(i + k * kWidth, kWidth, totals[k]);
-  }
-  each_vector<Real>(count - whole,
-                    [&](int64_t i, int n) LSOPS_INLINE_LAMBDA { visit(whole + i, n, totals[0]); });
-  double total = sum_lanes((totals[0] + totals[1]) + (totals[2] + totals[3]));
-
-  if (sizeof(Real) == 4 && __builtin_isinf(total)) {  // perhaps only too large for float32
-    total = 0;
-    for (int64_t i = 0; i < count; ++i)
-      total += measure<kNorm>(double(get<Format>(measured, i, 1)[0]));
-  }
+template <class Format, Norm kNorm>
+double measure_in_float64(const void* data, int64_t count) {
+  double total = 0;
+  for (int64_t i = 0; i < count; ++i) total += measure<kNorm>(double(get<Format>(data, i, 1)[0]));
   return total;
 }
 
+template <class Real, class Format, Norm kNorm>
+void add_and_measure_as(const ExampleChunks& given, Real* sum, double* measures) {
+  using V = Vec<Real>;
+  constexpr int64_t kWidth = kLanes<Real>;
+  constexpr int64_t kItem = sizeof(typename Format::Item);
+  constexpr int64_t kAhead = 512;      // bytes; the CPU's own prefetcher stops at every page
+  const ExampleChunks chunks = given;  // a copy, which no store to `sum` can change
+  V factors[kAbreast];
+  LSOPS_UNROLL for (int k = 0; k < kAbreast; ++k) factors[k] = splat(Real(chunks.factor[k]));
+  V even[kAbreast]{};
+  V odd[kAbreast]{};
+
+  const auto visit = [&](int64_t i, int n, V* totals) LSOPS_INLINE_LAMBDA {
+    V clipped = factors[0] * get<Format>(chunks.added[0], i, n);
+    LSOPS_UNROLL for (int k = 0; k < kAbreast; ++k) {
+      totals[k] += measure<kNorm>(get<Format>(chunks.measured[k], i, n));
+      if (k > 0) clipped += factors[k] * get<Format>(chunks.added[k], i, n);
+    }
+    put<Native<Real>>(sum, i, get<Native<Real>>(sum, i, n) + clipped, n);
+  };
+  const int64_t whole = chunks.count - chunks.count % (2 * kWidth);
+  for (int64_t i = 0; i < whole; i += 2 * kWidth) {
+    LSOPS_UNROLL for (int k = 0; k < kAbreast; ++k) {
+      prefetch(uintptr_t(chunks.measured[k]) + i * kItem + kAhead);
+      if (chunks.crowded) prefetch_once(uintptr_t(chunks.added[k]) + i * kItem + kAhead / 2);
+    }
+    visit(i, kWidth, even);
+    visit(i + kWidth, kWidth, odd);
+  }
+  each_vector<Real>(chunks.count - whole,
+                    [&](int64_t i, int n) LSOPS_INLINE_LAMBDA { visit(whole + i, n, even); });
+
+  LSOPS_UNROLL for (int k = 0; k < kAbreast; ++k) measures[k] = sum_lanes(even[k] + odd[k]);
+  for (int k = 0; sizeof(Real) == 4 && k < kAbreast; ++k) {
+    if (!__builtin_isinf(measures[k])) continue;
+    measures[k] = measure_in_float64<Format, kNorm>(given.measured[k], given.count);
+  }
+}
+
 template <class Real>
-double add_and_measure(const ExamplePair& pair, Real factor, Norm norm, Real* sum) {
-  return with_format<Real>(pair.dtype, [&](auto format) {
+void add_and_measure(const ExampleChunks& chunks, Norm norm, Real* sum, double* measures) {
+  with_format<Real>(chunks.dtype, [&](auto format) {
     using Format = decltype(format);
-    return norm == Norm::l2 ? add_and_measure_as<Real, Format, Norm::l2>(pair, factor, sum)
-                            : add_and_measure_as<Real, Format, Norm::l1>(pair, factor, sum);
+    const auto kernel = norm == Norm::l2 ? add_and_measure_as<Real, Format, Norm::l2>
+                                         : add_and_measure_as<Real, Format, Norm::l1>;
+    kernel(chunks, sum, measures);
   });
 }
 
