@@ -13,8 +13,8 @@ FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 def number(name: str, value: Any) -> float:
     """A Python, NumPy or one-element tensor number as a float."""
-    if type(value) is float:
-        return value
+    if type(value) in (float, int):
+        return float(value)
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"{name} must be one number, got a tensor of shape {value.shape}")
@@ -50,7 +50,7 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def order(value: Any) -> int:
-    if isinstance(value, Tensor) and value.numel() == 1:
+    if type(value) is not int and isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     if not (is_integer(value) and 1 <= value <= MAX_ORDER):
         raise ValueError(f"order must be an integer from 1 to {MAX_ORDER}, got {value!r}")

@@ -23,8 +23,8 @@ def smooth_grad_(
     params = [parameters] if isinstance(parameters, Tensor) else parameters
     grads = list(dict.fromkeys(with_gradients(params)[1]))  # a tied weight is smoothed once
     with torch.no_grad():
-        for indices in by_device(grads, layerwise=True):
-            torch.ops.lsops.smooth_([grads[i] for i in indices], scalar(sigma), order)
+        for (tensors,) in by_device(True, grads):
+            torch.ops.lsops.smooth_(tensors, scalar(sigma), order)
 
 
 def with_gradients(params: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -39,11 +39,14 @@ def with_gradients(params: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]
     return found, grads
 
 
-def by_device(tensors: Sequence[Tensor], layerwise: bool) -> list[list[int]]:
-    """The tensors' indices, one list for each device."""
-    lists: dict[torch.device, list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        lists.setdefault(tensor.device, []).append(index)
-    if len(lists) > 1 and not layerwise:
-        raise ValueError(f"layerwise=False needs a group on one device, got {list(lists)}")
-    return list(lists.values())
+def by_device(layerwise: bool, *lists: list[Tensor]) -> list[Sequence[list[Tensor]]]:
+    """Lists of equal length, split alike by the device of the first one's tensors."""
+    devices = [tensor.device for tensor in lists[0]]
+    if devices and devices.count(devices[0]) == len(devices):
+        return [lists]
+    if devices and not layerwise:
+        raise ValueError(f"layerwise=False needs a group on one device, got {set(devices)}")
+    return [
+        [[t for t, d in zip(tensors, devices, strict=True) if d == device] for tensors in lists]
+        for device in dict.fromkeys(devices)
+    ]

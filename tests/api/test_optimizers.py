@@ -251,3 +251,15 @@ def test_sigma_scheduler_refuses_what_it_cannot_do():
         SigmaScheduler(torch.optim.SGD(parameters()), float)
     with pytest.raises(ValueError, match="sigma must be"):
         SigmaScheduler(LSSGD(parameters()), lambda k: -1)
+
+
+def test_a_group_is_split_by_device():
+    """The meta device stands in for a second one."""
+    params = [*parameters(shapes=[(5,)]), *parameters("meta", shapes=[(3,)])]
+    params += parameters(shapes=[(7,)])
+    give_gradients(params)
+    expected = [p.detach() - reference.smoothed(p.grad, 1) for p in params[::2]]
+    with pytest.raises(ValueError, match="one device"):
+        LSSGD(params, lr=1, layerwise=False).step()
+    LSSGD(params, lr=1).step()
+    assert_close([p.detach() for p in params[::2]], expected)

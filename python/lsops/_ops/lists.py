@@ -21,9 +21,12 @@ from .scalars import scalar
 def _value(name: str, tensor: Tensor | None, default: float = 0.0) -> float:
     if tensor is None:
         return default
-    if not tensor.is_cpu:
-        raise ValueError(f"{name} must be a CPU tensor, got one on {tensor.device}")
-    return _checks.number(name, tensor)
+    if not tensor.is_cpu or tensor.numel() != 1:
+        raise ValueError(
+            f"{name} must be one number on the CPU, "
+            f"got a tensor of shape {tuple(tensor.shape)} on {tensor.device}"
+        )
+    return float(tensor.item())
 
 
 def _is_laplace(mechanism: str) -> bool:

@@ -11,13 +11,23 @@ from .derivatives import is_traced
 
 def scalar(value: Any) -> Tensor:
     """``value`` as such a tensor, which may be shared and must not be changed."""
+    return scalars(value)[0]
+
+
+def scalars(*values: Any) -> list[Tensor]:
+    traced = is_traced()
+    return [
+        _computed(value) if traced or type(value) not in (float, int) else _constant(value)
+        for value in values
+    ]
+
+
+def _computed(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach().to("cpu", torch.float64).reshape(())
-    if is_traced():
-        # A product keeps the number symbolic; a constructor would recompile at each new value.
-        product: Tensor = torch.ones((), dtype=torch.float64, device="cpu") * value
-        return product
-    return _constant(float(value))
+    # A product keeps the number symbolic; a constructor would recompile at each new value.
+    product: Tensor = torch.ones((), dtype=torch.float64, device="cpu") * value
+    return product
 
 
 @functools.lru_cache(maxsize=64)

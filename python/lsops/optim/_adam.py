@@ -68,7 +68,6 @@ class LSAdam(SmoothingOptimizer, torch.optim.Adam):
             smooth = staging.smoothed(grads, float(sigma), order, layerwise)
         else:
             smooth = [grad.detach().clone() for grad in grads]
-            for indices in by_device(smooth, layerwise):
-                tensors = [smooth[i] for i in indices]
+            for (tensors,) in by_device(layerwise, smooth):
                 torch.ops.lsops.smooth_(tensors, scalar(sigma), order, layerwise)
         return list(zip(params, grads, smooth, strict=True))

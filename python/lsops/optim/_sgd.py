@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .. import _checks
-from .._ops import scalar
+from .._ops.scalars import scalars
 from .._smooth import by_device, with_gradients
 from ._smoothing import SmoothingOptimizer, evaluate
 
-_Call = tuple[dict[str, Any], list[Tensor], list[Tensor]]
+_Call = tuple[Any, ...]  # a group, and its parameters and gradients on one device
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,8 @@ class LSSGD(SmoothingOptimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, and return the closure's loss."""
         loss = evaluate(closure)
-        self._check_groups()
+        if self._feed is None:  # whoever feeds a step has checked already
+            self._check_groups()
         calls = [call for group in self.param_groups for call in self._calls(group)]
         with torch.no_grad():
             for call in calls:
@@ -102,12 +103,10 @@ class LSSGD(SmoothingOptimizer):
         if self._feed is None:
             params, grads = with_gradients(group["params"])
         else:
-            params = [param for param in group["params"] if param in self._feed.sums]
-            grads = [self._feed.sums[param] for param in params]
-        return [
-            (group, [params[i] for i in indices], [grads[i] for i in indices])
-            for indices in by_device(params, group["layerwise"])
-        ]
+            found = [(param, self._feed.sums.get(param)) for param in group["params"]]
+            params = [param for param, total in found if total is not None]
+            grads = [total for _, total in found if total is not None]
+        return [(group, *lists) for lists in by_device(group["layerwise"], params, grads)]
 
     def _launch(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
         buffers: list[Tensor] = []
@@ -119,21 +118,19 @@ class LSSGD(SmoothingOptimizer):
                     buffer = fresh[param] = param.new_empty(param.shape)
                 buffers.append(buffer)
         feed = self._feed
+        rule = (group["lr"], self._sigma(group), group["momentum"], group["dampening"])
+        factors = (1.0, 0.0) if feed is None else (feed.grad_scale, feed.noise_scale)
+        *numbers, noise_scale = scalars(*rule, group["weight_decay"], *factors)
         noise: tuple[Any, ...] = ()
         if feed is not None and feed.streams is not None:
             stream = feed.streams[params[0].device]
-            noise = (stream, scalar(feed.noise_scale), feed.mechanism, feed.secure_mode)
+            noise = (stream, noise_scale, feed.mechanism, feed.secure_mode)
         # By position, since the dispatcher is slow to match keywords.
         torch.ops.lsops.sgd_step_.default(
             params,
             grads,
             buffers,
-            scalar(group["lr"]),
-            scalar(self._sigma(group)),
-            scalar(group["momentum"]),
-            scalar(group["dampening"]),
-            scalar(group["weight_decay"]),
-            None if feed is None else scalar(feed.grad_scale),
+            *numbers,
             bool(group["nesterov"]),
             bool(group["maximize"]),
             [param in fresh for param in params] if fresh else None,
