@@ -1,11 +1,12 @@
-"""How every contender is timed: on `--device`, as the median of about a second's rounds."""
+"""How every contender is timed. They take turns, so that a slow spell does not fall on one."""
 
 import time
 
 import pytest
 import torch
 
-SECONDS = 1.0
+TURNS = 3
+SECONDS = 0.3  # in each turn
 GPU_CALLS_PER_ROUND = 20  # so that waiting for the device does not count
 
 
@@ -19,6 +20,11 @@ def device(request):
     torch.set_num_threads(request.config.getoption("--threads"))
     torch.manual_seed(0)
     return torch.device(request.config.getoption("--device"))
+
+
+@pytest.fixture(autouse=True, params=range(TURNS))
+def turn(request):
+    return request.param
 
 
 @pytest.fixture
@@ -44,7 +50,7 @@ def timed(benchmark, device):
             start = time.perf_counter()
             prepare()
             round_()
-            rounds = min(max(int(SECONDS / (time.perf_counter() - start)), 5), 5000)
+            rounds = min(max(int(SECONDS / (time.perf_counter() - start)), 3), 5000)
         benchmark.group = work
         benchmark.extra_info.update(contender=contender, calls=calls, device=device.type)
         benchmark.pedantic(round_, setup=prepare, rounds=rounds, warmup_rounds=rounds // 10)

@@ -1,5 +1,6 @@
 """Turns pytest-benchmark's results into one table of ratios and a plot by size."""
 
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,16 @@ Times = dict[str, dict[str, float]]  # work -> contender -> seconds
 
 
 def collect(results: dict[str, Any]) -> Times:
-    times: Times = {}
+    """Each contender's median over its turns, of the median of each turn's rounds."""
+    turns: dict[str, dict[str, list[float]]] = {}
     for entry in results["benchmarks"]:
         info = entry["extra_info"]
         seconds = entry["stats"]["median"] / info["calls"]
-        times.setdefault(entry["group"], {})[info["contender"]] = seconds
+        turns.setdefault(entry["group"], {}).setdefault(info["contender"], []).append(seconds)
+    times = {
+        work: {contender: statistics.median(seconds) for contender, seconds in row.items()}
+        for work, row in turns.items()
+    }
     for work, row in times.items():  # an FFT at a prime length is held against itself at 2^24
         twin = work.removesuffix(", prime length")
         if twin != work and "lsops" in times.get(twin, {}):
