@@ -47,15 +47,14 @@ def run(context: Context, settings: Settings) -> dict[str, Any]:
         return context.runs(f"tuning {len(trials)} models", train, [call])[0]
 
     tuned = tune(score, dict.fromkeys(settings.sigmas, settings.lr / 4), reach=2)
-    members = [
+    pairs = [
         Member(sigma, lr) for sigma in settings.sigmas for lr in (settings.lr, tuned[sigma]["best"])
     ]
+    members = list(dict.fromkeys(pairs))
     calls = [{**shared, "members": members, "run": run} for run in range(settings.runs)]
-    accuracies = zip(*context.runs(f"testing {len(members)} models", train, calls), strict=True)
-    rows = [
-        {"sigma": member.sigma, "lr": member.lr, "accuracy": spread(runs)}
-        for member, runs in zip(members, accuracies, strict=True)
-    ]
+    results = context.runs(f"testing {len(members)} models", train, calls)
+    accuracies = dict(zip(members, zip(*results, strict=True), strict=True))
+    rows = [{"sigma": m.sigma, "lr": m.lr, "accuracy": spread(accuracies[m])} for m in pairs]
     return {
         "fixed": rows[::2],
         "tuned": [{**row, "tuning": tuned[row["sigma"]]} for row in rows[1::2]],
@@ -65,8 +64,10 @@ def run(context: Context, settings: Settings) -> dict[str, Any]:
 def plot(figure: Figure, results: dict[str, Any]) -> None:
     figure.set_size_inches(9, 1.2 + len(results["fixed"]))
     panels = figure.subplots(len(results["fixed"]), 2, sharex=True, sharey=True, squeeze=False)
-    everything = [row["accuracy"]["runs"] for rows in results.values() for row in rows]
-    bins = np.histogram_bin_edges(everything, 40)
+    values = np.unique([row["accuracy"]["runs"] for rows in results.values() for row in rows])
+    grain = np.diff(values).min(initial=1.0)  # each bin spans as many possible accuracies
+    width = grain * (np.ptp(values) // (20 * grain) + 1)
+    bins = np.arange(values[0] - grain / 2, values[-1] + width, width)
     titles = {"fixed": "One learning rate", "tuned": "Rates chosen on validation images"}
     for column, (name, title) in zip(panels.T, titles.items(), strict=True):
         for index, (axes, row) in enumerate(zip(column, results[name], strict=True)):

@@ -20,6 +20,7 @@ OPTIMIZERS = ("SGD", "Adam")
 
 @dataclass(frozen=True)
 class Settings:
+    models: tuple[str, ...] = ("softmax", "cnn")
     sigmas: tuple[float, ...] = (0.0, 1.0, 3.0)
     batch_size: int = 512
     epsilons: tuple[float, ...] = (0.1, 0.3)
@@ -31,10 +32,11 @@ class Settings:
 
 
 def run(context: Context, settings: Settings) -> dict[str, Any]:
-    return {
-        "data": context.data.name,
-        "rows": _softmax(context, settings) + _cnn(context, settings),
-    }
+    parts = {"softmax": _softmax, "cnn": _cnn}
+    if not set(settings.models) <= set(parts):
+        raise ValueError(f"models must be among {', '.join(parts)}, got {settings.models}")
+    rows = [row for model in settings.models for row in parts[model](context, settings)]
+    return {"data": context.data.name, "rows": rows}
 
 
 def _softmax(context: Context, settings: Settings) -> list[Row]:
