@@ -32,7 +32,7 @@ def _duration(seconds: float) -> str:
 
 
 def _ratio(ratio: float) -> str:
-    return f"{ratio:.2f}x" if ratio >= 1 / 1.5 else f"{1 / ratio:.1f}x faster"
+    return f"{ratio:.2f}x" if ratio >= 0.9 else f"{1 / ratio:.1f}x faster"
 
 
 def table(times: Times, targets: Targets) -> str:
@@ -79,6 +79,6 @@ def plot(times: Times, path: Path, title: str) -> bool:
     axes.set_xscale("log", base=2)
     axes.set(xlabel="elements in one row", ylabel="ns per element", title=title)
     axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=len(curves), frameon=False)
     figure.savefig(path, dpi=110)
     return True

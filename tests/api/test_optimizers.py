@@ -263,3 +263,10 @@ def test_a_group_is_split_by_device():
         LSSGD(params, lr=1, layerwise=False).step()
     LSSGD(params, lr=1).step()
     assert_close([p.detach() for p in params[::2]], expected)
+
+
+def test_the_profiler_sees_the_operator():
+    give_gradients(params := parameters())
+    with torch.profiler.profile() as profile:
+        LSSGD(params).step()
+    assert "lsops::sgd_step_" in [event.name for event in profile.events()]

@@ -31,12 +31,10 @@ struct Rotate {
 
 // kBatchBytes of the stream `id` under stream's key, from `block` on.
 inline void keystream_batch(const StreamState& stream, uint64_t id, uint64_t block, void* out) {
-  Words low{};
-  Words high{};
-  LSOPS_UNROLL for (int lane = 0; lane < kBatchBlocks; ++lane) {
-    low[lane] = uint32_t(block + lane);
-    high[lane] = uint32_t((block + lane) >> 32);
-  }
+  Words lanes{};
+  LSOPS_UNROLL for (int lane = 0; lane < kBatchBlocks; ++lane) lanes[lane] = uint32_t(lane);
+  const Words low = lanes + uint32_t(block);
+  const Words high = uint32_t(block >> 32) - cast_bits<Words>(low < lanes);  // true is -1
   Words x[kBlockWords];
   chacha20<Rotate>(stream.key, id, low, high, x);
   LSOPS_UNROLL for (int word = 0; word < kBlockWords; word += kBatchBlocks) {

@@ -49,15 +49,26 @@ struct Functions {
   LSOPS_INLINE static void cos_sin(W word, V& cos, V& sin) {
     constexpr Word kSign = Word{1} << (kBits - 1);
     const W turned = word + kSign / 4;
-    const V x = (unit(turned << 2, Real(0)) - Real(0.5)) * Real(1.57079632679489661923);
+    const V x = signed_unit(word << 2) * Real(1.57079632679489661923);
     const V even = taylor<0>(x * x);
     const V odd = x * taylor<1>(x * x);
-    const auto swapped = (turned & kSign / 2) != 0;
-    cos = cast_bits<V>(cast_bits<W>(swapped ? odd : even) ^ ((turned + kSign / 2) & kSign));
+    const auto swapped = cast_bits<Signed>(turned << 1) < 0;
+    cos = cast_bits<V>(cast_bits<W>(swapped ? odd : even) ^ ((turned ^ turned << 1) & kSign));
     sin = cast_bits<V>(cast_bits<W>(swapped ? even : odd) ^ (turned & kSign));
   }
 
  private:
+  using Signed = Vec<std::make_signed_t<Word>>;
+
+  // word 2^-kBits, in [-1/2, 1/2)
+  LSOPS_INLINE static V signed_unit(W word) {
+    if constexpr (kSingle) {
+      return __builtin_convertvector(cast_bits<Signed>(word), V) * 0x1p-32F;
+    } else {  // few CPUs convert 64-bit integers in vectors
+      return unit(word ^ Word{1} << (kBits - 1), Real(0)) - Real(0.5);
+    }
+  }
+
   static constexpr double factorial(int n) { return n < 2 ? 1 : n * factorial(n - 1); }
 
   // sum over k of (-square)^k / (kPower + 2 k)!

@@ -51,10 +51,10 @@ class Draws {
       for (int i = 0; i < kBlockWords; i += 2) {
         const V u = uniform(shuffle<Deinterleave<Real, 0>>(words_[i], words_[i + 1]),
                             shuffle<Deinterleave<Real, 0>>(companions[i], companions[i + 1]));
-        radii[i / 2] = 2 * F::minus_log(u);
+        radii[i / 2] = square_root(2 * F::minus_log(u));
       }
       for (int i = 0; i < kBlockWords; i += 2) {
-        const V radius = square_root(radii[i / 2]);
+        const V radius = radii[i / 2];
         V cos;
         V sin;
         F::cos_sin(shuffle<Deinterleave<Real, 1>>(words_[i], words_[i + 1]), cos, sin);

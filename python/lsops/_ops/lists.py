@@ -164,6 +164,12 @@ def _sgd_step(
     torch.autograd.graph.increment_version(changed)
 
 
+def sgd_step_for(param: Tensor) -> Any:
+    """``sgd_step_``, without the dispatcher's slow handling of many arguments if none would see."""
+    direct = not derivatives.is_traced() and derivatives.is_ordinary(param)
+    return _sgd_step if direct else torch.ops.lsops.sgd_step_.default
+
+
 def _private_step(
     params: list[Tensor],
     grad_samples: list[Tensor],

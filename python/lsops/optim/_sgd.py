@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .. import _checks
+from .._ops.lists import sgd_step_for
 from .._ops.scalars import scalars
 from .._smooth import by_device, with_gradients
 from ._smoothing import SmoothingOptimizer, evaluate
@@ -125,8 +126,7 @@ class LSSGD(SmoothingOptimizer):
         if feed is not None and feed.streams is not None:
             stream = feed.streams[params[0].device]
             noise = (stream, noise_scale, feed.mechanism, feed.secure_mode)
-        # By position, since the dispatcher is slow to match keywords.
-        torch.ops.lsops.sgd_step_.default(
+        sgd_step_for(params[0])(
             params,
             grads,
             buffers,
