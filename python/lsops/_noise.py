@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import _checks, _native
-from ._ops import scalar
+from ._ops import derivatives, scalar
 
 _FORMAT_VERSION = 1
 _POSITION = 5  # the state is four words of key, the stream id and the position
@@ -92,6 +92,8 @@ class NoiseStream:
     ) -> Tensor:
         if not torch.compiler.is_compiling():
             scale = _checks.nonnegative(scale_name, scale)
+            if derivatives.is_vmapped():
+                raise RuntimeError("under vmap a batch would share one draw; draw outside it")
         sizes = (shape,) if _checks.is_integer(shape) else tuple(shape)
         if out is None:
             out = torch.empty(sizes, dtype=dtype, device=self._device)

@@ -21,7 +21,11 @@ def smooth_grad_(
         sigma = _checks.nonnegative("sigma", sigma)
     order = _checks.order(order)
     params = [parameters] if isinstance(parameters, Tensor) else parameters
-    grads = list(dict.fromkeys(with_gradients(params)[1]))  # a tied weight is smoothed once
+    params, grads = with_gradients(dict.fromkeys(params))  # a tied weight is smoothed once
+    for index, grad in enumerate(grads):
+        if 0 in grad.stride():  # an expanded gradient has no room for the result
+            params[index].grad = grads[index] = grad.contiguous()
+    grads = list(dict.fromkeys(grads))
     with torch.no_grad():
         for (tensors,) in by_device(True, grads):
             torch.ops.lsops.smooth_(tensors, scalar(sigma), order)

@@ -96,6 +96,7 @@ def test_scale_zero_and_empty_shapes():
         (lambda s: s.normal(3, out=torch.ones(3, device="meta")), ValueError, "device"),
         (lambda s: s.normal(3, dtype=torch.float64, out=torch.ones(3)), TypeError, "dtype"),
         (lambda s: s.load_state_dict({"format_version": 2, "position": 9}), ValueError, "version"),
+        (lambda s: torch.vmap(lambda v: v + s.normal(3))(torch.ones(2, 3)), RuntimeError, "vmap"),
         (lambda s: NoiseStream(1.5), TypeError, "seed"),
         (lambda s: NoiseStream(device="meta"), RuntimeError, "meta"),
     ],

@@ -104,6 +104,8 @@ def test_smooth_grad(device):
     twins = copy.deepcopy(params := parameters(device))
     params[0].data = params[0].data.to(memory_format=torch.channels_last)
     give_gradients(params, twins, sigma=2, order=3, skip=1)
+    params[0].grad = params[0].grad[:1].expand_as(params[0])
+    twins[0].grad = reference.smoothed(params[0].grad, 2, 3)
     lsops.smooth_grad_(iter([*params[:-1], params[2]]), 2, order=3)
     lsops.smooth_grad_(params[-1], 2, order=3)
     assert_close([p.grad for p in params], [p.grad for p in twins], rtol=0, atol=1e-13)

@@ -40,6 +40,11 @@ def is_traced() -> bool:
     )
 
 
+def is_vmapped() -> bool:
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return any(level.key() == torch._C._functorch.TransformType.Vmap for level in levels)
+
+
 def is_ordinary(x: Tensor) -> bool:
     """Whether ``x`` is just its memory: no subclass, and no lazy zero or wrapper."""
     return (

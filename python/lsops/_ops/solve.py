@@ -47,7 +47,7 @@ def solve_into(x: Tensor, out: Tensor, sigma: float, order: int, dim: int, metho
         if out.is_conj():  # A is real, so it commutes with conjugation
             x, out = x.conj(), out.conj()
         x, out = (torch.view_as_real(torch.atleast_1d(z)) for z in (x.resolve_conj(), out))
-    # Where both methods apply, the sweeps are faster at every length and sigma.
+    # Where both methods apply, the sweeps measured faster at every length and sigma.
     fft = method == "fft" or order > 1
     if native.solve(x, out, sigma, order, dim, fft):
         return
