@@ -14,6 +14,7 @@ from opacus.utils.fast_gradient_clipping_utils import (
     DPTensorFastGradientClipping,
 )
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from .. import _checks
 from . import _coverage
@@ -88,6 +89,7 @@ class GhostOptimizer(PrivateOptimizer):
 
     _receipt: _Receipt | None = None
 
+    @_disable_dynamo  # torch 2.11 cannot trace a change to an optimizer's attribute
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._receipt = None
         super().zero_grad(set_to_none)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from .. import _checks
@@ -115,6 +116,7 @@ class PrivateOptimizer(PrivateSettings):
         grads = [param.grad for param in self.params if param.grad is not None]
         torch._foreach_mul_(grads, self._gain())
 
+    @_disable_dynamo  # torch 2.11 cannot trace a change to an optimizer's attribute
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear ``.grad`` and ``grad_sample``, and ``summed_grad`` unless a batch is under way."""
         if not self._is_last_step_skipped:
