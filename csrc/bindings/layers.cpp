@@ -19,11 +19,22 @@ void insist(bool condition, const char* rule) {
   if (!condition) throw py::value_error(rule);
 }
 
+bool has_channels_last(const Tensor& tensor) {
+  const std::optional<Layout>& layout = tensor.layout();
+  return layout && !layout->contiguous() && layout->channels == tensor.shape(1) &&
+         tensor.shape(0) * layout->channels * layout->positions == tensor.size();
+}
+
 // The tensors of one call, which have one floating-point type.
 class Operands {
  public:
   const Tensor& read(py::handle object, const char* name) { return add(object, name, false); }
   const Tensor& written(py::handle object, const char* name) { return add(object, name, true); }
+
+  // As `read`, for a tensor that may also have its channels last.
+  const Tensor& images(py::handle object, const char* name) {
+    return add(object, name, false, true);
+  }
 
   // One number for each example, in float64 whatever the type of the others.
   const Tensor& numbers(py::handle object, const char* name, bool is_written) {
@@ -45,15 +56,15 @@ class Operands {
   }
 
  private:
-  const Tensor& note(py::handle object, const char* name, bool is_written) {
+  const Tensor& note(py::handle object, const char* name, bool is_written, bool is_image = false) {
     const Tensor& tensor = tensors_.emplace_back(object, name);
     is_written ? footprint_.writes(tensor) : footprint_.reads(tensor);
-    is_plain_ = is_plain_ && tensor.is_plain();
+    is_plain_ = is_plain_ && (tensor.is_plain() || (is_image && has_channels_last(tensor)));
     return tensor;
   }
 
-  const Tensor& add(py::handle object, const char* name, bool is_written) {
-    const Tensor& tensor = note(object, name, is_written);
+  const Tensor& add(py::handle object, const char* name, bool is_written, bool is_image = false) {
+    const Tensor& tensor = note(object, name, is_written, is_image);
     if (typed_ == nullptr) typed_ = &tensor;
     const DType dtype = tensor.dtype();
     is_plain_ = is_plain_ && dtype == typed_->dtype() &&
@@ -77,8 +88,8 @@ using Sizes = std::vector<int64_t>;
 bool conv_grad_samples(py::handle grad_object, py::handle x_object, py::handle out_object,
                        const Sizes& stride, const Sizes& padding, const Sizes& dilation) {
   Operands operands;
-  const Tensor& grad = operands.read(grad_object, "grad");
-  const Tensor& x = operands.read(x_object, "input");
+  const Tensor& grad = operands.images(grad_object, "grad");
+  const Tensor& x = operands.images(x_object, "input");
   const Tensor& out = operands.written(out_object, "out");
   const int count = x.ndim() - 2;
   insist(count >= 1 && count <= 3 && grad.ndim() == x.ndim() && out.ndim() == x.ndim() + 1 &&
@@ -92,6 +103,9 @@ bool conv_grad_samples(py::handle grad_object, py::handle x_object, py::handle o
              grad.shape(1) % groups == 0,
          "out must have the shape (examples, filters, channels / groups, *kernel)");
   cpu::ConvShape shape{x.shape(0), groups, out.shape(2), grad.shape(1) / groups, {}};
+  shape.grad_channels_last = has_channels_last(grad);
+  shape.input_channels_last = has_channels_last(x);
+  if (shape.input_channels_last && groups > 1) return false;
   auto padded = double(shape.channels);
   for (int i = 0; i < count; ++i) {
     const auto k = size_t(i);

@@ -32,8 +32,9 @@ template <class Real>
 struct LayerKernels {
   int lanes;
 
-  // out[i][lane] = in[lane * pitch + i] for i < count. The lanes from `used` on are zero.
-  void (*to_lanes)(const Real* in, int64_t pitch, int used, int64_t count, Real* out);
+  // out[slots[i]][lane] = in[lane * pitch + i] for i < count. The lanes from `used` on are zero.
+  void (*to_lanes)(const Real* in, int64_t pitch, int used, const int64_t* slots, int64_t count,
+                   Real* out);
   void (*from_lanes)(const Real* in, int64_t count, int used, int64_t pitch, Real* out);
   // out[f][k], for `filters` filters.
   void (*correlate)(const LaneConvolution& shape, const Real* input, const Real* grad,

@@ -33,12 +33,12 @@ int threads_for_items(int64_t items, int64_t elements, int wanted) {
   return int(std::clamp<int64_t>(items, 1, threads_for(elements, wanted)));
 }
 
-// Where the taps and the output's rows lie in one group's input, once that has its margins.
+// Where the taps, the output's rows and the elements lie in one group's input with its margins.
 struct PaddedInput {
   explicit PaddedInput(const ConvShape& shape) {
     const auto& [z, y, x] = shape.axes;
     const int64_t plane = y.span() * x.span();
-    channel = z.span() * plane;
+    const int64_t channel = z.span() * plane;
     for (int64_t k = 0; k < shape.channels * z.kernel * y.kernel * x.kernel; ++k) {
       const int64_t line = k / x.kernel;
       taps.push_back(line / (y.kernel * z.kernel) * channel +
@@ -48,31 +48,31 @@ struct PaddedInput {
     for (int64_t row = 0; row < z.output * y.output; ++row) {
       rows.push_back(row / y.output * z.stride * plane + row % y.output * y.stride * x.span());
     }
-  }
-
-  int64_t channel;
-  std::vector<int64_t> taps, rows;
-};
-
-// Fills all of a padded input but its margins.
-template <class Real>
-void load_input(const LayerKernels<Real>& simd, const ConvShape& shape, const Real* in,
-                int64_t pitch, int used, Real* out) {
-  const auto& [z, y, x] = shape.axes;
-  const auto inside = [](const ConvAxis& axis) {
-    return std::min(axis.input, axis.span() - axis.padding);
-  };
-  if (inside(x) <= 0) return;
-  for (int64_t c = 0; c < shape.channels; ++c) {
-    for (int64_t k = 0; k < inside(z); ++k) {
-      for (int64_t j = 0; j < inside(y); ++j) {
-        const int64_t line = (c * z.span() + k + z.padding) * y.span() + j + y.padding;
-        simd.to_lanes(in + ((c * z.input + k) * y.input + j) * x.input, pitch, used, inside(x),
-                      out + (line * x.span() + x.padding) * simd.lanes);
+    const int64_t spare = shape.channels * channel;  // takes the elements that no tap reads
+    const int64_t pixels = z.input * y.input * x.input;
+    size = spare + 1;
+    slots.assign(size_t(shape.channels * pixels), spare);
+    const auto inside = [](const ConvAxis& axis) {
+      return std::min(axis.input, axis.span() - axis.padding);
+    };
+    for (int64_t c = 0; c < shape.channels; ++c) {
+      for (int64_t k = 0; k < inside(z); ++k) {
+        for (int64_t j = 0; j < inside(y); ++j) {
+          const int64_t line = c * channel + (k + z.padding) * plane + (j + y.padding) * x.span();
+          for (int64_t i = 0; i < inside(x); ++i) {
+            const int64_t pixel = (k * y.input + j) * x.input + i;
+            const int64_t from =
+                shape.input_channels_last ? pixel * shape.channels + c : c * pixels + pixel;
+            slots[size_t(from)] = line + x.padding + i;
+          }
+        }
       }
     }
   }
-}
+
+  int64_t size;
+  std::vector<int64_t> taps, rows, slots;
+};
 
 constexpr int64_t kTall = 16;
 constexpr int64_t kSmallSums = 1 << 14;  // elements, of which there may be a few copies
@@ -200,24 +200,28 @@ void LayerGradients<Real>::convolution(const ConvShape& shape, const Real* grad,
                                        Real* out, int threads) {
   const LayerKernels<Real>& simd = layer_kernels<Real>();
   const PaddedInput padded(shape);
-  const auto& [depth, height, width] = shape.axes;
+  const ConvAxis& width = shape.axes[2];
   const auto taps = int64_t(padded.taps.size());
   const LaneConvolution lanes{padded.taps.data(),          taps,         padded.rows.data(),
                               int64_t(padded.rows.size()), width.output, width.stride};
-  const int64_t inputs = shape.channels * depth.input * height.input * width.input;
+  const auto inputs = int64_t(padded.slots.size());
   const int64_t places = lanes.row_count * lanes.row_length;
+  const int64_t all = shape.groups * shape.filters;
 
-  // An item is some filters of one group, for a vector of examples. They share its input.
-  constexpr int64_t kFilters = 24;
-  const int64_t filters = std::min(shape.filters, kFilters);
+  // An item is some filters of one group, for a vector of examples. They share its input. With the
+  // channels last, one place's filters should fill whole vectors.
+  const int64_t filters = std::min<int64_t>(shape.filters, shape.grad_channels_last ? 48 : 24);
   const int64_t slices = ceil_div(shape.filters, filters);
   const int64_t items = ceil_div(shape.examples, int64_t{simd.lanes}) * shape.groups * slices;
   threads = threads_for_items(items, items * filters * places * taps, threads);
-  const int64_t input_size = shape.channels * padded.channel * simd.lanes;
-  const Workspace<Real> input(input_size, threads);
+  const Workspace<Real> input(padded.size * simd.lanes, threads);
   const Workspace<Real> grads(filters * places * simd.lanes, threads);
   const Workspace<Real> sums(filters * taps * simd.lanes, threads);
   std::vector<int64_t> loaded(size_t(threads), -1);
+  std::vector<int64_t> grad_slots(size_t(shape.grad_channels_last ? filters : filters * places));
+  for (size_t i = 0; i < grad_slots.size(); ++i) {
+    grad_slots[i] = int64_t(i) * (shape.grad_channels_last ? places : 1);
+  }
 
   each_item(items, threads, [&](int thread, int64_t item) {
     const int64_t source = item / slices;
@@ -227,14 +231,23 @@ void LayerGradients<Real>::convolution(const ConvShape& shape, const Real* grad,
     const int64_t count = std::min(filters, shape.filters - first);
     const auto used = int(std::min<int64_t>(simd.lanes, shape.examples - example));
     int64_t& held = loaded[size_t(thread)];
-    if (held < 0) std::fill_n(input.get(thread), input_size, Real{0});
+    if (held < 0) std::fill_n(input.get(thread), padded.size * simd.lanes, Real{0});
     if (held != source) {
-      load_input(simd, shape, x + group * inputs, shape.groups * inputs, used, input.get(thread));
+      simd.to_lanes(x + group * inputs, shape.groups * inputs, used, padded.slots.data(), inputs,
+                    input.get(thread));
     }
     held = source;
     const int64_t filter = group * shape.filters + first;
-    const int64_t all = shape.groups * shape.filters;
-    simd.to_lanes(grad + filter * places, all * places, used, count * places, grads.get(thread));
+    if (shape.grad_channels_last) {
+      const Real* from = grad + example * all * places + filter % all;
+      for (int64_t place = 0; place < places; ++place) {
+        simd.to_lanes(from + place * all, all * places, used, grad_slots.data(), count,
+                      grads.get(thread) + place * simd.lanes);
+      }
+    } else {
+      simd.to_lanes(grad + filter * places, all * places, used, grad_slots.data(), count * places,
+                    grads.get(thread));
+    }
     simd.correlate(lanes, input.get(thread), grads.get(thread), count, sums.get(thread));
     simd.from_lanes(sums.get(thread), count * taps, used, all * taps, out + filter * taps);
   });

@@ -1,5 +1,5 @@
 // Per-example gradients of layers, their norms and their weighted sums, on threads. Every array is
-// contiguous, with the examples on its first axis. The bits do not depend on the thread count.
+// dense, with the examples on its first axis. The bits do not depend on the thread count.
 #pragma once
 
 #include <array>
@@ -19,6 +19,8 @@ struct ConvShape {
   int64_t examples, groups;
   int64_t channels, filters;  // in each group
   std::array<ConvAxis, 3> axes;
+  bool grad_channels_last = false;
+  bool input_channels_last = false;  // only with one group
 };
 
 // Example b's gradient is the outer product of left[b] and right[b]. Without `left` it is right[b].

@@ -1,5 +1,6 @@
 """The operators behind one-pass clipping, against autograd in float64."""
 
+import itertools
 import math
 
 import pytest
@@ -34,6 +35,7 @@ CONVOLUTIONS = [
     (33, 3, 4, (4, 5, 19), (2, 3, 2), (2, 1, 3), (0, 2, 1), (1, 2, 1), 1),
     (4, 2, 5, (1, 1), (2, 2), (5, 5), (4, 1), (1, 1), 1),
     (2, 4, 2, (6, 7), (3, 2), (2, 3), (1, 0), (1, 2), 2),
+    (19, 5, 67, (8, 7), (3, 2), (2, 2), (0, 0), (1, 1), 1),
 ]
 
 
@@ -48,12 +50,18 @@ def convolution(examples, channels, filters, size, kernel, *settings):
     return function, weight, x, torch.randn_like(function(x, weight))
 
 
+def layouts(tensor):
+    """Contiguous, and with the channels last."""
+    return tensor, tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 @DTYPES
 @pytest.mark.parametrize("case", CONVOLUTIONS)
 def test_convolutions(backend, dtype, case):
     function, weight, x, grad = convolution(*case)
-    found = ops.conv_grad_samples(grad.to(backend, dtype), x.to(backend, dtype), *case[4:])
-    assert_near(found, *example_gradients(function, [weight], x, grad), dtype)
+    (expected,) = example_gradients(function, [weight], x, grad)
+    for pair in itertools.product(*(layouts(each.to(backend, dtype)) for each in (grad, x))):
+        assert_near(ops.conv_grad_samples(*pair, *case[4:]), expected, dtype)
 
 
 @DTYPES

@@ -8,20 +8,21 @@
 namespace lsops::cpu::LSOPS_ISA {
 
 template <class Real>
-void to_lanes(const Real* in, int64_t pitch, int used, int64_t count, Real* out) {
+void to_lanes(const Real* in, int64_t pitch, int used, const int64_t* slots, int64_t count,
+              Real* out) {
   constexpr int kWidth = kLanes<Real>;
   if (used == kWidth && count >= kWidth) {
     for (int64_t next = 0; next < count; next += kWidth) {
       const int64_t i = smaller(next, count - kWidth);  // the last square overlaps its neighbour
       Vec<Real> columns[kWidth];
       load_transposed(in + i, pitch, columns);
-      LSOPS_UNROLL for (int k = 0; k < kWidth; ++k) write(out + (i + k) * kWidth, columns[k]);
+      LSOPS_UNROLL for (int k = 0; k < kWidth; ++k) write(out + slots[i + k] * kWidth, columns[k]);
     }
     return;
   }
   for (int64_t i = 0; i < count; ++i) {
     for (int lane = 0; lane < kWidth; ++lane) {
-      out[i * kWidth + lane] = lane < used ? in[lane * pitch + i] : 0;
+      out[slots[i] * kWidth + lane] = lane < used ? in[lane * pitch + i] : 0;
     }
   }
 }

@@ -70,6 +70,13 @@ def _plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.contiguous() if tensor.is_cpu else tensor
 
 
+def _images(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """``_plain``, but a CPU's tensor may keep its channels last."""
+    if tensor.is_cpu and tensor.movedim(1, -1).is_contiguous():
+        return tensor.detach().to(dtype)
+    return _plain(tensor, dtype)
+
+
 def _empty_conv_samples(grad: Tensor, x: Tensor, *settings: object) -> Tensor:
     geometry = Geometry(*settings)  # type: ignore[arg-type]
     if not 3 <= x.ndim == grad.ndim <= 5 or any(len(each) != x.ndim - 2 for each in geometry[:4]):
@@ -93,7 +100,7 @@ def _conv_samples(grad: Tensor, x: Tensor, *settings: object) -> Tensor:
     out, geometry = _empty_conv_samples(grad, x, *settings), Geometry(*settings)  # type: ignore[arg-type]
     if not (grad.numel() and x.numel()):
         return out.zero_()
-    grad, x = _plain(grad, out.dtype), _plain(x, out.dtype)
+    grad, x = _images(grad, out.dtype), (_images if geometry.groups == 1 else _plain)(x, out.dtype)
     may_be_native = x.is_cpu and len(x) >= _FEWEST_IN_LANES
     if may_be_native and _native.CPU.conv_grad_samples(grad, x, out, *geometry[1:4]):
         return out
