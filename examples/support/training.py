@@ -64,11 +64,12 @@ def train_private(
     """
     device = split.images.device
     inner = lsops.optim.LSAdam if adam else lsops.optim.LSSGD
+    indices: Any = range(len(split))
     engine = lsops.privacy.PrivacyEngine()
     private_model, optimizer, loader = engine.make_private_with_epsilon(
         module=model,
         optimizer=inner(groups or model.parameters(), sigma=sigma),
-        data_loader=DataLoader(split.dataset(), batch_size=batch_size),
+        data_loader=DataLoader(indices, batch_size=batch_size, collate_fn=split.batch),
         target_epsilon=epsilon,
         target_delta=delta,
         epochs=epochs,
