@@ -4,6 +4,7 @@ lsops_add_module(_cpu kDLCPU
   csrc/bindings/cpu_extras.cpp
   csrc/bindings/layers.cpp
   csrc/cpu/clip.cpp
+  csrc/cpu/clip_outer.cpp
   csrc/cpu/dispatch.cpp
   csrc/cpu/fft_plan.cpp
   csrc/cpu/layers.cpp

@@ -7,6 +7,7 @@
 #include <deque>
 #include <optional>
 
+#include "cpu/clip_outer.h"
 #include "cpu/layers.h"
 
 namespace lsops {
@@ -220,7 +221,7 @@ bool clip_outer(const Objects& sums, const Objects& lefts, const Objects& rights
     const double* given = others == nullptr ? nullptr : values<double>(*others);
     const cpu::Clipping clipping{examples, given,      bound,
                                  scale,    accumulate, values<double>(factors)};
-    cpu::LayerGradients<Real>::clip(typed, clipping, threads);
+    cpu::clip_outer(typed, clipping, threads);
   });
 }
 

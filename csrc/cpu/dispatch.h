@@ -28,6 +28,15 @@ const TypedKernels<Real>& typed(const Kernels& all) {
 }
 
 template <class Real>
+const LayerKernels<Real>& layer_kernels() {
+  if constexpr (std::is_same_v<Real, float>) {
+    return kernels().layers->f32;
+  } else {
+    return kernels().layers->f64;
+  }
+}
+
+template <class Real>
 constexpr DType kDTypeOf = std::is_same_v<Real, float> ? DType::float32 : DType::float64;
 
 }  // namespace lsops::cpu

@@ -1,10 +1,9 @@
-// Per-example gradients of layers, their norms and their weighted sums, on threads. Every array is
-// dense, with the examples on its first axis. The bits do not depend on the thread count.
+// Per-example gradients of layers, and their Gram matrices, on threads. Every array is dense,
+// with the examples on its first axis. The bits do not depend on the thread count.
 #pragma once
 
 #include <array>
 #include <cstdint>
-#include <vector>
 
 namespace lsops::cpu {
 
@@ -23,26 +22,6 @@ struct ConvShape {
   bool input_channels_last = false;  // only with one group
 };
 
-// Example b's gradient is the outer product of left[b] and right[b]. Without `left` it is right[b].
-template <class Real>
-struct OuterProducts {
-  const Real* left;
-  int64_t height;
-  const Real* right;
-  int64_t width;
-  Real* sum;  // null if the term only counts towards the norm
-};
-
-// factors[b] = scale min(1, bound / (scale norm + 1e-6)), where the squared norm is that of the
-// terms, plus others[b].
-struct Clipping {
-  int64_t examples;
-  const double* others;  // may be null
-  double bound, scale;
-  bool accumulate;
-  double* factors;
-};
-
 template <class Real>
 struct LayerGradients {
   static void convolution(const ConvShape& shape, const Real* grad, const Real* x, Real* out,
@@ -54,11 +33,6 @@ struct LayerGradients {
 
   // out[b] = x[b] x[b]^T, of which only one half is computed.
   static void grams(const Real* x, const std::array<int64_t, 3>& shape, Real* out, int threads);
-
-  // Finds each example's factor, and adds the examples times it to the terms that have a sum. An
-  // example whose norm is not finite gets the factor zero, and is left out.
-  static void clip(const std::vector<OuterProducts<Real>>& terms, const Clipping& clipping,
-                   int threads);
 };
 
 }  // namespace lsops::cpu

@@ -18,6 +18,15 @@ int threads_for(int64_t elements, int wanted);
 // them would otherwise be many times slower on some CPUs.
 void on_threads(int threads, bool flush_denormals, const std::function<void(int)>& body);
 
+// Calls body(thread, item) for every item, in an equal stretch on each thread.
+template <class Body>
+void each_item(int64_t count, int threads, const Body& body) {
+  on_threads(threads, false, [&](int thread) {
+    const int64_t end = count * (thread + 1) / threads;
+    for (int64_t item = count * thread / threads; item < end; ++item) body(thread, item);
+  });
+}
+
 // Hands out ranges of [0, count) to body(thread, begin, end), to whichever thread is free.
 void parallel_for(int64_t count, int threads, bool flush_denormals,
                   const std::function<void(int, int64_t, int64_t)>& body);

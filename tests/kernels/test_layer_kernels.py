@@ -140,6 +140,14 @@ def test_a_long_row_keeps_its_digits_and_a_tiny_one_is_not_lost(backend):
     assert factors_of([tiny], [huge], 1e-6).item() * 6e-6 <= 1e-6
 
 
+@pytest.mark.parametrize("strided", [False, True])
+def test_a_factor_that_float32_would_round_up_leaves_its_example_out(backend, strided):
+    huge = torch.tensor([[1e19, 0], [0, 1e-4]], device=backend)
+    huge, total = huge.T if strided else huge, huge.new_zeros(4)
+    ops.clip_outer_([total], [huge], [huge], huge.new_empty(2, dtype=torch.float64), 1.1e-6)
+    assert total.tolist() == pytest.approx([0, 0, 0, 1e-8], rel=1e-6, abs=0)
+
+
 def test_the_bits_do_not_depend_on_the_threads(set_threads):
     _, _, x, grad = convolution(*CONVOLUTIONS[0])
     products, results = [outer_products(300, widest) for widest in (900, 20_003)], []

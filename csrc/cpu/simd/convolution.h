@@ -2,10 +2,17 @@
 // is then vertical, so few channels, strides and groups waste no lanes.
 #pragma once
 
-#include "cpu/layer_kernels.h"
-#include "cpu/simd/sums.h"
+#include "cpu/simd/vec.h"
 
 namespace lsops::cpu::LSOPS_ISA {
+
+// Asks for what follows in each example. They are too many streams for the CPU to see coming.
+template <class Real>
+LSOPS_INLINE void fetch_rows(const Real* first, int64_t pitch) {
+  constexpr int64_t kAhead = 4 * kCacheLine;
+  LSOPS_UNROLL for (int k = 0; k < kLanes<Real>; ++k)
+      prefetch(uintptr_t(first + k * pitch) + kAhead);
+}
 
 template <class Real>
 void to_lanes(const Real* in, int64_t pitch, int used, const int64_t* slots, int64_t count,
@@ -16,6 +23,7 @@ void to_lanes(const Real* in, int64_t pitch, int used, const int64_t* slots, int
       const int64_t i = smaller(next, count - kWidth);  // the last square overlaps its neighbour
       Vec<Real> columns[kWidth];
       load_transposed(in + i, pitch, columns);
+      fetch_rows(in + i, pitch);
       LSOPS_UNROLL for (int k = 0; k < kWidth; ++k) write(out + slots[i + k] * kWidth, columns[k]);
     }
     return;
@@ -36,6 +44,7 @@ void from_lanes(const Real* in, int64_t count, int used, int64_t pitch, Real* ou
       Vec<Real> columns[kWidth];
       LSOPS_UNROLL for (int k = 0; k < kWidth; ++k) columns[k] =
           read<Vec<Real>>(in + (i + k) * kWidth);
+      fetch_rows(out + i, pitch);
       store_transposed(columns, pitch, out + i);
     }
     return;
@@ -100,6 +109,13 @@ void correlate(const LaneConvolution& shape, const Real* input, const Real* grad
       const Real* from = grad + f * shape.row_count * shape.row_length * kLanes<Real>;
       Real* to = out + f * shape.tap_count * kLanes<Real>;
       const int64_t left = filters - f;
+      if constexpr (LSOPS_VECTOR_BYTES == 64) {  // which comes with twice the registers
+        if (left >= 6) {
+          correlate_filters<Real, 6, 4>(shape, input, from, first, last, to);
+          f += 6;
+          continue;
+        }
+      }
       if (left == 1) {
         correlate_filters<Real, 1, 7>(shape, input, from, first, last, to);
         f += 1;

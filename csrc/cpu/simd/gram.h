@@ -1,7 +1,7 @@
 // Inner products between the rows of one example's factor.
 #pragma once
 
-#include "cpu/simd/sums.h"
+#include "cpu/simd/vec.h"
 
 namespace lsops::cpu::LSOPS_ISA {
 

@@ -2,6 +2,7 @@
 #include "cpu/simd/convolution.h"
 #include "cpu/simd/gram.h"
 #include "cpu/simd/normalization.h"
+#include "cpu/simd/outer.h"
 
 namespace lsops::cpu::LSOPS_ISA {
 

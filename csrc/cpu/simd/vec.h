@@ -162,6 +162,15 @@ LSOPS_INLINE V unfused(V product) {
   return product;
 }
 
+// Keeps a load out of the multiply-adds that use it, each of which would otherwise repeat it.
+template <class V>
+LSOPS_INLINE V in_register(V value) {
+#ifdef __AVX512F__
+  __asm__("" : "+v"(value));
+#endif
+  return unfused(value);
+}
+
 template <int kDistance>
 struct Swap {
   static constexpr int source(int lane, int /*lanes*/) { return lane ^ kDistance; }

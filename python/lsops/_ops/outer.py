@@ -39,6 +39,8 @@ def clip_outer(
         for left, right in zip(lefts, rights, strict=True):
             squares += _squares(right) if left is None else _squares(right) * _squares(left)
         factors.copy_((bound / (squares.sqrt() + 1e-6 / scale)).clamp(max=scale).nan_to_num(0))
+        if any(right.dtype != torch.float64 for right in rights):  # a denormal could round up
+            factors.masked_fill_(factors < torch.finfo(torch.float32).tiny, 0)
         for total, left, right in zip(sums, lefts, rights, strict=False):
             product = _weighted(factors, left, right, math_dtype(total.dtype)).view(total.shape)
             total.add_(product) if accumulate else total.copy_(product)
