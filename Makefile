@@ -6,6 +6,8 @@ WERROR ?= OFF
 # CUDA kernels take minutes to compile, so they are built only for a GPU that is here.
 HAS_GPU := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes)
 LSOPS_CUDA ?= $(if $(HAS_GPU),AUTO,OFF)
+# A CPU without AVX-512 tests the same 16-lane source, compiled for AVX2.
+TEST_KERNELS := $(shell grep -qs avx512bw /proc/cpuinfo && echo OFF || echo ON)
 
 BIN := $(abspath $(VENV))/bin
 PIP := "$(BIN)/python" -m pip install --quiet
@@ -52,6 +54,6 @@ $(VENV)/.lsops: $(VENV)/.base $(SOURCES)
 	$(RUN) LSOPS_CUDA=$(LSOPS_CUDA) $(if $(HAS_GPU),CUDAARCHS=$${CUDAARCHS:-native}) \
 		$(PIP) --no-build-isolation --no-deps . \
 		--config-settings=build-dir=build/dev \
-		--config-settings=cmake.define.LSOPS_TEST_KERNELS=ON \
+		--config-settings=cmake.define.LSOPS_TEST_KERNELS=$(TEST_KERNELS) \
 		--config-settings=cmake.define.LSOPS_WERROR=$(WERROR)
 	touch $@
