@@ -1,4 +1,4 @@
 """Experiments that run through the public package. ``python -m bench.studies`` lists them.
 
-A module here becomes a study by defining ``STUDY``, a ``_study.Study``.
+Each public module here is a study, and defines ``STUDY``, a ``_study.Study``.
 """

@@ -44,16 +44,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if not args.studies:
         for name in _study.modules():
-            if study := _study.find(name):
-                print(f"{name:24}{study.summary}")
+            print(f"{name:24}{_study.find(name).summary}")
         return
 
     plan = []
     try:
         for name in args.studies:
             study = _study.find(name)
-            if study is None:
-                raise ValueError(f"there is no study {name!r}; give no name to list them")
             settings = _study.override(study.full if args.full else study.quick, args.set)
             plan.append((name, study, settings))
         if args.show:

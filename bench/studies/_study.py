@@ -40,9 +40,10 @@ def modules() -> dict[str, str]:
     return {name.replace("_", "-"): name for name in found if not name.startswith("_")}
 
 
-def find(name: str) -> Study[Any] | None:
-    module = modules().get(name)
-    return module and getattr(importlib.import_module(f"{__package__}.{module}"), "STUDY", None)
+def find(name: str) -> Study[Any]:
+    if name not in modules():
+        raise ValueError(f"there is no study {name!r}; give no name to list them")
+    return importlib.import_module(f"{__package__}.{modules()[name]}").STUDY
 
 
 def override(settings: Any, assignments: Sequence[str]) -> Any:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from ._report import Row, spread
+
 Method = TypeVar("Method", bound=Hashable)
 
 
@@ -42,6 +44,24 @@ def tune(
             "interior": not _beyond_edge(tried),
         }
         for method, tried in scores.items()
+    }
+
+
+def tune_and_test(
+    accuracies: Callable[[list[tuple[Method, float]], int | None], Sequence[float]],
+    guesses: Mapping[Method, float],
+    runs: int,
+) -> dict[Method, Row]:
+    """For each method its ``lr``, the ``tuning`` that chose it, and its test ``accuracy``.
+
+    ``accuracies`` gets (method, rate) pairs and a run's number, or None for validation.
+    """
+    tuned = tune(lambda trials: accuracies(trials, None), guesses)
+    trials = [(method, tuning["best"]) for method, tuning in tuned.items()]
+    tests = zip(*(accuracies(trials, run) for run in range(runs)), strict=True)
+    return {
+        method: {"lr": lr, "tuning": tuned[method], "accuracy": spread(found)}
+        for (method, lr), found in zip(trials, tests, strict=True)
     }
 
 

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 
 from . import _cnn
 from ._context import Context
-from ._report import distinct, spread, where
+from ._report import distinct, where
 from ._study import Study
-from ._tuning import tune
+from ._tuning import tune_and_test
 
 Case = tuple[float, str]  # an epsilon and a smoothing
 
@@ -31,30 +31,22 @@ def run(context: Context, settings: Settings) -> dict[str, Any]:
         "spatial axes": {"sigma": settings.sigma, "spatial": True},
     }
 
-    def results(label: str, trials: list[tuple[Case, float]], run: int | None) -> list[float]:
+    def accuracies(trials: list[tuple[Case, float]], run: int | None) -> list[float]:
         calls = [
             {**shared, **options[smoothing], "epsilon": epsilon, "lr": lr, "run": run}
             for (epsilon, smoothing), lr in trials
         ]
+        label = "tuning" if run is None else f"run {run + 1}"
         return [result["accuracy"] for result in context.runs(label, _cnn.train, calls)]
 
     guesses = {
-        (epsilon, smoothing): epsilon * (2 if smoothing == "none" else 4)
+        (epsilon, smoothing): epsilon * (4 if smoothing == "none" else 8)
         for epsilon in settings.epsilons
         for smoothing in options
     }
-    tuned = tune(lambda trials: results("tuning", trials, None), guesses)
-    trials = [(case, tuning["best"]) for case, tuning in tuned.items()]
-    tests = [results(f"run {run + 1}", trials, run) for run in range(settings.runs)]
     rows = [
-        {
-            "epsilon": epsilon,
-            "smoothing": smoothing,
-            "lr": lr,
-            "tuning": tuned[epsilon, smoothing],
-            "accuracy": spread(runs),
-        }
-        for ((epsilon, smoothing), lr), runs in zip(trials, zip(*tests, strict=True), strict=True)
+        {"epsilon": epsilon, "smoothing": smoothing, **row}
+        for (epsilon, smoothing), row in tune_and_test(accuracies, guesses, settings.runs).items()
     ]
     return {"data": context.data.name, "rows": rows}
 

@@ -8,10 +8,11 @@ from matplotlib.figure import Figure
 
 from lsops import ntk
 
-from . import ntk_tasks
+from . import _ntk_tasks as ntk_tasks
 from ._context import Context
+from ._ntk_plots import draw_spread, log_axes
+from ._report import distinct, spread, where
 from ._study import Study
-from .ntk_sweeps import draw_spread, log_axes, spread
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,10 @@ def run(context: Context, s: Settings) -> dict[str, Any]:
 
 
 def plot(figure: Figure, results: dict[str, Any]) -> None:
-    tasks = list(dict.fromkeys(row["task"] for row in results["rows"]))
+    tasks = distinct(results["rows"], "task")
     panels = figure.subplots(1, len(tasks), squeeze=False)[0]
     for axes, task in zip(panels, tasks, strict=True):
-        rows = [row for row in results["rows"] if row["task"] == task]
+        rows = where(results["rows"], task=task)
         for radius, group in groupby(rows, key=lambda row: row["radius"]):
             curve = list(group)
             widths = [row["width"] for row in curve]

@@ -16,11 +16,13 @@ from torch import nn
 
 from lsops import ntk
 
-from . import ntk_tasks
+from . import _ntk_tasks as ntk_tasks
 from ._context import Context
+from ._ntk_plots import draw_spread, log_axes
+from ._ntk_sweeps import Cell
+from ._report import distinct, spread, where
 from ._study import Study
 from ._tuning import tune
-from .ntk_sweeps import Cell, draw_spread, log_axes, spread
 
 _PREDICTORS = ("network, tuned rate", "network", "empirical kernel", "infinite-width kernel")
 
@@ -107,14 +109,14 @@ def run(context: Context, s: Settings) -> dict[str, Any]:
 
 
 def plot(figure: Figure, results: dict[str, Any]) -> None:
-    tasks = list(dict.fromkeys(row["task"] for row in results["rows"]))
+    tasks = distinct(results["rows"], "task")
     widths = sorted({row["width"] for row in results["rows"]})
     figure.set_size_inches(9, 5.6)
     for (top, bottom), task in zip(
         figure.subplots(2, len(tasks), squeeze=False).T, tasks, strict=True
     ):
         for index, width in enumerate(widths):
-            rows = [row for row in results["rows"] if (row["task"], row["width"]) == (task, width)]
+            rows = where(results["rows"], task=task, width=width)
             sizes = [row["n"] for row in rows]
             differences = [row["difference"] for row in rows]
             draw_spread(bottom, sizes, differences, label=f"m = {width}", color=f"C{4 + index}")

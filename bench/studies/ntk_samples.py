@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._context import Context
+from ._ntk_plots import plot
+from ._ntk_sweeps import Cell, Sweep, Training, measure
 from ._study import Study
-from .ntk_sweeps import Cell, Sweep, Training, measure, plot
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from examples.support.training import accuracy, train_private
 
 from . import _private_softmax as private
 from ._context import Context
-from ._report import Row, distinct, draw, spread, where
+from ._report import Row, distinct, draw, where
 from ._study import Study
-from ._tuning import tune
+from ._tuning import tune_and_test
 
 OPTIMIZERS = ("SGD", "Adam")
 
@@ -67,11 +67,12 @@ def _cnn(context: Context, settings: Settings) -> list[Row]:
     epsilon = settings.cnn_epsilon
     shared = {"epsilon": epsilon, "epochs": settings.cnn_epochs, "batch_size": settings.batch_size}
 
-    def results(label: str, trials: list[tuple[Any, float]], run: int | None) -> list[float]:
+    def accuracies(trials: list[tuple[Any, float]], run: int | None) -> list[float]:
         calls = [
             {**shared, "adam": optimizer == "Adam", "sigma": sigma, "lr": lr, "run": run}
             for (optimizer, sigma), lr in trials
         ]
+        label = "tuning the CNN" if run is None else f"CNN run {run + 1}"
         return context.runs(label, train_cnn, calls)
 
     guesses = {
@@ -79,20 +80,9 @@ def _cnn(context: Context, settings: Settings) -> list[Row]:
         for optimizer in OPTIMIZERS
         for sigma in settings.sigmas
     }
-    tuned = tune(lambda trials: results("tuning the CNN", trials, None), guesses)
-    trials = [(key, tuning["best"]) for key, tuning in tuned.items()]
-    tests = [results(f"CNN run {run + 1}", trials, run) for run in range(settings.cnn_runs)]
     return [
-        {
-            "model": "CNN",
-            "optimizer": optimizer,
-            "epsilon": epsilon,
-            "sigma": sigma,
-            "lr": lr,
-            "tuning": tuned[optimizer, sigma],
-            "accuracy": spread(runs),
-        }
-        for ((optimizer, sigma), lr), runs in zip(trials, zip(*tests, strict=True), strict=True)
+        {"model": "CNN", "optimizer": optimizer, "epsilon": epsilon, "sigma": sigma, **row}
+        for (optimizer, sigma), row in tune_and_test(accuracies, guesses, settings.cnn_runs).items()
     ]
 
 

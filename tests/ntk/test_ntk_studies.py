@@ -6,7 +6,9 @@ import math
 import pytest
 import torch
 
-from bench.studies import _study, ntk_sweeps, ntk_tasks
+from bench.studies import _ntk_sweeps as ntk_sweeps
+from bench.studies import _ntk_tasks as ntk_tasks
+from bench.studies import _study
 from bench.studies._context import Context
 from examples.support import data
 
@@ -56,7 +58,7 @@ def test_approximation_improves_with_the_radius(context):
     rows = tiny("ntk-approximation", context, runs=2, **sizes)["rows"]
     for small, large in rows[:2], rows[2:]:
         assert large["mean"] + large["gap"] < small["mean"] - small["gap"]
-        assert small["std"] > 0
+        assert small["sd"] > 0
 
 
 def test_regression_follows_a_wide_network_more_closely(context):
@@ -82,7 +84,7 @@ def test_width_and_steps(context):
     sizes = {"n": 160, "batch_size": 160, "widths": (8, 32), "step_counts": (2, 4)}
     found = sweeps("ntk-width-steps", context, runs=2, **sizes)
     assert [sweep["slopes"]["noise_order"] for sweep in found] == pytest.approx([1.5, 0.5])
-    assert all(row["SGD"]["interior"] and row["SGD"]["std"] > 0 for row in found[0]["rows"])
+    assert all(row["SGD"]["interior"] and row["SGD"]["sd"] > 0 for row in found[0]["rows"])
 
 
 def test_samples(context):
