@@ -1,4 +1,4 @@
-"""Independent references for the solve and the noise. Nothing here uses lsops."""
+"""Independent references for the solve, the noise and epsilon. Nothing here uses lsops."""
 
 import functools
 import struct
@@ -59,6 +59,21 @@ def smoothed(tensor, sigma, order=1):
     """The tensor as one row-major ring, solved, in float64."""
     ring = solve(tensor.reshape(-1), sigma, order).astype(np.float64)
     return torch.from_numpy(ring).reshape(tensor.shape).to(tensor.device)
+
+
+def all_smoothed(tensors, sigma, order, layerwise):
+    """Each tensor as a ring of its own, or all of them as one."""
+    if layerwise:
+        return [smoothed(tensor, sigma, order) for tensor in tensors]
+    ring = smoothed(torch.cat([x.double().reshape(-1) for x in tensors]), sigma, order)
+    parts = ring.split([x.numel() for x in tensors])
+    return [part.view(x.shape) for part, x in zip(parts, tensors, strict=True)]
+
+
+def assert_all_close(found, expected, dtype):
+    """For the tensors of an optimizer step, whose values reach about 4."""
+    found, expected = ([x.double() for x in tensors] for tensors in (found, expected))
+    torch.testing.assert_close(found, expected, rtol=0, atol=4 * tolerance(dtype, 1e8))
 
 
 def matrix(n, sigma, order=1):
@@ -141,3 +156,14 @@ def draws(state, count, mechanism="gaussian", dtype=torch.float32):
         angle = 2 * np.pi * (words[1::2] / 2.0**bits)
         values = np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1).reshape(-1)
     return torch.from_numpy(values[:count])
+
+
+def googles_epsilon(history, mechanism="gaussian", delta=1e-5, spacing=1e-4):
+    """A tight upper bound from privacy loss distributions."""
+    library = require("dp_accounting.pld.privacy_loss_distribution")
+    make = getattr(library, f"from_{mechanism}_mechanism")
+    total = library.identity(spacing)
+    for z, rate, steps in history:
+        step = make(z, sampling_prob=rate, value_discretization_interval=spacing)
+        total = total.compose(step.self_compose(steps))
+    return total.get_epsilon_for_delta(delta)

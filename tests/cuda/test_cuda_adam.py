@@ -23,14 +23,6 @@ def tensors(dtype, device, channels_last=False, shapes=SHAPES):
     return [random(shape, dtype, device).contiguous(memory_format=layout) for shape in shapes]
 
 
-def smoothed(grads, sigma, order, layerwise):
-    if layerwise:
-        return [reference.smoothed(grad, sigma, order) for grad in grads]
-    ring = reference.smoothed(torch.cat([grad.reshape(-1) for grad in grads]), sigma, order)
-    parts = ring.split([grad.numel() for grad in grads])
-    return [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)]
-
-
 def check_adam(params, grads, sigma, order, rule, noisy=False, layerwise=True):
     states = [
         [torch.rand_like(param) + 0.5 for param in params] for _ in STATE[: 2 + ("amsgrad" in rule)]
@@ -47,7 +39,7 @@ def check_adam(params, grads, sigma, order, rule, noisy=False, layerwise=True):
 
     twins = [param.to(torch.float64, copy=True) for param in params]
     twin = torch.optim.Adam(twins, lr=0.5, betas=(0.8, 0.9), eps=0.01, foreach=False, **rule)
-    for index, grad in enumerate(smoothed(sums, sigma, order, layerwise)):
+    for index, grad in enumerate(reference.all_smoothed(sums, sigma, order, layerwise)):
         twins[index].grad = 0.25 * grad
         own = [kind[index].to(torch.float64, copy=True) for kind in states]
         twin.state[twins[index]].update(zip(STATE, own, strict=False), step=steps[index].clone())
@@ -99,7 +91,7 @@ def test_one_joined_ring(device, dtype, sigma):
 @pytest.mark.parametrize("sigma", [1, 1e3])
 def test_smoothing_channels_last_in_place(device, sigma, layerwise):
     values = tensors(torch.float32, device, channels_last=True)
-    expected = smoothed(values, sigma, 1, layerwise)
+    expected = reference.all_smoothed(values, sigma, 1, layerwise)
     ops.smooth_(values, scalar(sigma), 1, layerwise)
     for found, wanted in zip(values, expected, strict=True):
         assert_near(found, wanted)
@@ -108,7 +100,7 @@ def test_smoothing_channels_last_in_place(device, sigma, layerwise):
 @pytest.mark.parametrize("sizes", [[1, 1], [1 + i % 5 for i in range(260)]], ids=["2", "260"])
 def test_a_ring_joined_from_tiny_tensors(device, sizes):
     values = tensors(torch.float32, device, shapes=sizes)
-    expected = smoothed(values, 30, 1, layerwise=False)
+    expected = reference.all_smoothed(values, 30, 1, layerwise=False)
     ops.smooth_(values, scalar(30), 1, False)
     assert_near(torch.cat(values), torch.cat(expected))
 

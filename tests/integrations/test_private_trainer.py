@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +26,7 @@ from trainer_support import (
 from lsops.optim import LSSGD
 from lsops.privacy import PrivacyEngine, epsilon_for, sequence_cross_entropy
 from optional import require
+from processes import loopback_environment
 
 SAVING = {"save_strategy": "steps", "save_steps": 3, "optim": "adamw_torch"}
 
@@ -276,14 +276,9 @@ def test_the_ordinary_trainer_resumes_the_budget_of_a_private_optimizer(tmp_path
 
 def test_two_processes_count_each_step_once(tmp_path):
     worker = Path(__file__).with_name("trainer_worker.py")
-    loopback = {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
     done = subprocess.run(
         [sys.executable, worker, tmp_path],
-        env=os.environ | loopback,
+        env=loopback_environment(),
         capture_output=True,
         text=True,
         timeout=600,

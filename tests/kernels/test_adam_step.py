@@ -51,11 +51,6 @@ def by_the_book(given, grads, decoupled):
     return params + firsts + seconds + largest
 
 
-def assert_all_close(found, expected, dtype):
-    limit = 4 * reference.tolerance(dtype, 1e8)  # the values reach about 4
-    torch.testing.assert_close([x.double() for x in found], expected, rtol=0, atol=limit)
-
-
 @pytest.mark.parametrize(("amsgrad", "decoupled"), [(False, False), (False, True), (True, False)])
 @pytest.mark.parametrize(("sigma", "order"), [(0, 1), (1, 1), (1e6, 1), (1, 2), (2, 3), (1e14, 2)])
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -65,7 +60,7 @@ def test_adam_step(backend, dtype, sigma, order, amsgrad, decoupled):
     expected = by_the_book(given, grads, decoupled)
     options = {"grad_scale": scalar(0.25), "maximize": True, "order": order}
     ops.adam_step_(**given, **options, decoupled_weight_decay=decoupled)
-    assert_all_close(written(given), expected, dtype)
+    reference.assert_all_close(written(given), expected, dtype)
     assert given["steps"] == [step + 1 for step in STEPS]
 
 
@@ -89,10 +84,10 @@ def test_noise_comes_before_smoothing(backend, dtype, sigma, order, mechanism, k
     noise = {"stream": stream, "noise_scale": scalar(0.5), "mechanism": mechanism}
     options = {"grad_scale": scalar(0.25), "maximize": True, "order": order}
     ops.adam_step_(**given, **noise, **options, noisy_grads=kept)
-    assert_all_close(written(given), expected, dtype)
+    reference.assert_all_close(written(given), expected, dtype)
     assert torch.equal(stream, twin)
     if keep:
-        assert_all_close(kept, noisy, dtype)
+        reference.assert_all_close(kept, noisy, dtype)
 
 
 def test_a_nan_reaches_amsgrads_maximum(backend):

@@ -21,19 +21,13 @@ def clones(values):
     return [value.clone() for value in values]
 
 
-def assert_all_close(found, expected, dtype):
-    limit = 4 * reference.tolerance(dtype, 1e8)  # the values reach about 4
-    for a, b in zip(found, expected, strict=True):
-        torch.testing.assert_close(a.double(), b.double(), rtol=0, atol=limit)
-
-
 @pytest.mark.parametrize(("sigma", "order"), FILTERS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_smooth(backend, dtype, sigma, order):
     values = tensors(dtype, backend)
     expected = [reference.smoothed(value, sigma, order) for value in values]
     ops.smooth_(values, scalar(sigma), order)
-    assert_all_close(values, expected, dtype)
+    reference.assert_all_close(values, expected, dtype)
 
 
 @pytest.mark.parametrize(("sigma", "order"), FILTERS)
@@ -47,7 +41,7 @@ def test_sgd_step(backend, dtype, sigma, order):
     new_params = [p.double() - 0.1 * b for p, b in zip(params, new_buffers, strict=True)]
     rule = map(scalar, (0.1, sigma, 0.5, 0.25, 0.125, 0.25))
     ops.sgd_step_(params, grads, buffers, *rule, maximize=True, order=order)
-    assert_all_close(params + buffers, new_params + new_buffers, dtype)
+    reference.assert_all_close(params + buffers, new_params + new_buffers, dtype)
 
 
 @pytest.mark.parametrize("layerwise", [True, False])
@@ -75,7 +69,7 @@ def test_private_step_equals_its_parts(
     assert torch.equal(stream, twin)
     if backend == "cpu":
         assert all(map(torch.equal, params, expected))
-    assert_all_close(params, expected, dtype)
+    reference.assert_all_close(params, expected, dtype)
 
 
 @pytest.mark.parametrize(("mechanism", "scale"), [("gaussian", 10), ("laplace", 14)])

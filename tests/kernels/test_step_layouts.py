@@ -37,19 +37,6 @@ def tensors(dtype, device, layout=channels_last):
     return [layout(torch.randn(shape, device=device).to(dtype)) for shape in SHAPES]
 
 
-def smoothed(values, sigma, order, layerwise):
-    if layerwise:
-        return [reference.smoothed(value, sigma, order) for value in values]
-    ring = reference.smoothed(torch.cat([x.double().reshape(-1) for x in values]), sigma, order)
-    parts = ring.split([x.numel() for x in values])
-    return [part.view(x.shape) for part, x in zip(parts, values, strict=True)]
-
-
-def assert_all_close(found, expected, dtype):
-    limit = 4 * reference.tolerance(dtype, 1e8)  # the values reach about 4
-    torch.testing.assert_close([x.double() for x in found], expected, rtol=0, atol=limit)
-
-
 @pytest.fixture
 def unstaged(backend, monkeypatch):
     """On the CPU, a staged copy is an error."""
@@ -64,9 +51,9 @@ def unstaged(backend, monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_smooth(unstaged, dtype, sigma, order, layerwise):
     values = tensors(dtype, unstaged)
-    expected = smoothed(values, sigma, order, layerwise)
+    expected = reference.all_smoothed(values, sigma, order, layerwise)
     ops.smooth_(values, scalar(sigma), order, layerwise)
-    assert_all_close(values, expected, dtype)
+    reference.assert_all_close(values, expected, dtype)
 
 
 @pytest.mark.parametrize("layerwise", [True, False])
@@ -87,14 +74,14 @@ def test_noisy_sgd_step(unstaged, dtype, param_layout, grad_layout, sigma, order
     stream, twin = (lsops.NoiseStream(0, device=unstaged).state for _ in range(2))
     noisy = [grad.clone(memory_format=torch.contiguous_format) for grad in grads]
     ops.add_noise_(noisy, twin, scalar(0.25))
-    smooth = smoothed(noisy, sigma, order, layerwise)
+    smooth = reference.all_smoothed(noisy, sigma, order, layerwise)
     new_buffers = [0.5 * b.double() + 0.5 * g for b, g in zip(buffers, smooth, strict=True)]
     new_params = [p.double() - 0.1 * b for p, b in zip(params, new_buffers, strict=True)]
 
     options = {"order": order, "layerwise": layerwise, "noise_scale": scalar(0.25)}
     numbers = map(scalar, (0.1, sigma, 0.5, 0.5))
     ops.sgd_step_(params, grads, buffers, *numbers, stream=stream, **options)
-    assert_all_close(params + buffers, new_params + new_buffers, dtype)
+    reference.assert_all_close(params + buffers, new_params + new_buffers, dtype)
     assert torch.equal(stream, twin)
 
 
@@ -110,7 +97,7 @@ def test_adam_gives_every_layout_the_same_step(unstaged, layerwise):
         ops.adam_step_(params, grads, first, second, largest, steps, *numbers, **options)
         return params + first + second + largest + kept
 
-    assert_all_close(stepped(channels_last), stepped(torch.clone), torch.float64)
+    reference.assert_all_close(stepped(channels_last), stepped(torch.clone), torch.float64)
 
 
 @pytest.mark.parametrize("accumulate", [False, True])
@@ -132,7 +119,7 @@ def test_every_order_of_the_axes(device, shape):
         grad, buffer = torch.randn_like(param), param.new_zeros(param.shape)
         expected = [param - reference.smoothed(grad, 1), reference.smoothed(grad, 1)]
         ops.sgd_step_([param], [grad], [buffer], scalar(1), scalar(1), scalar(0.5))
-        assert_all_close([param, buffer], expected, torch.float64)
+        reference.assert_all_close([param, buffer], expected, torch.float64)
 
 
 @pytest.mark.parametrize("dtypes", [DTYPES, [torch.float32, torch.bfloat16]])
@@ -140,10 +127,10 @@ def test_a_joined_ring_of_mixed_dtypes(backend, dtypes):
     values = [
         torch.randn(i * 7 % 90, device=backend).to(dtypes[i % len(dtypes)]) for i in range(600)
     ]
-    expected = smoothed(values, 3, 1, layerwise=False)
+    expected = reference.all_smoothed(values, 3, 1, layerwise=False)
     ops.smooth_(values, scalar(3), 1, False)
     for value, smooth in zip(values, expected, strict=True):
-        assert_all_close([value], [smooth], value.dtype)
+        reference.assert_all_close([value], [smooth], value.dtype)
 
 
 def test_the_same_bits_at_any_thread_count(set_threads):

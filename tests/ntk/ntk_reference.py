@@ -28,12 +28,6 @@ def jacobian(module, x):
     return torch.stack(rows)
 
 
-def smoothing_matrix(n, sigma, order=1):
-    eye = np.eye(n)
-    laplacian = 2 * eye - np.roll(eye, 1, 0) - np.roll(eye, -1, 0)
-    return eye + sigma * np.linalg.matrix_power(laplacian, order)
-
-
 def least_squares_in_balls(matrix, target, sizes, radius):
     """SciPy's minimum of mean((matrix v - target)^2) / 2, with each part of v in a ball."""
     matrix, target = np.asarray(matrix), np.asarray(target)

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from ntk_reference import flat, jacobian, least_squares_in_balls, sizes, smoothing_matrix, sphere
+from ntk_reference import flat, jacobian, least_squares_in_balls, sizes, sphere
 from scipy import optimize
 from torch import nn
 from torch.nn.utils import vector_to_parameters
 from torch.testing import assert_close
 
+import reference
 from lsops import ntk
 
 
@@ -64,7 +65,7 @@ def projected(offset, radius, sigma, order=1):
 def test_projection_is_scipys_nearest_point_in_the_smoothing_norm(sigma, order, shape, device):
     offset = torch.randn(shape, dtype=torch.float64)
     offset *= 2 / offset.norm()
-    root = np.linalg.cholesky(smoothing_matrix(offset.numel(), sigma, order)).T
+    root = np.linalg.cholesky(reference.matrix(offset.numel(), sigma, order)).T
     root /= np.linalg.norm(root, 2)
     best = least_squares_in_balls(root, root @ offset.numpy().ravel(), [offset.numel()], 1.0)
     found = projected(offset.to(device), 1.0, sigma, order)

@@ -4,13 +4,14 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from ntk_reference import flat, jacobian, sizes, smoothing_matrix, sphere
+from ntk_reference import flat, jacobian, sizes, sphere
 from scipy import linalg
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import lsops
+import reference
 from lsops import ntk
 from optional import require
 
@@ -93,7 +94,7 @@ def test_a_noiseless_step_is_the_smoothed_mean_of_clipped_gradients(kind, mode, 
     grads = jacobian(module, x) * (module(x).detach().reshape(-1) - y)[:, None]
     factors = (0.3 / (grads.norm(dim=1) + 1e-6)).clamp(max=1)
     assert factors.min() < factors.max() == 1
-    a = linalg.block_diag(*(smoothing_matrix(size, 1.5) for size in sizes(module)))
+    a = linalg.block_diag(*(reference.matrix(size, 1.5) for size in sizes(module)))
     expected = flat(module) - 2 * torch.linalg.solve(torch.from_numpy(a), factors @ grads / 24)
     options = {"noise_multiplier": 0.0, "steps": 1, "radius": 1e3, "grad_sample_mode": mode}
     result = train(True, module, x, y, sigma=1.5, **options)

@@ -1,7 +1,5 @@
 """Small private training set-ups, and plain-torch references for them."""
 
-import os
-import sys
 import warnings
 from types import SimpleNamespace
 
@@ -126,15 +124,3 @@ def weights(run):
 
 def steps_counted(run):
     return sum(steps for _, _, steps in run.engine.accountant.history)
-
-
-def loopback_environment():
-    """For child processes that train together on this machine alone."""
-    interface = "lo0" if sys.platform == "darwin" else "lo"
-    path = os.pathsep.join(sys.path)
-    return {
-        **os.environ,
-        "GLOO_SOCKET_IFNAME": interface,
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": path,
-    }

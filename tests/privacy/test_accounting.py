@@ -11,7 +11,7 @@ from scipy import stats
 
 from lsops.privacy import PrivacyEngine
 from lsops.privacy._accounting import budget
-from optional import require
+from reference import googles_epsilon
 
 DELTA = 1e-5
 
@@ -20,17 +20,6 @@ def spent(history, delta=DELTA, **options):
     engine = PrivacyEngine(**options)
     engine.accountant.history = list(history)
     return engine.get_epsilon(delta)
-
-
-def googles(history, mechanism="gaussian", delta=DELTA, spacing=1e-4):
-    """A tight upper bound from privacy loss distributions."""
-    library = require("dp_accounting.pld.privacy_loss_distribution")
-    make = getattr(library, f"from_{mechanism}_mechanism")
-    total = library.identity(spacing)
-    for z, rate, steps in history:
-        step = make(z, sampling_prob=rate, value_discretization_interval=spacing)
-        total = total.compose(step.self_compose(steps))
-    return total.get_epsilon_for_delta(delta)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +33,7 @@ def googles(history, mechanism="gaussian", delta=DELTA, spacing=1e-4):
     ],
 )
 def test_gaussian_epsilon_agrees_with_dp_accounting(history):
-    true = googles(history, spacing=5e-4)
+    true = googles_epsilon(history, spacing=5e-4)
     error = min(0.01, 0.012 * true)
     assert true - 1e-3 <= spent(history) <= true + 2 * error
     assert spent(history) <= spent(history, accountant="rdp") <= 1.6 * true
@@ -53,7 +42,7 @@ def test_gaussian_epsilon_agrees_with_dp_accounting(history):
 def test_a_small_budget_is_not_wasted():
     history = [(_calibrated(0.1, 1 / 98, 1960), 1 / 98, 1960)]
     assert history[0][0] < 14.2  # Opacus's own defaults pick 16.25
-    assert 0.098 <= googles(history, spacing=1e-5) <= spent(history) <= 0.1
+    assert 0.098 <= googles_epsilon(history, spacing=1e-5) <= spent(history) <= 0.1
     assert spent(history, accountant="rdp") < 0.115
 
 
@@ -88,7 +77,7 @@ def test_laplace_composition_is_the_optimal_one_for_pure_steps():
 )
 def test_laplace_epsilon_is_an_upper_bound(history):
     epsilon = spent(history, mechanism="laplace")
-    assert googles(history, "laplace") <= epsilon < spent(history, 0, mechanism="laplace")
+    assert googles_epsilon(history, "laplace") <= epsilon < spent(history, 0, mechanism="laplace")
 
 
 @pytest.mark.parametrize(
@@ -107,7 +96,8 @@ def test_training_spends_the_target(options, delta, strategy):
     assert engine.get_epsilon(delta) == 0
     train(run, itertools.islice(itertools.chain(*3 * [run.loader]), 12))
     assert 1.99 <= engine.get_epsilon(delta) <= 2
-    assert googles(engine.accountant.history, run.optimizer.mechanism, delta or 1e-9, 1e-3) <= 2
+    history, mechanism = engine.accountant.history, run.optimizer.mechanism
+    assert googles_epsilon(history, mechanism, delta or 1e-9, 1e-3) <= 2
 
 
 @pytest.mark.filterwarnings("ignore:Optimal order")

@@ -7,12 +7,13 @@ import pytest
 from counting import Counting
 from opacus.accountants.analysis import rdp
 from scipy import fft, stats
-from test_accounting import DELTA, googles, spent
+from test_accounting import DELTA, spent
 from torch.utils.data import DataLoader
 
 from lsops import NoiseStream
 from lsops.privacy._accounting import accountants, budget, gaussian, loss_distribution
 from lsops.privacy._sampling import loaders
+from reference import googles_epsilon
 
 
 def traced(function):
@@ -43,7 +44,7 @@ def test_2000_multipliers_take_bounded_work_and_are_within_2_percent(monkeypatch
     assert sum(len(grid) for _, _, grid in steps) <= 2**24
     # Runs of 100 steps at their mean variance of the loss, which is off by far less than 0.1%.
     means = np.log1p(np.expm1(multipliers**-2).reshape(20, 100).mean(1)) ** -0.5
-    exact = googles([(z, 0.01, 100) for z in means], spacing=2e-4)
+    exact = googles_epsilon([(z, 0.01, 100) for z in means], spacing=2e-4)
     assert exact <= ours <= 1.02 * exact
 
 
@@ -57,7 +58,7 @@ def test_2000_multipliers_take_bounded_work_and_are_within_2_percent(monkeypatch
 )
 def test_the_grid_of_fixed_size_agrees_with_dp_accounting(history, monkeypatch):
     monkeypatch.setattr(loss_distribution, "_LARGEST_GRID", 2**16)
-    exact = googles(history, spacing=5e-4)
+    exact = googles_epsilon(history, spacing=5e-4)
     assert exact <= spent(history) <= 1.01 * exact
 
 

@@ -93,21 +93,6 @@ def test_what_cannot_be_checked_is_said():
         check_independence(network(Net(lambda _, x: x + torch.randn_like(x))), sound, batch())
 
 
-@pytest.mark.parametrize("shift", [False, True])
-def test_sequence_cross_entropy_is_each_example_s_own_mean(shift):
-    logits, labels = torch.randn(6, 5, 3), batch()["y"]
-    pairs = zip(logits[:, : 5 - shift], labels[:, shift:], strict=True)
-    expected = torch.stack(
-        [cross_entropy(*pair, label_smoothing=0.1) for pair in pairs]
-    ).nan_to_num(0)
-    options = {"shift": shift, "label_smoothing": 0.1}
-    for reduction, value in ("none", expected), ("mean", expected.mean()), ("sum", expected.sum()):
-        found = sequence_cross_entropy(logits, labels, reduction=reduction, **options)
-        torch.testing.assert_close(found, value)
-    with pytest.raises(ValueError, match="labels the same without classes"):
-        sequence_cross_entropy(logits.mT, labels)
-
-
 def test_the_dropout_between_recurrent_layers_is_switched_off():
     model = nn.GRU(3, 3, num_layers=2, dropout=0.5, batch_first=True)
     assert check_independence(model, lambda model, x: model(x)[0].mean(), torch.randn(4, 2, 3))

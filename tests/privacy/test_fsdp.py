@@ -16,12 +16,13 @@ import pytest
 import torch
 from fsdp_private import BATCH, BOUND, CASES, PARITY
 from fsdp_support import build, sentences, whole
-from private_support import clipped_sum, loopback_environment
+from private_support import clipped_sum
 from scipy import stats
 from torch.testing import assert_close
 
 import reference
 from optional import require
+from processes import loopback_environment
 
 
 @pytest.fixture(scope="module")

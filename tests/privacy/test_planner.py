@@ -8,18 +8,10 @@ from torch.utils.data import DataLoader
 
 from lsops.__main__ import main
 from lsops.privacy import PrivacyEngine, epsilon_for, noise_multiplier_for
-from optional import require
+from reference import googles_epsilon
 
 DELTA = 1e-5
 RUN = {"sample_rate": 0.05, "steps": 100}
-
-
-def googles(noise_multiplier, sample_rate, steps):
-    library = require("dp_accounting.pld.privacy_loss_distribution")
-    step = library.from_gaussian_mechanism(
-        noise_multiplier, sampling_prob=sample_rate, value_discretization_interval=1e-3
-    )
-    return step.self_compose(steps).get_epsilon_for_delta(DELTA)
 
 
 def plan(flags, capsys):
@@ -31,7 +23,9 @@ def plan(flags, capsys):
 def test_the_command_and_the_functions_agree_with_dp_accounting(capsys):
     found = plan("--epsilon 2 --delta 1e-5 --examples 1000 --batch-size 50 --epochs 5", capsys)
     assert found.items() >= {**RUN, "delta": DELTA}.items()
-    true = googles(found["noise_multiplier"], **RUN)
+    true = googles_epsilon(
+        [(found["noise_multiplier"], RUN["sample_rate"], RUN["steps"])], spacing=1e-3
+    )
     assert true - 1e-3 <= found["epsilon"] <= true + 0.02
     assert 1.99 <= found["epsilon"] <= 2
     flags = f"--noise-multiplier {found['noise_multiplier']} --delta 1e-5"

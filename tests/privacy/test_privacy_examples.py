@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from private_support import loopback_environment
 
 from examples import from_opacus, torch_func, two_processes
+from processes import loopback_environment
 
 
 def check_mnist(output):

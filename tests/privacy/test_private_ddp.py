@@ -6,12 +6,13 @@ import sys
 import ddp_worker
 import pytest
 import torch
-from private_support import dataset, loopback_environment, setup, train, weights
+from private_support import dataset, setup, train, weights
 from scipy import stats
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from lsops import NoiseStream
+from processes import loopback_environment
 
 
 @pytest.fixture(scope="module")
