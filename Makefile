@@ -14,14 +14,20 @@ PIP := "$(BIN)/python" -m pip install --quiet
 SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake csrc python -type f -not -name '*.pyc' -not -name '*.so')
 RUN := PYTHON="$(BIN)/python" PATH="$(BIN):$$PATH"
+# Huge pages spare the large tensors most of their page faults.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE THP_MEM_ALLOC_ENABLE=1 $(RUN) python -m pytest -q
 
-.PHONY: demo test bench lint sanitize cuda-on-host check-install dev
+.PHONY: demo test test-slow bench lint sanitize cuda-on-host check-install dev
 
 demo: $(VENV)/.lsops
 	"$(BIN)/python" examples/private_mnist.py $(ARGS)
 
 test: dev
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(RUN) python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" -n 2 --dist worksteal $(ARGS)
+
+# These start their own processes, and many share one run.
+test-slow: dev
+	$(PYTEST) -m slow $(ARGS)
 
 bench: dev
 	$(RUN) python -m bench $(ARGS)

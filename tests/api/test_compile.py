@@ -52,6 +52,7 @@ def test_opcheck(device, name):
     assert set(results.values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 def test_solve_in_one_graph_with_its_gradient(device):
     x = torch.randn(4, 60, device=device, requires_grad=True)
     weights = torch.randn_like(x)
@@ -90,6 +91,7 @@ def test_tracing_real_tensors_records_the_operator():
     reference.assert_solves(make_fx(Smooth())(torch.randn(77))(x), x, 3)
 
 
+@pytest.mark.slow
 def test_compiled_draws_advance_the_stream(device):
     stream, twin = (lsops.NoiseStream(0, device=device) for _ in range(2))
     draw = torch.compile(lambda: (stream.normal(50), stream.normal(50)), fullgraph=True)
@@ -102,6 +104,7 @@ def test_compiled_draws_advance_the_stream(device):
     ("optimizer_class", "options", "backend"),
     [(lsops.optim.LSSGD, {"momentum": 0.9}, "inductor"), (lsops.optim.LSAdam, {}, "eager")],
 )
+@pytest.mark.slow
 def test_a_compiled_training_step_follows_lr_and_sigma(
     device, optimizer_class, options, backend, as_tensor
 ):

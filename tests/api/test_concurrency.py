@@ -120,6 +120,7 @@ def run_rank(rank, store):
     store.with_name(f"rank{rank}").touch()
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=2)

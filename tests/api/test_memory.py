@@ -68,6 +68,7 @@ def test_a_private_step_takes_nothing_that_grows_with_the_batch(set_threads, tra
     assert extra_bytes(optimizer.step) < (3 if transposed else 1.5) * param.nbytes
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements(device):
     n = 2**31 + 70_001
     free = (

@@ -274,6 +274,7 @@ def test_the_ordinary_trainer_resumes_the_budget_of_a_private_optimizer(tmp_path
         assert report.epsilon == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_two_processes_count_each_step_once(tmp_path):
     worker = Path(__file__).with_name("trainer_worker.py")
     done = subprocess.run(

@@ -24,6 +24,8 @@ import reference
 from optional import require
 from processes import loopback_environment
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):

@@ -22,6 +22,7 @@ def test_one_process(example, capsys):
     check_mnist(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_processes(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command = [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", two_processes.__file__]

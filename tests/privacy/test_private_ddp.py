@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 from lsops import NoiseStream
 from processes import loopback_environment
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):

@@ -16,6 +16,7 @@ def table(output):
     return [[float(cell) for cell in line[20:].split() if cell != "+-"] for line in lines]
 
 
+@pytest.mark.slow
 def test_the_script_trains_both_methods_within_the_budget(tmp_path):
     command = [sys.executable, private_mnist.__file__, "--epochs", "2", "--seed", "0"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
