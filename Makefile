@@ -41,7 +41,7 @@ sanitize: dev
 cuda-on-host: dev
 	$(RUN) scripts/test_cuda_on_host.sh -q $(ARGS)
 
-check-install: dev
+check-install: $(VENV)/.base
 	$(RUN) python scripts/check_install.py $(ARGS)
 
 dev: $(VENV)/.dev $(VENV)/.lsops
@@ -49,7 +49,7 @@ dev: $(VENV)/.dev $(VENV)/.lsops
 $(VENV)/.base: requirements-dev.txt
 	$(PYTHON) -m venv "$(VENV)"
 	$(PIP) --constraint requirements-dev.txt torch numpy scipy opacus \
-		scikit-build-core pybind11 cmake ninja mlxtend matplotlib tqdm
+		build scikit-build-core pybind11 cmake ninja mlxtend matplotlib tqdm
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
