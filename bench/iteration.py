@@ -41,7 +41,7 @@ TURN_SECONDS = 0.05  # a short iteration is repeated for this long, and its medi
 
 class Contender(NamedTuple):
     iteration: Callable[[], None]
-    fetch: Callable[[], object]  # off the clock; it cools the caches, so every contender has one
+    fetch: Callable[[], None]  # off the clock; it cools the caches, so every contender has one
 
 
 class PerExample:
@@ -64,7 +64,8 @@ def prepare(name: str, kind: str, args: argparse.Namespace) -> Contender:
     model, x, y = (item.to(args.device) for item in work[:3])
     params = [param for param in model.parameters() if param.requires_grad]
     optimizer: Any = torch.optim.SGD(params, lr=1e-4, fused=True)
-    loader = DataLoader(TensorDataset(y), len(y))  # every batch has this very size
+    data = TensorDataset(x, y) if args.from_loader else TensorDataset(y)
+    loader = DataLoader(data, len(y))  # every batch has this very size
     extra, rest = {}, [loader]
     if kind == "one_pass":
         optimizer = lsops.optim.LSSGD(params, lr=1e-4, sigma=1.0)
@@ -82,13 +83,19 @@ def prepare(name: str, kind: str, args: argparse.Namespace) -> Contender:
             grad_sample_mode=kind,
         )
 
+    def fetch() -> None:
+        nonlocal x, y
+        batch = next(iter(rest[-1]))
+        if args.from_loader:
+            x, y = batch
+
     def iteration() -> None:
         optimizer.zero_grad(set_to_none=True)
         output = model(x, **extra)
         (rest[0](output, y) if kind == "ghost" else work.losses(output, y).mean()).backward()
         optimizer.step()
 
-    return Contender(iteration, lambda: next(iter(rest[-1])))
+    return Contender(iteration, fetch)
 
 
 def turn(contender: Contender, device: str) -> float:
@@ -116,7 +123,8 @@ def better_opacus(name: str, args: argparse.Namespace) -> tuple[str, Contender] 
     for kind in ("hooks", "ghost") if args.opacus else ():
         try:
             contender = prepare(name, kind, args)
-            timed.append((turn(contender, args.device), kind, contender))
+            best = min(turn(contender, args.device) for _ in range(3))  # the first is cold
+            timed.append((best, kind, contender))
         except (RuntimeError, ValueError, TypeError) as error:
             print(f"{name}: Opacus's {kind} mode fails: {str(error)[:70]}", file=sys.stderr)
     return min(timed)[1:] if timed else None
@@ -215,6 +223,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add("--opacus", action=argparse.BooleanOptionalAction, default=True)
     add("--memory", action=argparse.BooleanOptionalAction, default=True)
+    add("--from-loader", action="store_true", help="train on the fetched batch, not a fixed tensor")
     add("--tiny", action="store_true", help="small models, to try the benchmark itself")
     add("--out", type=Path, default=Path("out/bench/iteration.json"))
     add("--peak-of", nargs=2, help=argparse.SUPPRESS)
