@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import ddp_worker
+import exit_worker
 import pytest
 import torch
 from private_support import dataset, setup, train, weights
@@ -23,6 +24,12 @@ def ranks(tmp_path_factory):
     command = [sys.executable, "-W", "ignore", ddp_worker.__file__, directory]
     subprocess.run(command, env=loopback_environment(), check=True, timeout=600)
     return [torch.load(directory / f"{rank}.pt") for rank in range(2)]
+
+
+def test_a_rank_may_end_right_after_a_collective(tmp_path):
+    command = [sys.executable, "-W", "ignore", exit_worker.__file__, tmp_path / "store"]
+    done = subprocess.run(command, env=loopback_environment(), capture_output=True, timeout=600)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("case", ddp_worker.PARITY)

@@ -1,7 +1,10 @@
 """The processes that train one model together under DDP."""
 
+import atexit
+import functools
 import hashlib
 import numbers
+import time
 import warnings
 from collections.abc import Mapping, Sized
 from typing import Any, cast
@@ -30,6 +33,8 @@ class Ranks:
 
     def __init__(self, size: int = 1) -> None:
         self.size = size
+        if size > 1:
+            _pause_at_exit()
 
     @classmethod
     def of(cls, model: nn.Module) -> "Ranks":
@@ -112,6 +117,16 @@ def own_doubt(ledger: Ledger, device: torch.device | str) -> Tensor:
         if reason != OTHERS_DOUBT:
             found |= flag.to(device).any()
     return found
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """Give up the GIL for a moment before the interpreter shuts down.
+
+    A gloo thread needs it to free the last collective's tensors, and aborts the process if it gets
+    it too late. ``destroy_process_group`` does not end the threads while the model holds the group.
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 def _is_among_others() -> bool:
