@@ -15,6 +15,8 @@ ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ("wheel", "sdist", "git")
 # Python compiles only the few modules that get imported, and keeps their bytecode for the next run.
 INSTALL = ("-m", "pip", "install", "--quiet", "--no-compile")
+# dp-accounting is imported only when an epsilon is asked for.
+PLAN = "plan --epsilon 3 --delta 1e-5 --sample-rate 0.01 --steps 100"
 DROPPED_VARIABLES = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
 # An instruction that a baseline x86-64 lacks: anything with a VEX or EVEX prefix.
 WIDE_INSTRUCTION = re.compile(r"^\s*[0-9a-f]+:\s+(v[a-z]+|[sr][ahlo][lr]x|andn|mulx)\b")
@@ -95,6 +97,7 @@ def try_example(python: Path, requirement: str | Path, work: Path) -> None:
     if ("cuda: not built" in info) == expects_cuda():
         sys.exit(f"the CUDA kernels should {'' if expects_cuda() else 'not '}have been built")
     run(python, "-c", example[1], cwd=work)
+    run(python, "-m", "lsops", *PLAN.split(), cwd=work)
     run(python, "-m", "pip", "uninstall", "--quiet", "--yes", "lsops", cwd=work)
 
 

@@ -37,9 +37,10 @@ rehearsing() { ((${#rehearsal[@]})); }
 chosen() { [[ " ${stages[*]} " == *" $1 "* ]]; }
 
 # Without these, tests would be skipped or never collected, and the run could pass.
-packages=(torch opacus mlxtend cryptography scipy pytest xdist pytest_benchmark hypothesis)
+packages=(torch opacus mlxtend cryptography scipy dp_accounting)
+packages+=(pytest xdist pytest_benchmark hypothesis)
 if chosen iteration; then packages+=(transformers); fi
-if chosen studies; then packages+=(dp_accounting matplotlib); fi
+if chosen studies; then packages+=(matplotlib); fi
 "$python" -c 'import importlib, sys
 missing = []
 for name in sys.argv[1:]:

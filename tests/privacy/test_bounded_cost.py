@@ -1,11 +1,11 @@
 """Accounting and sampling stay right, and small, at sizes where the plain methods do not."""
 
+import math
 import tracemalloc
 
 import numpy as np
 import pytest
 from counting import Counting
-from opacus.accountants.analysis import rdp
 from scipy import fft, stats
 from test_accounting import DELTA, spent
 from torch.utils.data import DataLoader
@@ -38,10 +38,9 @@ def calls(monkeypatch, owner, name):
 
 def test_2000_multipliers_take_bounded_work_and_are_within_2_percent(monkeypatch):
     multipliers = np.geomspace(3.0, 1.5, 2000)
-    steps = calls(monkeypatch, loss_distribution, "_one_step")
+    steps = calls(monkeypatch, loss_distribution, "GaussianPrivacyLoss")
     ours = spent([(float(z), 0.01, 1) for z in multipliers])
-    assert len(steps) <= 200
-    assert sum(len(grid) for _, _, grid in steps) <= 2**24
+    assert len(steps) <= 2 * 200  # an example is added, or removed
     # Runs of 100 steps at their mean variance of the loss, which is off by far less than 0.1%.
     means = np.log1p(np.expm1(multipliers**-2).reshape(20, 100).mean(1)) ** -0.5
     exact = googles_epsilon([(z, 0.01, 100) for z in means], spacing=2e-4)
@@ -56,10 +55,38 @@ def test_2000_multipliers_take_bounded_work_and_are_within_2_percent(monkeypatch
         [(2.0, rate, 10) for rate in (0.01, 0.1, 0.5, 0.9, 1.0)],
     ],
 )
-def test_the_grid_of_fixed_size_agrees_with_dp_accounting(history, monkeypatch):
-    monkeypatch.setattr(loss_distribution, "_LARGEST_GRID", 2**16)
+def test_the_chosen_grid_agrees_with_a_fine_one(history):
     exact = googles_epsilon(history, spacing=5e-4)
     assert exact <= spent(history) <= 1.01 * exact
+
+
+@pytest.mark.parametrize(
+    ("z", "rate", "steps", "delta"),
+    [
+        (1e-300, 0.5, 10, 1e-5),
+        (1e-3, 0.5, 10, 1e-5),
+        (0.06, 0.01, 1000, 1e-5),
+        (0.06, 1 - 1e-6, 10**6, 1e-5),
+        (1.0, 1 - 1e-16, 10, 1e-5),
+        (1.0, 1e-12, 1000, 1e-10),
+        (1.0, 1e-300, 10, 1e-5),
+        (1.0, 0.01, 10**12, 1e-5),
+        (1.0, 0.01, 10, 1e-18),
+        (1e4, 0.5, 10**6, 1e-5),
+        (1e9, 0.5, 10, 1e-10),
+        (1e300, 0.5, 10, 1e-10),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_extreme_settings_take_small_grids(z, rate, steps, delta, monkeypatch):
+    grids = calls(monkeypatch, fft, "ifft")
+    tight, loose = (
+        bound(((z, rate, steps),), delta)
+        for bound in (gaussian.tight_epsilon, gaussian.renyi_epsilon)
+    )
+    assert all(len(grid) <= 2**21 for (grid,) in grids)
+    assert 0 <= tight <= loose
+    assert tight > 0 or math.sqrt(steps) * rate / z < 3 * delta  # about the total variation
 
 
 def test_rounding_to_levels_never_raises_a_multiplier_or_lowers_a_rate():
@@ -75,22 +102,20 @@ def test_rounding_to_levels_never_raises_a_multiplier_or_lowers_a_rate():
 
 @pytest.mark.parametrize("history", [[(0.6, 0.1, 500)], [(1.1, 0.01, 100)], [(9.0, 0.01, 100)]])
 def test_the_narrowed_search_finds_the_best_renyi_order(history):
-    best = gaussian.renyi_epsilon(history, DELTA, gaussian._ORDERS)
-    assert gaussian.renyi_epsilon(history, DELTA) == best
+    best = gaussian.renyi_epsilon(tuple(history), DELTA, gaussian._ORDERS)
+    assert gaussian.renyi_epsilon(tuple(history), DELTA) == best
 
 
 @pytest.mark.filterwarnings("ignore:these steps spend")
 @pytest.mark.parametrize("target", [1e-3, 1e3])
 def test_extreme_targets_take_few_evaluations_on_small_grids(target, monkeypatch):
     trials = calls(monkeypatch, budget, "epsilon")
-    orders = calls(monkeypatch, rdp, "_compute_log_a_for_frac_alpha")
-    grids = calls(monkeypatch, fft, "rfft")
+    grids = calls(monkeypatch, fft, "ifft")
     options = {"tolerance": None, "delta": DELTA, "rate": 0.5, "steps": 100, "elements": 10}
     z = budget.calibrate(
         accountants.create("prv", "gaussian"), target=target, **options, options={}
     )
     assert len(trials) <= 10
-    assert len(orders) <= 250  # each is slow at this rate; one full search has 90
     assert all(len(grid) <= 2**21 for (grid,) in grids)
     assert 0.99 * target < spent([(z, 0.5, 100)]) <= target or z < 0.4
 

@@ -185,14 +185,6 @@ def test_fixed_batches_follow_the_data_set_s_length():
     assert len(list(run.loader)) == 3
 
 
-def test_loading_the_accountant_s_state_undoes_a_forecast():
-    accountant = trained().engine.accountant
-    state = accountant.state_dict()
-    accountant.step(noise_multiplier=1.0, sample_rate=0.2)
-    accountant.load_state_dict(state)
-    assert accountant.history == [(1.0, 0.2, 5)]
-
-
 def test_a_checkpoint_written_by_hand_keeps_the_accountant_s_ids(tmp_path):
     run, resumed = trained(), fresh()
     state = run.engine.accountant.state_dict()

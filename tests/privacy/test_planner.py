@@ -56,6 +56,34 @@ def test_the_planner_agrees_with_the_engine(kind):
     assert epsilon_for(noise_multiplier=noise, delta=DELTA, **run) == engine.get_epsilon(DELTA)
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--examples 5e4 --batch-size 5e2 --steps 2e2 --accountant RDP",
+        "--examples 50,000 --batch-size 500.0 --epochs 2 --accountant Rdp --mechanism Gaussian",
+        "--examples 50_000 --sample-rate 500/50,000 --steps 200 --accountant rdp --parameters 1e3",
+    ],
+)
+def test_numbers_and_names_are_read_as_meant(flags, capsys):
+    plain = "--sample-rate 0.01 --steps 200 --accountant rdp"
+    goal = "--noise-multiplier 1 --delta 1e-5"
+    assert plan(f"{goal} {flags}", capsys) == plan(f"{goal} {plain}", capsys)
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [
+        ("--delta 0.5 --examples 50000 --batch-size 500", True),
+        ("--delta 1e-4 --examples 50000 --sample-rate 0.01", True),
+        ("--delta 0.5 --sample-rate 0.01", True),
+        ("--delta 1e-5 --examples 50000 --batch-size 500", False),
+    ],
+)
+def test_a_delta_that_promises_nothing_draws_a_warning(flags, warns, capsys):
+    main(["plan", "--noise-multiplier", "1", "--steps", "10", *flags.split()])
+    assert ("promises nothing" in capsys.readouterr().err) == warns
+
+
 def test_the_ends_of_the_range():
     run = {"delta": DELTA, "sample_rate": 0.05, "accountant": "rdp"}
     assert epsilon_for(noise_multiplier=1, steps=0, **run) == 0
@@ -89,6 +117,8 @@ def test_bad_arguments_are_named(bad):
         ("--delta 1e-5 --batch-size 5 --examples 4 --steps 1", "--examples must be .* at least 5"),
         ("--delta 1e-5 --sample-rate 0.1 --epochs nan", "--epochs must"),
         ("--delta 1e-5 --sample-rate 0.1 --epochs 1e308", "too extreme"),
+        ("--delta 1e-5 --sample-rate 0,005 --steps 1", "--sample-rate: expected a number"),
+        ("--delta 1e-5 --sample-rate 0.1 --steps 2.5", "--steps: expected a whole number"),
         ("--delta 1e5 --sample-rate 0.1 --steps 1", "delta must lie between 0 and 1"),
     ],
 )

@@ -179,8 +179,7 @@ def test_lowering_the_accountant_s_history_draws_a_doubt():
     run.train(run.loader)
     run.engine.accountant.load_state_dict(early)
     assert (run.engine.steps, run.doubts) == (6, [])
-    del early["account"]  # as in a state of Opacus's, which replaces the history
-    run.engine.accountant.load_state_dict(early)
+    run.engine.accountant.history = early["history"]
     assert "6 steps were removed" in run.doubts[0]
 
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import opacus
-from opacus.accountants import IAccountant
 from torch import nn
 from torch.optim import Optimizer
 from torch.types import FileLike
@@ -14,6 +13,7 @@ from .. import _checks
 from . import _checkpoints
 from ._accounting import accountants, budget
 from ._accounting.account import Account
+from ._accounting.accountants import Accountant
 from ._accounting.ledger import Ledger
 from ._fsdp import checkpoints as sharded_checkpoints
 from ._noise_source import MECHANISMS
@@ -34,13 +34,13 @@ class BudgetKeeper(opacus.PrivacyEngine):
         self._accountant_options: dict[str, Any] = {}
         self._setups: list[Setup] = []
 
-    @property
-    def accountant(self) -> IAccountant:
-        accountant: IAccountant = vars(self)["accountant"]
+    @property  # type: ignore[override]
+    def accountant(self) -> Accountant:
+        accountant: Accountant = vars(self)["accountant"]
         return accountant
 
     @accountant.setter
-    def accountant(self, accountant: IAccountant) -> None:
+    def accountant(self, accountant: Accountant) -> None:
         account = Account.of(accountant)
         for ledger in vars(self).get("_ledgers", ()):  # or an optimizer's state would not say so
             for other in ledger.accounts if account not in ledger.accounts else ():
@@ -137,7 +137,7 @@ class BudgetKeeper(opacus.PrivacyEngine):
         is_replaced = any(account not in ledger.accounts for ledger in self._ledgers)
         return list(dict.fromkeys([*account.doubts, *[_REPLACED] * is_replaced]))
 
-    def _accountant_for(self, mechanism: str) -> IAccountant:
+    def _accountant_for(self, mechanism: str) -> Accountant:
         _checks.choice("mechanism", mechanism, MECHANISMS)
         current = accountants.mechanism_of(self.accountant)
         if mechanism == current:

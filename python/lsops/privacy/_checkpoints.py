@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from opacus.accountants import IAccountant
 from torch import nn
 from torch.optim import Optimizer
 from torch.types import FileLike
 
 from . import _files
 from ._accounting.account import Account, state_without_ids, steps_in
+from ._accounting.accountants import Accountant
 from ._accounting.history import count
 from ._optimizer_state import FORMAT_VERSION, account_in, check_version, restored_on_failure
 
@@ -25,7 +25,7 @@ _OPACUS_HEADER = {"format_version": 1, "elements": 0}
 
 
 def gather(
-    accountant: IAccountant,
+    accountant: Accountant,
     module: nn.Module,
     optimizer: Optimizer | None,
     schedulers: Sequence[Any],
@@ -118,7 +118,7 @@ def _describe(content: Any) -> str:
 def restore(
     checkpoint: dict[str, Any],
     saved: Mapping[str, Any],
-    accountant: IAccountant,
+    accountant: Accountant,
     module: nn.Module,
     optimizer: Optimizer | None,
     schedulers: Sequence[Any],

@@ -91,8 +91,11 @@ def register(**later: dict[str, Any]) -> None:
 
 
 def _account(accountant: Any, elements: int = 0) -> Account:
+    history = accountant.history
+    if "_lsops_account" not in vars(accountant):
+        accountant.history = []
     account, mechanism = Account.of(accountant), accountants.mechanism_of(accountant)
-    account.merge(state_without_ids(accountant.history, mechanism, elements))
+    account.merge(state_without_ids(history, mechanism, elements))
     return account
 
 

@@ -2,11 +2,10 @@
 
 import copy
 
-from opacus.accountants import IAccountant
-
 from .. import _checks
 from ._accounting import accountants, budget
 from ._accounting.account import Account
+from ._accounting.accountants import Accountant
 from ._engine import PrivacyEngine
 from ._noise_source import MECHANISMS
 
@@ -64,11 +63,11 @@ def epsilon_after(
 ) -> float:
     """What an engine would report after so many more steps at its present rate."""
     trial = copy.copy(engine.accountant)
-    coming = [(noise_multiplier, engine.sample_rate, steps)] if steps else []
+    coming = [(noise_multiplier, engine.sample_rate or 1.0, steps)] if steps else []
     trial.history = [*trial.history, *coming]
     return budget.epsilon(trial, delta, Account.of(engine.accountant).elements, {})
 
 
-def _accountant(name: str, mechanism: str) -> IAccountant:
+def _accountant(name: str, mechanism: str) -> Accountant:
     _checks.choice("mechanism", mechanism, MECHANISMS)
     return accountants.create(name, mechanism)

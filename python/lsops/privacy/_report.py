@@ -8,12 +8,10 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
-from opacus.accountants import IAccountant
-
 from .._noise import NoiseStream
 from ._accounting import history
 from ._accounting.account import Account
-from ._accounting.accountants import mechanism_of
+from ._accounting.accountants import Accountant, mechanism_of
 from ._optimizer import PrivateOptimizer
 from ._sampling.loaders import Plan
 
@@ -118,7 +116,7 @@ class PrivacyReport:
 def make_report(
     epsilon: float,
     delta: float,
-    accountant: IAccountant,
+    accountant: Accountant,
     plan: Plan | None,
     setup: Setup | None,
     doubts: Sequence[str],

@@ -1,18 +1,18 @@
 """Everything that has been spent on one data set, in a form that can be saved and merged."""
 
 import math
+import secrets
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from opacus.accountants import IAccountant
 from torch import Tensor
 
-from .accountants import mechanism_of, other_mechanism
+from .accountants import Accountant, mechanism_of, other_mechanism
 from .history import Entry, History, Tally, count, entries, extend, tally
 
 _WITHOUT_ID = "without id"  # the run of a file from Opacus or of format version 1
-_BY_HAND = "by hand"  # steps that a script put into the accountant itself
+_BY_HAND = "by hand"  # starts the id of steps that a script put into the accountant itself
 _UNKNOWN_PAST = (
     "the optimizer resumed from a state of format version 1, which does not hold the budget "
     "that was spent; load that run's checkpoint, or its accountant's state, as well"
@@ -24,7 +24,8 @@ class Account:
 
     A run is the life of one optimizer in one process, under a random id. Its count only grows, so
     two records of a run merge into the larger: loading twice counts once, and loses nothing.
-    Scripts may also write to the accountant, whose history therefore stays the total.
+    Scripts may also write to the accountant, whose history therefore stays the total. Such steps
+    become a run of their own before they are saved or copied.
 
     Attributes:
         elements: The most noise values that one step draws.
@@ -33,7 +34,7 @@ class Account:
 
     seeded: bool | None = False
 
-    def __init__(self, accountant: IAccountant) -> None:
+    def __init__(self, accountant: Accountant) -> None:
         self.accountant = accountant
         self.elements = 0
         self._runs: dict[str, Tally] = {}
@@ -42,7 +43,7 @@ class Account:
         self._has_unknown_past = False
 
     @classmethod
-    def of(cls, accountant: IAccountant) -> "Account":
+    def of(cls, accountant: Accountant) -> "Account":
         """The one account of an accountant, which engines may share."""
         account: Account = vars(accountant).setdefault("_lsops_account", cls(accountant))
         if account.accountant is not accountant:  # a shallow copy of an accountant
@@ -87,7 +88,8 @@ class Account:
 
     def _lasting_doubts(self) -> list[str]:
         flagged = [reason for reason, flag in self._flags.items() if flag.item()]
-        explained = self._by_hand() or self._runs.keys() & {_WITHOUT_ID, _BY_HAND}
+        added = [name for name in self._runs if name.startswith((_WITHOUT_ID, _BY_HAND))]
+        explained = added or self._by_hand()
         unknown = [_UNKNOWN_PAST] if self._has_unknown_past and not explained else []
         return list(dict.fromkeys([*self._doubts, *flagged, *unknown]))
 
@@ -100,12 +102,20 @@ class Account:
     def _by_hand(self) -> Tally:
         return tally(self.accountant.history) - self._total()
 
+    def _name_steps_by_hand(self) -> None:
+        if by_hand := self._by_hand():
+            self._runs[f"{_BY_HAND} {secrets.token_hex(8)}"] = by_hand
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._name_steps_by_hand()
+        return vars(self)
+
     def state_dict(self) -> dict[str, Any]:
-        runs = {**self._runs, _BY_HAND: self._runs.get(_BY_HAND, Counter()) + self._by_hand()}
+        self._name_steps_by_hand()
         return {
             "mechanism": mechanism_of(self.accountant),
             "elements": self.elements,
-            "runs": {name: list(map(list, entries(run))) for name, run in runs.items() if run},
+            "runs": {name: list(map(list, entries(run))) for name, run in self._runs.items()},
             "doubts": self._lasting_doubts(),
             "seeded": self.seeded,
         }
@@ -126,36 +136,27 @@ class Account:
         if mechanism != mechanism_of(self.accountant):
             raise other_mechanism(mechanism_of(self.accountant), mechanism)
 
-    def load(self, state: Mapping[str, Any], history: History) -> None:
-        """``merge``. The history saved with the state replaces what a script has added by hand."""
+    def load(self, state: Mapping[str, Any] | None, history: History) -> None:
+        """Check and merge an accountant's saved history, and the account beside it, if any."""
+        mechanism = mechanism_of(self.accountant)
+        self.check(state_without_ids(history, mechanism, 0))
+        state = state_without_ids([], mechanism, 0) if state is None else state
         self.check(state)
-        if by_hand := self._by_hand():
-            self.accountant.history = entries(tally(self.accountant.history) - by_hand)
-        self.merge(state)
-        for entry in entries(tally(history) - tally(self.accountant.history)):
-            extend(self.accountant.history, *entry)
+        named = tally(entry for run in state["runs"].values() for entry in run)
+        unnamed = [*state["runs"].get(_WITHOUT_ID, ()), *entries(tally(history) - named)]
+        self.merge({**state, "runs": {**state["runs"], _WITHOUT_ID: unnamed}})
 
     def merge(self, state: Mapping[str, Any]) -> None:
         """Take in the steps and doubts of a checked state that this account lacks."""
-        news = {
-            name: tally(run) - self._runs.get(name, Counter())
-            for name, run in state["runs"].items()
-        }
-        news = {name: run for name, run in news.items() if run}
         self._doubts.update(dict.fromkeys(state["doubts"]))
         self.elements = max(self.elements, state["elements"])
         if not self.seeded and state.get("seeded") is not False:
             self.seeded = state.get("seeded")
-        by_hand = self._by_hand()
-        # The script may have loaded these very steps into the accountant already.
-        if sum(news.values(), Counter()) != by_hand or list(news) == [_BY_HAND]:
-            news[_BY_HAND] = news.get(_BY_HAND, Counter()) - by_hand
-            for run in news.values():
-                for entry in entries(run):
+        for name, run in state["runs"].items():
+            if news := tally(run) - self._runs.get(name, Counter()):
+                for entry in entries(news):
                     extend(self.accountant.history, *entry)
-        for name, run in news.items():
-            if run:
-                self._runs.setdefault(name, Counter()).update(run)
+                self._runs.setdefault(name, Counter()).update(news)
 
 
 def state_without_ids(history: History, mechanism: str, elements: int) -> dict[str, Any]:

@@ -1,25 +1,29 @@
-"""Accountants: Opacus's for Gaussian steps, set to be tight, and one for Laplace steps."""
+"""Accountants: two for Gaussian steps, and one for Laplace steps."""
 
+import abc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from opacus.accountants import IAccountant, PRVAccountant, RDPAccountant, create_accountant
 from scipy import special, stats
 
+from ... import _checks
 from . import gaussian
 from .history import Entry, extend, merged
 
+NAMES = ("prv", "rdp")
 
-def create(name: str, mechanism: str) -> IAccountant:
+
+def create(name: str, mechanism: str) -> "Accountant":
     if name == "gdp":
         raise ValueError(
             "accountant='gdp' is an approximation that can understate epsilon; use 'prv' or 'rdp'"
         )
-    known: dict[str, Callable[[], IAccountant]] = {"prv": TightPRV, "rdp": WideRDP}
-    named: IAccountant = known[name]() if name in known else create_accountant(name)
-    return LaplaceAccountant() if mechanism == "laplace" else named
+    _checks.choice("accountant", name, NAMES)
+    if mechanism == "laplace":
+        return LaplaceAccountant()
+    return TightPRV() if name == "prv" else WideRDP()
 
 
 def other_mechanism(own: str, other: str) -> ValueError:
@@ -29,61 +33,104 @@ def other_mechanism(own: str, other: str) -> ValueError:
     )
 
 
-def mechanism_of(accountant: IAccountant) -> str:
+def mechanism_of(accountant: "Accountant") -> str:
     return "laplace" if isinstance(accountant, LaplaceAccountant) else "gaussian"
 
 
-class _Accountant(IAccountant):
+class Accountant(abc.ABC):
+    """Turns steps into epsilon. One of Opacus's has the same methods, and serves in its place."""
+
+    def __init__(self) -> None:
+        self.history: list[Entry] = []
+
+    def __len__(self) -> int:
+        return len(self.history)
+
+    @classmethod
+    @abc.abstractmethod
+    def mechanism(cls) -> str:
+        """The name under which a state is saved."""
+
+    @abc.abstractmethod
+    def get_epsilon(self, delta: float, *args: Any, **kwargs: Any) -> float:
+        """An upper bound for ideal noise, which knows nothing of the sampler's tails or doubts."""
+
     def step(self, *, noise_multiplier: float, sample_rate: float) -> None:
         extend(self.history, noise_multiplier, sample_rate)
+
+    def get_optimizer_hook_fn(self, sample_rate: float) -> Callable[[Any], None]:
+        """A hook for ``attach_step_hook`` that counts each step here."""
+
+        def count_step(optimizer: Any) -> None:
+            rate = min(sample_rate * optimizer.accumulated_iterations, 1.0)
+            self.step(noise_multiplier=optimizer.noise_multiplier, sample_rate=rate)
+
+        return count_step
 
     def _account(self) -> Any:
         """The ``Account`` that an engine keeps on it, unless this is a shallow copy."""
         account = vars(self).get("_lsops_account")
         return account if account is not None and account.accountant is self else None
 
-    def state_dict(self, destination: Any = None) -> Any:
-        """Opacus's, with the ids of the runs and the doubts."""
-        state = super().state_dict(destination)
+    def state_dict(self, destination: dict[str, Any] | None = None) -> dict[str, Any]:
+        """What Opacus's accountants save, with the ids of the runs and the doubts."""
+        state = {} if destination is None else destination
+        state.update(history=list(map(tuple, self.history)), mechanism=self.mechanism())
         if account := self._account():
             state["account"] = account.state_dict()
         return state
 
-    def load_state_dict(self, state_dict: Any) -> None:
-        """Add a state's steps to those counted here. One of Opacus's own replaces them."""
-        history, account = self.history, self._account()
-        super().load_state_dict(state_dict)
-        if account is not None and "account" in state_dict:
-            loaded, self.history = self.history, history
-            account.load(state_dict["account"], loaded)
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Add a state's steps to those counted here. Outside an engine, they replace them."""
+        if not isinstance(state_dict, Mapping) or not {"history", "mechanism"} <= state_dict.keys():
+            raise ValueError("expected an accountant's state_dict, with a history and a mechanism")
+        if state_dict["mechanism"] != self.mechanism():
+            raise ValueError(
+                f"a budget counted by {state_dict['mechanism']} cannot be loaded into an "
+                f"accountant that counts by {self.mechanism()}; make one of the same kind"
+            )
+        if account := self._account():
+            account.load(state_dict.get("account"), state_dict["history"])
+        else:
+            self.history = list(state_dict["history"])
 
 
-class WideRDP(_Accountant, RDPAccountant):
-    """Opacus's Renyi accountant, with more orders."""
+class WideRDP(Accountant):
+    """The Renyi bound, at the best of the orders ``alphas``: by default, from 1.1 to 1024."""
 
-    def get_epsilon(self, delta: float, alphas: Any = None, **kwargs: Any) -> float:
-        return gaussian.renyi_epsilon(merged(self.history), delta, alphas)
-
-
-class TightPRV(_Accountant, PRVAccountant):
-    """An upper bound on epsilon, whose slack shrinks with epsilon."""
+    @classmethod
+    def mechanism(cls) -> str:
+        return "rdp"
 
     def get_epsilon(
-        self,
-        delta: float,
-        *,
-        eps_error: float | None = None,
-        delta_error: float | None = None,
-        **kwargs: Any,
+        self, delta: float, alphas: Iterable[float] | None = None, *args: Any, **kwargs: Any
     ) -> float:
-        return gaussian.tight_epsilon(merged(self.history), delta, eps_error, delta_error)
+        orders = None if alphas is None else tuple(map(float, alphas))
+        if orders is not None and not (orders and all(1 < order <= 1e5 for order in orders)):
+            raise ValueError(f"alphas must be orders above 1 and at most 100000, got {alphas!r}")
+        return gaussian.renyi_epsilon(merged(self.history), _checks.chance("delta", delta), orders)
 
 
-class LaplaceAccountant(_Accountant):
+class TightPRV(Accountant):
+    """The bound from the privacy loss distribution.
+
+    It chooses its own grid, so Opacus's ``eps_error`` and ``delta_error`` change nothing.
+    """
+
+    @classmethod
+    def mechanism(cls) -> str:
+        return "prv"
+
+    def get_epsilon(self, delta: float, *args: Any, **kwargs: Any) -> float:
+        return gaussian.tight_epsilon(merged(self.history), _checks.chance("delta", delta))
+
+
+class LaplaceAccountant(Accountant):
     """Composes steps that are each ``ln(1 + q (e^(1/z) - 1))``-DP with delta 0."""
 
-    def __init__(self) -> None:
-        self.history: list[Entry] = []
+    @classmethod
+    def mechanism(cls) -> str:
+        return "laplace"
 
     def get_epsilon(self, delta: float, *args: Any, **kwargs: Any) -> float:
         if any(multiplier == 0 for multiplier, _, _ in self.history):
@@ -101,13 +148,6 @@ class LaplaceAccountant(_Accountant):
         spread = math.sqrt(-2 * math.log(delta) * sum(steps * cost**2 for cost, steps in costs))
         worst = _composed_epsilon(max(costs)[0], sum(steps for _, steps in costs), delta)
         return min(total, mean + spread, worst)
-
-    def __len__(self) -> int:
-        return len(self.history)
-
-    @classmethod
-    def mechanism(cls) -> str:
-        return "laplace"
 
 
 def _composed_epsilon(cost: float, steps: int, delta: float) -> float:

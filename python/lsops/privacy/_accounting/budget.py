@@ -6,11 +6,9 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from opacus.accountants import IAccountant
-
 from ... import _checks
-from .accountants import mechanism_of
-from .history import History
+from .accountants import Accountant, mechanism_of
+from .history import History, count
 
 NEGLIGIBLE_DELTA = 1e-7  # what the tails may add to a guarantee that is stated without delta
 # The samplers' tails have 64 bits, so the draws end here, in units of the noise's scale.
@@ -30,8 +28,21 @@ def check_delta(name: str, value: Any, mechanism: str) -> float:
     return delta
 
 
+def warn_of_large_delta(delta: float, units: int) -> None:
+    """Warn if publishing one of so many units at random would meet this delta."""
+    if delta * units >= 1:
+        warnings.warn(
+            f"delta={delta:g} promises nothing for {units} examples or people, since publishing "
+            f"one of them at random would meet it; choose a delta well below {1 / units:.2g}",
+            stacklevel=3,
+        )
+
+
 def tail_delta(history: History, mechanism: str, elements: int) -> float:
-    """A bound on the chance of an output that a neighbouring data set's noise cannot reach."""
+    """A bound on the chance of an output that a neighbouring data set's noise cannot reach.
+
+    An example can shift the sum that far only in a step that draws it.
+    """
 
     def normal(shift: float) -> float:
         return math.exp(-(max(_NORMAL_REACH - shift, 0) ** 2) / 2)
@@ -40,7 +51,7 @@ def tail_delta(history: History, mechanism: str, elements: int) -> float:
         return math.exp(min(shift - _LAPLACE_REACH, 0))
 
     beyond, small = (normal, 0.25) if mechanism == "gaussian" else (laplace, 0.0)
-    return sum(steps * (elements * beyond(small) + beyond(1 / z)) for z, _, steps in history)
+    return sum(steps * (elements * beyond(small) + q * beyond(1 / z)) for z, q, steps in history)
 
 
 def _tail_allowance(delta: float) -> float:
@@ -48,7 +59,7 @@ def _tail_allowance(delta: float) -> float:
 
 
 def epsilon(
-    accountant: IAccountant, delta: float, elements: int, options: Mapping[str, Any]
+    accountant: Accountant, delta: float, elements: int, options: Mapping[str, Any]
 ) -> float:
     """The accountant's epsilon after the tails' share of delta; infinite if they take too much."""
     history: History = accountant.history
@@ -62,7 +73,7 @@ def epsilon(
     return float(accountant.get_epsilon(max(delta - tails, 0.0), **options))
 
 
-def claim(accountant: IAccountant, delta: Any, elements: int, options: Mapping[str, Any]) -> float:
+def claim(accountant: Accountant, delta: Any, elements: int, options: Mapping[str, Any]) -> float:
     """``epsilon`` for a user's delta, with a warning that explains an infinite one."""
     delta = check_delta("delta", delta, mechanism_of(accountant))
     spent = epsilon(accountant, delta, elements, options)
@@ -76,7 +87,7 @@ def claim(accountant: IAccountant, delta: Any, elements: int, options: Mapping[s
 
 
 def calibrate(
-    accountant: IAccountant,
+    accountant: Accountant,
     *,
     target: float,
     tolerance: float | None,
@@ -85,22 +96,37 @@ def calibrate(
     steps: int,
     elements: int,
     options: Mapping[str, Any],
+    earlier: History = (),
 ) -> float:
-    """A noise multiplier whose ``epsilon`` is at most ``tolerance`` below ``target``."""
+    """A noise multiplier whose ``epsilon`` is at most ``tolerance`` below ``target``.
+
+    The target covers the ``earlier`` steps too. The accountant's own history is not read.
+    """
     target = _checks.positive("target_epsilon", target)
     tolerance = _TOLERANCE * target if tolerance is None else tolerance
     tolerance = _checks.positive("epsilon_tolerance", tolerance)
     delta = check_delta("target_delta", delta, mechanism_of(accountant))
     trial = copy.copy(accountant)
+    trial.history = list(earlier)
+    if earlier and (before := epsilon(trial, delta, elements, options)) >= target:
+        raise ValueError(
+            f"the {count(earlier)} steps already taken have spent epsilon {before:.4g} at "
+            f"delta={delta:g}, which leaves nothing of the target of {target:g}; raise the target "
+            "to cover them and the new steps"
+        )
 
     def spent(multiplier: float) -> float:
-        trial.history = [(multiplier, rate, steps)]
+        trial.history = [*earlier, (multiplier, rate, steps)]
         return epsilon(trial, delta, elements, options)
+
+    def has_claim(multiplier: float) -> bool:
+        tails = tail_delta([*earlier, (multiplier, rate, steps)], mechanism_of(trial), elements)
+        return tails <= _tail_allowance(delta)
 
     # The central limit theorem's answer, as a first guess.
     mu = min(target, math.sqrt(4 * target)) / 4
     guess = 1 / math.sqrt(math.log1p(mu**2 / (rate**2 * steps)) + 1e-18)
-    least = _least_noise(mechanism_of(accountant), delta, steps, elements)
+    least = _least_noise(has_claim)
     if least == _NOISE_RANGE[1]:
         raise ValueError(
             f"no noise multiplier reaches target_epsilon={target!r}: over {steps} steps on "
@@ -118,13 +144,12 @@ def calibrate(
     return multiplier
 
 
-def _least_noise(mechanism: str, delta: float, steps: int, elements: int) -> float:
+def _least_noise(has_claim: Callable[[float], bool]) -> float:
     """The smallest multiplier whose tails leave an epsilon to claim."""
     low, high = _NOISE_RANGE
     while high > low * (1 + 1e-6):
         middle = math.sqrt(low * high)
-        fits = tail_delta([(middle, 1.0, steps)], mechanism, elements) <= _tail_allowance(delta)
-        low, high = (low, middle) if fits else (middle, high)
+        low, high = (low, middle) if has_claim(middle) else (middle, high)
     return high
 
 
@@ -147,7 +172,7 @@ def _search(
         if 0 < value < math.inf:
             y = math.log(value)
             if last is not None:
-                slope = min((y - last[1]) / (x - last[0]), -0.1)
+                slope = min((y - last[1]) / (x - last[0]), -0.01)
             last = x, y
             x += (aim - y) / slope
         if x <= low == bounds[0] and multiplier != least:

@@ -1,26 +1,26 @@
-"""Upper bounds on the epsilon of Poisson-sampled Gaussian steps, in bounded time and memory."""
+"""Upper bounds on the epsilon of Poisson-sampled Gaussian steps, in bounded time and memory.
+
+The modules that call ``dp-accounting`` are imported on first use, since its import is slow.
+"""
 
 import functools
 import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
-from opacus.accountants import PRVAccountant, RDPAccountant
-from scipy import fft, optimize, special
+from scipy import optimize, special
 
-from . import loss_distribution
-from .history import Entry, History, count, merged
+from .history import Entry, History, merged
 
-# Opacus's orders end at 63, which is too low for an epsilon under about 0.3.
-_ORDERS = [*RDPAccountant.DEFAULT_ALPHAS, 64, 80, 96, 128, 160, 192, 256, 384, 512, 768, 1024]
-_FEW_SETTINGS = 4  # Opacus's accountants take up to a second for each
+_ORDERS = (
+    *(tenths / 10 for tenths in range(11, 110)),
+    *range(11, 65),
+    *(80, 96, 128, 160, 192, 256, 384, 512, 768, 1024),  # for an epsilon under about 0.3
+)
+_FEW_SETTINGS = 8
 _LEVELS = 192
-_RELATIVE_ERROR = 0.01
-_LARGEST_ERROR = 0.01
-_MARGIN = 1.002  # for the rounding in the grid's masses
-_LARGEST_GRID = 1 << 21
-_LARGEST_TIGHT_EPSILON = 200  # beyond this the exponentials of the losses overflow
+_MOST_NOISE = 1e100  # whose square is still a float
+_MARGIN = 1.001  # for the rounding in the grid's masses
 
 
 def rounded(history: History, levels: int) -> tuple[Entry, ...]:
@@ -48,76 +48,55 @@ def rounded(history: History, levels: int) -> tuple[Entry, ...]:
     return merged(zip(multipliers.tolist(), rates.tolist(), steps.tolist(), strict=True))
 
 
-def _renyi(history: History, delta: float, orders: Sequence[float]) -> tuple[float, float]:
-    accountant = RDPAccountant()
-    accountant.history = list(history)
-    return accountant.get_privacy_spent(delta=delta, alphas=list(orders))
-
-
-def renyi_epsilon(history: History, delta: float, orders: Sequence[float] | None = None) -> float:
+@functools.lru_cache(maxsize=256)
+def renyi_epsilon(
+    history: tuple[Entry, ...], delta: float, orders: tuple[float, ...] | None = None
+) -> float:
     """The Renyi bound, at the best of the orders.
 
     Fractional orders are slow, so whole ones, on a coarse copy of the settings, narrow the search.
     """
-    if any(multiplier == 0 for multiplier, _, _ in history):
+    from . import renyi
+
+    history = _costly(history)
+    if not history:
+        return 0.0
+    if min(history)[0] < 1 / _MOST_NOISE:
         return math.inf
-    is_few = len(history) <= 4 * _FEW_SETTINGS
-    if is_few and orders is not None:
-        return max(0.0, _renyi(history, delta, orders)[0])
-    orders = sorted(_ORDERS if orders is None else orders)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Optimal order")
-        coarse = history if is_few else rounded(history, 8)
-        best = _renyi(coarse, delta, [order for order in orders if order % 1 == 0] or orders)[1]
-        value, best = _renyi(coarse, delta, [order for order in orders if abs(order - best) < 1])
-        if not is_few:
-            nearby = orders[max(orders.index(best) - 1, 0) : orders.index(best) + 4]
-            value = _renyi(rounded(history, _LEVELS), delta, nearby)[0]
-    return max(0.0, value)
+    if len(history) <= _FEW_SETTINGS and orders is not None:
+        return renyi.best(history, delta, orders)[0]
+    ladder, coarse = sorted(orders or _ORDERS), rounded(history, _FEW_SETTINGS)
+    best = renyi.best(coarse, delta, [order for order in ladder if order % 1 == 0] or ladder)[1]
+    value, best = renyi.best(coarse, delta, [order for order in ladder if abs(order - best) < 1])
+    if len(history) <= _FEW_SETTINGS:
+        return value
+    nearby = ladder[max(ladder.index(best) - 1, 0) : ladder.index(best) + 4]
+    return renyi.best(rounded(history, _LEVELS), delta, nearby)[0]
 
 
 @functools.lru_cache(maxsize=256)
-def tight_epsilon(
-    history: tuple[Entry, ...], delta: float, eps_error: float | None, delta_error: float | None
-) -> float:
-    """The bound from the privacy loss distribution, or the Renyi bound where that is lower."""
+def tight_epsilon(history: tuple[Entry, ...], delta: float) -> float:
+    """The bound from the privacy loss distribution, or another where that is lower."""
+    history = _costly(history)
     if not history:
         return 0.0
-    if any(multiplier == 0 for multiplier, _, _ in history):
+    if min(history)[0] < 1 / _MOST_NOISE:
         return math.inf
+    unsampled = _unsampled_epsilon(math.sqrt(sum(steps / z**2 for z, _, steps in history)), delta)
     if all(rate == 1 for _, rate, _ in history):
-        return _unsampled_epsilon(math.sqrt(sum(steps / z**2 for z, _, steps in history)), delta)
-    # Opacus warns when a bound that only sizes the grid, or is only the fallback, could be tighter.
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
-        loose = renyi_epsilon(history, delta)
-        if not 0 < loose < _LARGEST_TIGHT_EPSILON:
-            return loose
-        # Opacus's grid spans about 2 (1.5 loose + 3), at a spacing of eps_error / fineness.
-        fineness = math.sqrt(count(history) * math.log(12e3 / delta) / 2)
-        affordable = (3 * loose + 6) * fineness * len(history) / _LARGEST_GRID
-        wanted = min(_RELATIVE_ERROR * loose, _LARGEST_ERROR)
-        # Opacus sizes its grid by fractional Renyi orders, which take seconds at such settings.
-        is_slow = wanted < affordable or any(z > 10 and 0.3 < q < 0.7 for z, q, _ in history)
-        if len(history) > _FEW_SETTINGS or (eps_error is None and is_slow):
-            curve = loss_distribution.delta_curve(rounded(history, _LEVELS), delta, loose)
-            return min(loose, invert(curve, delta, loose) * _MARGIN)
-        accountant = PRVAccountant()
-        accountant.history = list(history)
-        try:
-            errors = {"eps_error": eps_error or wanted, "delta_error": delta_error}
-            tight = accountant.get_epsilon(delta, **errors)  # type: ignore[arg-type]
-        except (RuntimeError, ValueError):  # the grid cannot resolve this delta or this noise
-            return loose
-        finally:
-            _drop_fft_plans()
-    return max(0.0, float(tight)) if tight < loose else loose
+        return unsampled
+    from . import loss_distribution
+
+    loose = min(unsampled, renyi_epsilon(rounded(history, _FEW_SETTINGS), delta))
+    with np.errstate(all="ignore"):
+        curve = loss_distribution.delta_curve(rounded(history, _LEVELS), delta)
+        tight = invert(curve, delta, loose) * _MARGIN
+    return tight if tight < loose else min(loose, renyi_epsilon(history, delta))
 
 
-def _drop_fft_plans() -> None:
-    """scipy keeps its last 16 plans, and one for a grid of odd size can take 100 MB."""
-    for size in range(2, 18):
-        fft.rfft(np.zeros(size))
+def _costly(history: History) -> tuple[Entry, ...]:
+    """The steps that can use an example. Opacus's hook gives rates above 1 for joined batches."""
+    return merged((min(z, _MOST_NOISE), min(q, 1), steps) for z, q, steps in history if q)
 
 
 def _unsampled_epsilon(mu: float, delta: float) -> float:
@@ -127,7 +106,8 @@ def _unsampled_epsilon(mu: float, delta: float) -> float:
         tail = math.exp(epsilon + special.log_ndtr(-mu / 2 - epsilon / mu))
         return float(special.ndtr(mu / 2 - epsilon / mu) - tail)
 
-    return invert(delta_at, delta, mu * (mu / 2 + math.sqrt(-2 * math.log(delta))))
+    enough = mu * (mu / 2 + math.sqrt(-2 * math.log(delta)))
+    return invert(delta_at, delta, enough) if mu < 1e4 else enough  # or the exponent cancels
 
 
 def invert(delta_at: Callable[[float], float], delta: float, enough: float) -> float:

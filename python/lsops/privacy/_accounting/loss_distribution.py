@@ -1,64 +1,82 @@
-"""The privacy loss of Poisson-sampled Gaussian steps, on a grid of fixed size.
+"""``dp-accounting``'s privacy loss distributions, on a grid that is chosen to suit the steps.
 
-A step compares P = (1 - q) N(0, z^2) + q N(1, z^2) with Q = N(0, z^2), as in Opacus's PRV
-accountant. Each value of the loss log(P / Q) is shared between its two neighbours on the grid so
-that its mass under both P and Q is kept. That can only raise delta, and the error falls with the
-square of the spacing, so a small grid serves where Opacus's would take gigabytes.
+Its default grid is too coarse for much noise, and takes gigabytes for little. Any grid gives an
+upper bound, so the choices here decide only the slack and the cost.
 """
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import fft, special
+from dp_accounting.pld import pld_pmf
+from dp_accounting.pld.privacy_loss_mechanism import AdjacencyType, GaussianPrivacyLoss
 
 from .history import History, count
 
-_WORK = 1 << 24  # grid points, over all settings
+_SLACK = 1e-3  # the share of delta for the tails that are cut off, and the one for rounding
+_KNOT_GAP = 0.01  # of the loss, far from 0
 _LARGEST_GRID = 1 << 20
+_WORK = 1 << 24  # grid points, over all settings
+_FINEST = 1e-9
+_MOST_STEPS = 3 * 10**7
+_NOISE_RANGE = (0.05, 1e6)
+_LEAST_RATE = 1e-10
 
 
-def delta_curve(history: History, delta: float, enough: float) -> Callable[[float], float]:
-    """A bound on delta for each epsilon. It is sharp near ``delta``, up to ``enough``."""
-    size = min(1 << int(math.log2(_WORK / len(history))), _LARGEST_GRID)
-    reach = 3 * enough
-    losses = np.linspace(-reach, reach, size, endpoint=False)
-    slopes = np.array([0.5, 1, 2, 4]) * math.log(1e3 / delta) / reach
-    tilts = np.exp(slopes[:, None] * losses)
+def delta_curve(history: History, delta: float) -> Callable[[float], float]:
+    """A bound on delta for each epsilon, sharp near ``delta``. It is 1 where no grid serves."""
+    steps = count(history)
+    # An error in one step's transform is multiplied by the steps, and can hide a small delta.
+    errors = 8 * (steps + 16 * len(history))
+    dtype = np.float64 if errors * np.finfo(float).eps < _SLACK * delta else np.longdouble
+    rounding = errors * float(np.finfo(dtype).eps)
+    if rounding > delta / 2 or steps > _MOST_STEPS or min(history)[0] < _NOISE_RANGE[0]:
+        return lambda epsilon: 1.0
+    history = [(min(z, _NOISE_RANGE[1]), max(q, _LEAST_RATE), n) for z, q, n in history]
+    tail = max(_SLACK * delta, rounding) / 3
+    cut = math.log(tail / steps)
+    spacing = _spacing(history, cut)
 
-    spectrum = np.ones(size // 2 + 1, dtype=complex)
-    log_moments, beyond = np.zeros(len(slopes)), 0.0
-    for multiplier, rate, steps in history:
-        masses, infinite = _one_step(multiplier, rate, losses)
-        spectrum *= fft.rfft(fft.ifftshift(masses)) ** steps
-        log_moments += steps * np.log(tilts @ masses)
-        beyond += steps * infinite
-    composed = fft.fftshift(fft.irfft(spectrum))
+    def composed(adjacency: AdjacencyType) -> Any:
+        total = nothing = pld_pmf.DensePLDPmf(spacing, 0, np.ones(1, dtype), 0.0, True)
+        for z, q, n in history:
+            loss = GaussianPrivacyLoss(
+                z, sampling_prob=q, adjacency_type=adjacency, log_mass_truncation_bound=cut
+            )
+            step = nothing.compose(_on_grid(loss, spacing))  # which gives it the dtype
+            run = step.self_compose(n, tail / len(history)) if n > 1 else step
+            total = total.compose(run, tail / len(history))
+        return total
 
-    # The circular convolution wraps a total loss above the grid, whose chance Chernoff bounds.
-    wrapped = math.exp(min(np.min(log_moments - slopes * reach), 0))
-    rounding = 4 * np.finfo(float).eps * (count(history) + size**0.5) * math.log2(size)
-    positive = slice(size // 2, None)
-
-    def delta_at(epsilon: float) -> float:
-        excess = -np.expm1(np.minimum(epsilon - losses[positive], 0))
-        return float(composed[positive] @ excess + beyond + wrapped + rounding)
-
-    return delta_at
+    both = [composed(AdjacencyType.REMOVE), composed(AdjacencyType.ADD)]
+    return lambda epsilon: rounding + float(max(pmf.get_delta_for_epsilon(epsilon) for pmf in both))
 
 
-def _one_step(z: float, q: float, losses: NDArray[np.float64]) -> tuple[NDArray[np.float64], float]:
-    """The chance under P of each loss on the grid, and that of a loss above it."""
-    ratios = np.maximum(np.expm1(losses) / q, -1)
-    outputs = z * np.log1p(ratios) + 0.5 / z  # where each loss is reached, in standard deviations
-    above_q = special.ndtr(-outputs)
-    above_shifted = special.ndtr(1 / z - outputs)
-    under_q, shifted = -np.diff(above_q), -np.diff(above_shifted)
-    under_p = (1 - q) * under_q + q * shifted
-    surplus = q * shifted - (np.expm1(losses[:-1]) + q) * under_q  # P - exp(loss) Q
-    upper = np.clip(surplus / -math.expm1(losses[0] - losses[1]), 0, under_p)
-    masses = np.append(under_p - upper, 0) + np.append(0, upper)
-    above_p = (1 - q) * above_q[[0, -1]] + q * above_shifted[[0, -1]]
-    masses[0] += 1 - above_p[0]
-    return masses, float(above_p[1])
+def _on_grid(loss: GaussianPrivacyLoss, spacing: float) -> Any:
+    """One step, from its exact delta at knots that thin out as the loss grows."""
+    bounds: Any = loss.connect_dots_bounds()
+    low = min(math.floor(bounds.epsilon_lower / spacing), -1)
+    high = max(math.ceil(bounds.epsilon_upper / spacing), 1)
+    ladder = np.exp(np.arange(0, math.log(max(high, -low)), _KNOT_GAP)).astype(int)
+    knots = np.unique(np.concatenate([[low, 0, high], ladder, -ladder]).clip(low, high))
+    deltas = np.minimum.accumulate(loss.get_delta_for_epsilon((knots * spacing).tolist()))
+    return pld_pmf.create_pmf_pessimistic_connect_dots(spacing, knots, deltas).to_dense_pmf()
+
+
+def _spacing(history: History, cut: float) -> float:
+    """A step of the grid that adds about 0.1% to epsilon, or the least that is affordable."""
+    z, q, steps = (np.array(column, float)[:, None] for column in zip(*history, strict=True))
+    draws = np.linspace(-1, 1, 201) * math.sqrt(-2 * cut)
+    density = np.exp(-(draws**2) / 2) / np.exp(-(draws**2) / 2).sum()
+    # The loss at each draw of the noise, without the example in the batch and with it.
+    chances = np.hstack([(1 - q) * density, q * density])
+    exponents = np.hstack([draws / z - 0.5 / z**2, draws / z + 0.5 / z**2])
+    losses = np.logaddexp(np.log1p(-q), np.log(q) + exponents)
+    deviations = losses - (chances * losses).sum(1, keepdims=True)
+    variances = (steps * chances * deviations**2).sum(1)
+    spans, spread = np.ptp(losses, axis=1), math.sqrt(variances.sum())
+
+    wanted = min(spread / math.sqrt(count(history)) / 12, spread / 100, 0.02)
+    width = (variances / spans).sum() + 6 * spans.max() + 20 * spread  # as the library bounds it
+    return float(max(wanted, width / min(_LARGEST_GRID, _WORK / len(history)), _FINEST))

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from opacus.accountants import IAccountant
 from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.checkpoint.api import CheckpointException
@@ -28,6 +27,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from ..._sharding import layout
 from .. import _checkpoints
 from .._accounting.account import Account
+from .._accounting.accountants import Accountant
 from . import units
 from .lockstep import Lockstep
 
@@ -35,7 +35,7 @@ _FILE = "checkpoint.pt"
 _FOLDER = re.compile(r"shards-[0-9a-f]{16}")
 
 
-def writer(model: nn.Module, path: Any, accountant: IAccountant) -> Callable[..., None] | None:
+def writer(model: nn.Module, path: Any, accountant: Accountant) -> Callable[..., None] | None:
     """For a sharded model, ``_checkpoints.write``'s counterpart. Rank 0 learns of all doubts."""
     mesh = units.mesh_of(model)
     if mesh is None:

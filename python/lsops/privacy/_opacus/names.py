@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import opacus
-from opacus.accountants import IAccountant
 from torch import Tensor, nn
 
 # The engine's methods that Opacus calls and we don't, so that an override would be ignored.
@@ -55,9 +54,9 @@ def note_skipped(optimizer: Any, is_skipped: bool) -> None:
     optimizer._is_last_step_skipped = is_skipped
 
 
-def accountant_of(hook: Callable[..., Any]) -> IAccountant | None:
+def accountant_of(hook: Callable[..., Any]) -> Any:
     """The accountant whose ``get_optimizer_hook_fn`` made this hook."""
-    if not getattr(hook, "__qualname__", "").startswith("IAccountant.get_optimizer_hook_fn"):
+    if "Accountant.get_optimizer_hook_fn" not in getattr(hook, "__qualname__", ""):
         return None
     return inspect.getclosurevars(hook).nonlocals.get("self")
 
