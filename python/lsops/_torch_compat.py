@@ -257,6 +257,19 @@ def module_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return tables[0], tables[1]  # type: ignore[return-value]
 
 
+def remove_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> bool:
+    """Remove some of a module's hooks without their handles, and say whether there were any."""
+    state = vars(module)
+    tables = [state[name] for name in vars(nn.Module()) if "_hooks" in name and name in state]
+    unwanted = {key for table in tables for key, hook in table.items() if is_unwanted(hook)}
+    for table in tables:
+        for key in unwanted & table.keys():
+            del table[key]
+    if not state.get("_backward_hooks"):
+        state["_is_full_backward_hook"] = None
+    return bool(unwanted)
+
+
 def fsdp_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
     """The table and the key of ``fully_shard``'s hooks, before and after a module's forward."""
     found = [

@@ -124,6 +124,7 @@ def test_a_private_name_that_lsops_does_not_define_is_used_only_in_its_place():
         if path not in ("_torch_compat.py", "privacy/_legacy.py")
         for name in private_names(tree, ast.Load)
         if name not in own
+        and path != "privacy/_migrations.py"  # it reads what earlier releases stored
         and not (path.startswith("privacy/_opacus/") and name in of_opacus - of_torch)
         and not (path.startswith("integrations/transformers/") and name in OF_TRAINER)
     }

@@ -8,6 +8,7 @@ from ._dplssgd import DPLSSGD
 from ._engine import PrivacyEngine
 from ._independence import check_independence
 from ._losses import sequence_cross_entropy
+from ._migrations import load_pickle
 from ._optimizer import PrivateOptimizer
 from ._planner import epsilon_for, noise_multiplier_for
 from ._report import PrivacyReport
@@ -32,6 +33,7 @@ __all__ = [
     "gaussian_mechanism",
     "gaussian_std",
     "laplace_mechanism",
+    "load_pickle",
     "noise_multiplier_for",
     "objective_perturbation",
     "output_perturbation",

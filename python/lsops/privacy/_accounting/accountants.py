@@ -82,6 +82,10 @@ class Accountant(abc.ABC):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Add a state's steps to those counted here. Outside an engine, they replace them."""
+        account = self._account()
+        if account and isinstance(state_dict, Mapping) and "runs" in state_dict:
+            account.load(state_dict, [])  # an account alone, as from load_pickle
+            return
         if not isinstance(state_dict, Mapping) or not {"history", "mechanism"} <= state_dict.keys():
             raise ValueError("expected an accountant's state_dict, with a history and a mechanism")
         if state_dict["mechanism"] != self.mechanism():
@@ -89,7 +93,7 @@ class Accountant(abc.ABC):
                 f"a budget counted by {state_dict['mechanism']} cannot be loaded into an "
                 f"accountant that counts by {self.mechanism()}; make one of the same kind"
             )
-        if account := self._account():
+        if account:
             account.load(state_dict.get("account"), state_dict["history"])
         else:
             self.history = list(state_dict["history"])
