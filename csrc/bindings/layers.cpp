@@ -181,7 +181,7 @@ struct Term {
 
 bool clip_outer(const Objects& sums, const Objects& lefts, const Objects& rights,
                 py::handle factor_object, py::handle other_object, double bound, double scale,
-                bool accumulate) {
+                bool accumulate, bool automatic) {
   Operands operands;
   const Tensor& factors = operands.numbers(factor_object, "factors", true);
   const Tensor* others =
@@ -219,8 +219,8 @@ bool clip_outer(const Objects& sums, const Objects& lefts, const Objects& rights
       typed.push_back({data(term.left), term.height, data(term.right), term.width, data(term.sum)});
     }
     const double* given = others == nullptr ? nullptr : values<double>(*others);
-    const cpu::Clipping clipping{examples, given,      bound,
-                                 scale,    accumulate, values<double>(factors)};
+    const cpu::Clipping clipping{
+        examples, given, bound, scale, accumulate, automatic, values<double>(factors)};
     cpu::clip_outer(typed, clipping, threads);
   });
 }

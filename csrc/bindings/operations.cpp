@@ -291,14 +291,14 @@ bool adam_step(const Operands& operands, const SourceArguments& source,
 }
 
 bool clip_sum(const Objects& sums, const Objects& grad_samples, const Bounds& bounds, bool l1,
-              bool accumulate) {
+              bool accumulate, bool automatic) {
   require_length("grad_samples", grad_samples.size(), "sums", sums.size());
   const auto* per_layer = std::get_if<std::vector<double>>(&bounds);
   if (per_layer != nullptr) require_length("max_grad_norm", per_layer->size(), "sums", sums.size());
   const std::vector<Tensor> totals = view_all(sums, "sums");
   const std::vector<Tensor> examples = view_all(grad_samples, "grad_samples");
 
-  ClipWork work{{}, 0, l1 ? Norm::l1 : Norm::l2, per_layer != nullptr, accumulate};
+  ClipWork work{{}, 0, l1 ? Norm::l1 : Norm::l2, per_layer != nullptr, accumulate, automatic};
   Footprint footprint;
   bool types_fit = true;
   for (size_t i = 0; i < totals.size(); ++i) {

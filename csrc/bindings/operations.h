@@ -41,7 +41,7 @@ bool smooth(const Objects& tensors, double sigma, int64_t order, bool layerwise,
 bool add_noise(const Objects& tensors, const NoiseArguments& noise, bool accumulate);
 
 bool clip_sum(const Objects& sums, const Objects& grad_samples, const Bounds& bounds, bool l1,
-              bool accumulate);
+              bool accumulate, bool automatic);
 
 bool sgd_step(const Operands& operands, const SourceArguments& source, const SgdArguments& numbers,
               bool check_only);

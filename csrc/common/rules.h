@@ -5,10 +5,11 @@
 
 namespace lsops {
 
-// Opacus's min(1, bound / (norm + 1e-6)), and 0 for a norm that is NaN or infinite.
-LSOPS_INLINE double clip_factor(double norm, double bound) {
-  const double factor = bound / (norm + 1e-6);
-  if (factor >= 1) return 1;
+// Opacus's min(1, bound / (norm + 1e-6)), or automatic clipping's bound / (norm + 0.01). Both are 0
+// for a norm that is NaN or infinite.
+LSOPS_INLINE double clip_factor(double norm, double bound, bool automatic) {
+  const double factor = bound / (norm + (automatic ? 0.01 : 1e-6));
+  if (factor >= 1 && !automatic) return 1;
   return factor > 0 ? factor : 0;
 }
 

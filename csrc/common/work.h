@@ -114,6 +114,7 @@ struct ClipWork {
   Norm norm;
   bool per_layer;
   bool accumulate;  // false: the sums' old contents are ignored
+  bool automatic;
 };
 
 }  // namespace lsops

@@ -125,7 +125,7 @@ class ClipSum {
     }
     for (size_t i = 0; i < factors_.size(); ++i) {
       const double norm = work_.norm == Norm::l2 ? std::sqrt(factors_[i]) : factors_[i];
-      factors_[i] = clip_factor(norm, work_.tensors[i / group_].bound);
+      factors_[i] = clip_factor(norm, work_.tensors[i / group_].bound, work_.automatic);
     }
   }
 

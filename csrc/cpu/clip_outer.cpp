@@ -37,8 +37,8 @@ struct Clipper {
         total += squares(term.right, term.width, b) *
                  (term.left == nullptr ? 1 : squares(term.left, term.height, b));
       }
-      const double factor =
-          clipping.scale * clip_factor(clipping.scale * std::sqrt(total), clipping.bound);
+      const double factor = clipping.scale * clip_factor(clipping.scale * std::sqrt(total),
+                                                         clipping.bound, clipping.automatic);
       clipping.factors[b] = std::is_same_v<Real, float> && narrow_factor(factor) == 0 ? 0 : factor;
       weights.get()[b] = Real(clipping.factors[b]);
     }

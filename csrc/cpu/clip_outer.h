@@ -17,13 +17,13 @@ struct OuterProducts {
   Real* sum;  // null if the term only counts towards the norm
 };
 
-// factors[b] = scale min(1, bound / (scale norm + 1e-6)), where the squared norm is that of the
-// terms, plus others[b].
+// factors[b] = scale clip_factor(scale norm), where the squared norm is that of the terms,
+// plus others[b].
 struct Clipping {
   int64_t examples;
   const double* others;  // may be null
   double bound, scale;
-  bool accumulate;
+  bool accumulate, automatic;
   double* factors;
 };
 

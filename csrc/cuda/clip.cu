@@ -47,6 +47,7 @@ struct Batch {
   Factor* factors;             // (groups, examples)
   Norm norm;
   bool accumulate;
+  bool automatic;
 };
 
 LSOPS_DEVICE_INLINE double warp_sum(double value) {
@@ -108,7 +109,8 @@ __global__ void __launch_bounds__(kThreads)
   }
   total = warp_sum(total);
   if (threadIdx.x % kLanes == 0) {
-    const double factor = clip_factor(batch.norm == Norm::l2 ? sqrt(total) : total, group.bound);
+    const double factor =
+        clip_factor(batch.norm == Norm::l2 ? sqrt(total) : total, group.bound, batch.automatic);
     batch.factors[group.first_factor + example] = {factor, narrow_factor(factor)};
   }
 }
@@ -214,7 +216,8 @@ void lsops::backend::clip_sum(const ClipWork& work, const Context& context) {
   using namespace cuda;
   if (work.tensors.empty()) return;
   const DeviceGuard guard(context.device);
-  Batch batch{work.batch, choose_chunk_size(work), 0, nullptr, nullptr, work.norm, work.accumulate};
+  Batch batch{work.batch,      choose_chunk_size(work), 0, nullptr, nullptr, work.norm,
+              work.accumulate, work.automatic};
   std::vector<Part> floats, doubles;
   std::vector<Group> groups;
   for (const Samples& tensor : work.tensors) {

@@ -32,6 +32,7 @@ def clip_sum(
     bounds: float | Sequence[float],
     l1: bool,
     accumulate: bool,
+    automatic: bool,
     /,
 ) -> bool: ...
 def sgd_step(
@@ -78,5 +79,6 @@ def clip_outer(
     bound: float,
     scale: float,
     accumulate: bool,
+    automatic: bool,
     /,
 ) -> bool: ...

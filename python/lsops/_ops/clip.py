@@ -32,15 +32,16 @@ def clip_sum(
     max_grad_norm: Tensor,
     mechanism: str = "gaussian",
     accumulate: bool = True,
+    automatic: bool = False,
 ) -> None:
     if not sums and not grad_samples:
         return
     require_no_grad(sums)
     native = _native.module((sums or grad_samples)[0])
     bounds, l1 = bounds_of(max_grad_norm), is_laplace(mechanism)
-    if not native.clip_sum(sums, grad_samples, bounds, l1, accumulate):
+    if not native.clip_sum(sums, grad_samples, bounds, l1, accumulate, automatic):
         with staging.writable(sums) as staged:
             for examples in staging.plain_chunks(grad_samples, [total.dtype for total in sums]):
-                native.clip_sum(staged, examples, bounds, l1, accumulate)
+                native.clip_sum(staged, examples, bounds, l1, accumulate, automatic)
                 accumulate = True
     torch.autograd.graph.increment_version(sums)

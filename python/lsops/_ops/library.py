@@ -28,7 +28,7 @@ LIBRARY.define(  # It reads a sigma that lies on the CPU, which a CUDA graph wou
 for _schema in (
     f"smooth_(Tensor(a!)[] tensors, Tensor sigma, {_SMOOTHING}, {_GEOMETRY}) -> ()",
     "clip_sum_(Tensor(a!)[] sums, Tensor[] grad_samples, Tensor max_grad_norm, "
-    'str mechanism="gaussian", bool accumulate=True) -> ()',
+    'str mechanism="gaussian", bool accumulate=True, bool automatic=False) -> ()',
     "add_noise_(Tensor(a!)[] tensors, Tensor(b!) stream, Tensor scale, "
     f"{_MECHANISM}, bool accumulate=True) -> ()",
     "sgd_step_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] momentum_buffers, Tensor lr, "
@@ -55,6 +55,7 @@ for _schema in (
     "-> (Tensor, Tensor)",
     "gram_matrices(Tensor input) -> Tensor",
     "clip_outer_(Tensor(a!)[] sums, Tensor?[] lefts, Tensor[] rights, Tensor(b!) factors, "
-    "float bound, float scale=1, Tensor? others=None, bool accumulate=True) -> ()",
+    "float bound, float scale=1, Tensor? others=None, bool accumulate=True, "
+    "bool automatic=False) -> ()",
 ):
     LIBRARY.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))

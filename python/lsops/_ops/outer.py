@@ -21,6 +21,7 @@ def clip_outer(
     scale: float = 1.0,
     others: Tensor | None = None,
     accumulate: bool = True,
+    automatic: bool = False,
 ) -> None:
     """Write each example's clipping factor, and add the clipped examples to the first terms' sums.
 
@@ -30,7 +31,8 @@ def clip_outer(
     """
     written, padded = [factors, *sums], [*sums, *[None] * (len(rights) - len(sums))]
     require_no_grad(written)
-    settings = _checks.positive("bound", bound), _checks.positive("scale", scale), accumulate
+    bound, scale = _checks.positive("bound", bound), _checks.positive("scale", scale)
+    settings = bound, scale, accumulate, automatic
     if not (
         factors.is_cpu and _native.CPU.clip_outer(padded, lefts, rights, factors, others, *settings)
     ):
@@ -38,7 +40,8 @@ def clip_outer(
         squares = torch.zeros_like(factors) if others is None else others.clone()
         for left, right in zip(lefts, rights, strict=True):
             squares += _squares(right) if left is None else _squares(right) * _squares(left)
-        factors.copy_((bound / (squares.sqrt() + 1e-6 / scale)).clamp(max=scale).nan_to_num(0))
+        found = bound / (squares.sqrt() + (0.01 if automatic else 1e-6) / scale)
+        factors.copy_((found if automatic else found.clamp(max=scale)).nan_to_num(0))
         if any(right.dtype != torch.float64 for right in rights):  # a denormal could round up
             factors.masked_fill_(factors < torch.finfo(torch.float32).tiny, 0)
         for total, left, right in zip(sums, lefts, rights, strict=False):
