@@ -107,6 +107,14 @@ def is_foreign_operator(func: Any) -> bool:
     return not getattr(func, "_qualified_op_name", "aten::").startswith("aten::")
 
 
+TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
+
+
+def argument_names(operator: Any) -> list[str]:
+    """Those of one of ``torch.ops``, in order."""
+    return [argument.name for argument in operator._schema.arguments]
+
+
 # Derivatives
 
 _DERIVATIVES = "the derivatives of solve"
@@ -283,6 +291,19 @@ def fsdp_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
     if len(found) != 2 or found[0][0] is found[1][0]:
         _require("torch.distributed.fsdp:FSDPModule._forward_pre_hooks", "FSDP")()
     return found
+
+
+def compiled_by(wrapper: nn.Module) -> nn.Module | None:
+    """The module that ``torch.compile`` has wrapped, if it made this one."""
+    return dict(wrapper.named_children()).get("_orig_mod")
+
+
+def buffers_of(module: nn.Module) -> tuple[dict[str, Tensor | None], set[str]]:
+    """A module's own table of buffers, and the names of those that are not saved."""
+    own = vars(module)
+    if "_non_persistent_buffers_set" not in own:
+        _require("torch.nn:Module._non_persistent_buffers_set", _ENGINE)()
+    return own["_buffers"], own["_non_persistent_buffers_set"]
 
 
 def forget_workers(loader: Any) -> None:

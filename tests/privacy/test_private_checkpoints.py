@@ -197,7 +197,7 @@ def test_going_back_warns_and_keeps_the_steps():
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("lsops/format_version", 3, "format version 3"),
+        ("lsops/format_version", 4, "format version 4"),
         ("optimizer_state_dict/privacy/format_version", 3, "format version 3"),
         ("optimizer_state_dict/privacy/strategy", "smooth_then_noise", "saved strategy"),
         ("optimizer_state_dict/privacy/noise_multiplier", -1.0, "noise_multiplier must be"),

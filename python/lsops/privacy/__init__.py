@@ -10,8 +10,10 @@ from ._independence import check_independence
 from ._losses import sequence_cross_entropy
 from ._migrations import load_pickle
 from ._optimizer import PrivateOptimizer
+from ._plan import Plan
 from ._planner import epsilon_for, noise_multiplier_for
 from ._report import PrivacyReport
+from ._run.run import PrivateRun
 
 _legacy.register(
     _audit={"AuditResult": AuditResult},
@@ -24,9 +26,11 @@ __all__ = [
     "DPLSSGD",
     "AuditResult",
     "LinearClassifier",
+    "Plan",
     "PrivacyEngine",
     "PrivacyReport",
     "PrivateOptimizer",
+    "PrivateRun",
     "audit",
     "check_independence",
     "epsilon_for",

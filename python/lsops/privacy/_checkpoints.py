@@ -1,4 +1,4 @@
-"""The engine's checkpoints: Opacus's keys, in a file that loads with ``weights_only=True``."""
+"""Checkpoints: Opacus's keys, in a file that loads with ``weights_only=True``."""
 
 import contextlib
 import pickle
@@ -17,10 +17,12 @@ from . import _files
 from ._accounting.account import Account, state_without_ids, steps_in
 from ._accounting.accountants import Accountant
 from ._accounting.history import count
-from ._optimizer_state import FORMAT_VERSION, account_in, check_version, restored_on_failure
+from ._optimizer_state import account_in, check_version, restored_on_failure
 
+ENGINE_VERSION, RUN_VERSION = 2, 3  # of the format; a run adds its progress to the account
 _SCHEDULERS = ("noise_scheduler_state_dict", "grad_clip_scheduler_state_dict")
-_ACCOUNTANT, _MODULE = "privacy_accountant_state_dict", "module_state_dict"
+_ACCOUNTANT, MODULE = "privacy_accountant_state_dict", "module_state_dict"
+_WRAPPERS = re.compile(r"^((_module|module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
 _OPACUS_HEADER = {"format_version": 1, "elements": 0}
 
 
@@ -32,9 +34,9 @@ def gather(
     module_options: Mapping[str, Any],
 ) -> dict[str, Any]:
     checkpoint: dict[str, Any] = {
-        "lsops": {"format_version": FORMAT_VERSION, "account": Account.of(accountant).state_dict()},
+        "lsops": {"format_version": ENGINE_VERSION, "account": Account.of(accountant).state_dict()},
         # A parameter itself, unlike its detached value, would take its raw gradients along.
-        _MODULE: module.state_dict(**{**module_options, "keep_vars": False}),
+        MODULE: module.state_dict(**{**module_options, "keep_vars": False}),
         _ACCOUNTANT: accountant.state_dict(),
     }
     if optimizer is not None:
@@ -83,8 +85,15 @@ def read(path: FileLike, options: Mapping[str, Any]) -> tuple[dict[str, Any], di
         if is_sound or isinstance(error, MemoryError) or getattr(error, "filename", None):
             raise
         raise ValueError(f"{name} is cut off, or is not a checkpoint: {error}") from error
-    if not isinstance(checkpoint, Mapping) or not {_ACCOUNTANT, _MODULE} <= checkpoint.keys():
-        raise ValueError(f"{name} was not written by save_checkpoint: {_describe(checkpoint)}")
+    return opened(checkpoint, name)
+
+
+def opened(checkpoint: Any, name: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """``read``, for a checkpoint that is in memory."""
+    if not isinstance(checkpoint, Mapping) or not {_ACCOUNTANT, MODULE} <= checkpoint.keys():
+        raise ValueError(
+            f"{name} was not written by save_checkpoint or PrivateRun.save: {_describe(checkpoint)}"
+        )
     try:
         return dict(checkpoint), _account_in(checkpoint)
     except (AttributeError, KeyError, TypeError) as error:
@@ -94,7 +103,7 @@ def read(path: FileLike, options: Mapping[str, Any]) -> tuple[dict[str, Any], di
 def _account_in(checkpoint: Mapping[str, Any]) -> Any:
     spent, header = checkpoint[_ACCOUNTANT], checkpoint.get("lsops", _OPACUS_HEADER)
     mechanism = "laplace" if spent.get("mechanism") == "laplace" else "gaussian"
-    check_version("the checkpoint", header.get("format_version"))
+    check_version("the checkpoint", header.get("format_version"), RUN_VERSION)
     if header["format_version"] > 1:
         return header["account"]
     # A script may have written Opacus's keys itself, around our accountant's or optimizer's state.
@@ -144,8 +153,8 @@ def restore(
             stacklevel=3,
         )
     with contextlib.ExitStack() as undo:
-        undo.enter_context(_module_restored_on_failure(module))
-        module.load_state_dict(checkpoint[_MODULE], **module_options)
+        undo.enter_context(module_restored_on_failure(module))
+        module.load_state_dict(renamed(checkpoint[MODULE], module), **module_options)
         for key, scheduler in zip(_SCHEDULERS, schedulers, strict=True):
             state = checkpoint.pop(key, None)
             if scheduler is not None and state:
@@ -157,8 +166,18 @@ def restore(
         account.merge(saved)
 
 
+def renamed(saved: Mapping[str, Any], module: nn.Module) -> Mapping[str, Any]:
+    """A model's state under this one's names, if the two differ only in their wrappers."""
+    names = module.state_dict().keys()
+    own = {_WRAPPERS.sub("", name): name for name in names}
+    bare = {_WRAPPERS.sub("", name): value for name, value in saved.items()}
+    if saved.keys() == names or not (len(bare) == len(saved) and len(own) == len(names)):
+        return saved
+    return {own.get(name, name): value for name, value in bare.items()}
+
+
 @contextlib.contextmanager
-def _module_restored_on_failure(module: nn.Module) -> Iterator[None]:
+def module_restored_on_failure(module: nn.Module) -> Iterator[None]:
     tensors = [*module.parameters(), *module.buffers()]
     kept = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
     try:

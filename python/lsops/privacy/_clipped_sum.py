@@ -11,9 +11,12 @@ from .. import _checks, _selfcheck
 from .._ops import staging
 from .._smoothing import Smoothing
 from ._clipping.bounds import Bounds
+from ._clipping.one_pass.terms import Gradient
+from ._clipping.one_pass.weighing import by_bound, weigh
 
 _ALIGNMENT = 16  # elements, so that each sum starts a cache line
 _LARGE = 1 << 22  # elements
+_DENSE_ELEMENTS = 1 << 24  # made dense at a time, for the norms that terms do not give
 
 
 class ClippedSum:
@@ -35,7 +38,10 @@ class ClippedSum:
         self, optimizer: Optimizer, max_grad_norm: Any, mechanism: str, strategy: str
     ) -> None:
         self.optimizer, self.mechanism, self.strategy = optimizer, mechanism, strategy
-        self.bounds = Bounds(max_grad_norm, self.trainable(), mechanism)
+        is_given = isinstance(max_grad_norm, Bounds)
+        self.bounds: Bounds = (
+            max_grad_norm if is_given else Bounds(max_grad_norm, self.trainable(), mechanism)
+        )
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -130,8 +136,38 @@ class ClippedSum:
             if len(owners) < len(self.params):
                 self.open_with_zeros()
             totals = [self.of[param] for param in owners]
-            torch.ops.lsops.clip_sum_(totals, chunk, bounds, self.mechanism, self.is_open)
+            options = self.mechanism, self.is_open, self.bounds.is_automatic
+            torch.ops.lsops.clip_sum_(totals, chunk, bounds, *options)
             self.note(chunk[0].shape[0], self.bounds.sensitivity)
+
+    def add_terms(self, found: dict[Tensor, Gradient], scale: float, size: int) -> None:
+        """Clip and add ``scale`` times the gradients of ``size`` examples. It empties ``found``."""
+        gradients = {param: own.settled() for param, own in found.items() if param in self.of}
+        found.clear()
+        if not gradients:
+            self.open_with_zeros()
+            self.note(size, self.bounds.sensitivity)
+        elif self.mechanism == "gaussian" and self.strategy == "noise_then_smooth":
+            self._add_weighted(gradients, scale, size)
+            self.note(size, self.bounds.sensitivity)
+        else:
+            step = max(1, _DENSE_ELEMENTS // max(self.elements, 1))
+            for start in range(0, size, step):
+                some = slice(start, start + step)
+                samples = [gradient.examples(some) * scale for gradient in gradients.values()]
+                self.add_examples(list(gradients), samples)
+
+    def _add_weighted(self, gradients: dict[Tensor, Gradient], scale: float, size: int) -> None:
+        is_first = not self.is_open
+        if is_first and len(gradients) < len(self.params):
+            for param in self.of.keys() - gradients.keys():
+                self.of[param].zero_()
+        settings = self.bounds.is_automatic, scale, size, self.buffers[0], self.of, is_first
+        for together, bound in by_bound(gradients, self.bounds):
+            weights = weigh(together, bound, *settings)
+            while together:  # each one's memory is freed as soon as it is added
+                param, gradient = together.popitem()
+                gradient.add_to(self.of[param], weights, is_first)
 
     def open_with_zeros(self) -> None:
         """Make the sums ready to be added to."""

@@ -62,6 +62,11 @@ class NoiseSource:
             total.of, gain, streams, scale, self._mechanism, self._four_draws, is_smooth, keep_grad
         )
 
+    def seek(self, position: int) -> None:
+        """Put seeded streams at a block. Others go on with fresh noise."""
+        for stream in self.streams.values() if self.stream._is_seeded else ():
+            stream.load_state_dict({**stream.state_dict(), "position": position})
+
     def state_dict(self) -> dict[str, Any]:
         return {name: stream.state_dict() for name, stream in self.streams.items()}
 

@@ -31,11 +31,11 @@ FORMAT_VERSION = 2
 _IN_GROUP = "privacy_account"
 
 
-def check_version(name: str, version: Any) -> None:
-    if version not in range(1, FORMAT_VERSION + 1):
+def check_version(name: str, version: Any, newest: int = FORMAT_VERSION) -> None:
+    if version not in range(1, newest + 1):
         raise ValueError(
             f"{name} has format version {version!r}, but this release of lsops reads versions 1 "
-            f"to {FORMAT_VERSION}; upgrade lsops"
+            f"to {newest}; upgrade lsops"
         )
 
 
@@ -66,6 +66,10 @@ def _as_text(ledger: Ledger, source: NoiseSource) -> str:
 def account_in(groups: list[dict[str, Any]] | None) -> dict[str, Any] | None:
     text = groups[0].get(_IN_GROUP) if groups else None
     return None if text is None else dict(json.loads(text))
+
+
+def without_account(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{**groups[0], _IN_GROUP: None}, *groups[1:]]
 
 
 def take_account(optimizer: Optimizer, ledger: Ledger, source: NoiseSource) -> None:

@@ -1,12 +1,13 @@
 """The processes that train one model together under DDP."""
 
 import atexit
+import contextlib
 import functools
 import hashlib
 import numbers
 import time
 import warnings
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from .. import _torch_compat
 from .._noise import NoiseStream
 from ._accounting.ledger import Ledger
 from ._clipped_sum import ClippedSum
@@ -52,14 +54,29 @@ class Ranks:
     def rank(self) -> int:
         return distributed.get_rank() if self.size > 1 else 0
 
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value."""
+        everyone = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(everyone, value)
+        return everyone
+
+    @contextlib.contextmanager
+    def unsynchronized(self, model: nn.Module) -> Iterator[None]:
+        """Go around DDP's wrapper, whose collectives need equally many passes on all ranks."""
+        with contextlib.ExitStack() as stack:
+            for layer in model.modules() if _is_grouped() else ():
+                if isinstance(layer, DistributedDataParallel):
+                    around = functools.partial(_call_inner, layer.module)
+                    stack.callback(_torch_compat.Interceptor(layer, around).remove)
+            yield
+
     def agree(self, dataset: Dataset[Any], settings: Mapping[str, Any], run: str) -> str:
         """Refuse, on every rank, data or settings that differ. Return rank 0's id for the run."""
         if self.size == 1:
             return run
-        everyone: list[Any] = [None] * self.size
         own = {"dataset": _structure(dataset), **settings}
-        distributed.all_gather_object(everyone, (own, _probes(dataset), run))
-        shared, probes, runs = zip(*everyone, strict=True)
+        shared, probes, runs = zip(*self.gather((own, _probes(dataset), run)), strict=True)
         differing = [name for name in own if any(each[name] != own[name] for each in shared)]
         # Examples that are augmented at random cannot be compared.
         if None not in probes and 2 * sum(len(set(p)) > 1 for p in zip(*probes, strict=True)) > len(
@@ -72,8 +89,27 @@ class Ranks:
                 "every rank the whole dataset in the same order, and split it with one seed"
             )
         if differing:
-            raise ValueError(f"the ranks must give make_private the same {differing[0]}")
+            raise ValueError(f"the ranks must all give the same {differing[0]}")
         return cast(str, runs[0])
+
+    def first_error(self, error: Exception | None) -> Exception | None:
+        """This rank's error, or else that of the first rank that has one. All must call."""
+        everyone = self.gather(None if error is None else (isinstance(error, OSError), str(error)))
+        for rank, each in enumerate(everyone if error is None else ()):
+            if each is not None:
+                return (OSError if each[0] else ValueError)(f"on rank {rank}: {each[1]}")
+        return error
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Have every rank raise an error if one does."""
+        try:
+            yield
+        except Exception as error:
+            self.first_error(error)
+            raise
+        if other := self.first_error(None):
+            raise other
 
     def own_stream(self, noise: NoiseStream | None, label: str) -> NoiseStream | None:
         """What this rank draws its noise from. ``label`` tells one optimizer from the next."""
@@ -84,11 +120,14 @@ class Ranks:
 
     def before_release(self, multiplier: float, sensitivity: float, ledger: Ledger | None) -> None:
         """Do whatever may still fail or warn, before the step is counted."""
-        if self.size == 1 and _is_among_others():
+        self.warn_if_apart()
+
+    def warn_if_apart(self) -> None:
+        if self.size == 1 and _is_grouped() and distributed.get_world_size() > 1:
             warnings.warn(
                 "this private optimizer steps and counts on its own, although there are other "
-                "ranks; to train one model with them, wrap it in DDP before make_private",
-                stacklevel=5,
+                "ranks; to train one model with them, wrap it in DDP first",
+                stacklevel=4,
             )
 
     def release(
@@ -129,12 +168,12 @@ def _pause_at_exit() -> None:
     atexit.register(time.sleep, 0.1)
 
 
-def _is_among_others() -> bool:
-    return (
-        distributed.is_available()
-        and distributed.is_initialized()
-        and distributed.get_world_size() > 1
-    )
+def _is_grouped() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def _call_inner(inner: nn.Module, call: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    return inner(*args, **kwargs)
 
 
 def _structure(dataset: Dataset[Any]) -> Any:

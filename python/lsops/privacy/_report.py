@@ -55,12 +55,12 @@ class Setup:
 
 @dataclass(frozen=True)
 class PrivacyReport:
-    """What ``PrivacyEngine.report`` returns. ``str()`` is for reading, and ``to_dict()`` is JSON.
+    """What ``report`` returns. ``str()`` is for reading, and ``to_dict()`` is JSON.
 
     Attributes:
         noise_multiplier: That of the last step. ``history`` has all, as (noise multiplier, sample
             rate, steps).
-        max_grad_norm: As given to ``make_private``. Epsilon does not depend on it.
+        max_grad_norm: As given; 1 under automatic ``clipping``. Epsilon does not depend on it.
         seeded: Whether any run that is counted here had a seed; None if that is not known.
         assumptions: What epsilon rests on, and the engine cannot see.
         doubts: Why epsilon does not hold, if the engine has seen a reason.
@@ -86,6 +86,7 @@ class PrivacyReport:
     processes: int | None = None
     secure_mode: bool | None = None
     seeded: bool | None = None
+    clipping: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON's types. An infinite epsilon, which JSON lacks, is None."""
@@ -101,7 +102,7 @@ class PrivacyReport:
             "sampling": f"{self.sampling}, {batch}" if self.sampling else "not set up here",
             "steps": str(self.steps),
             "noise": f"{self.mechanism}, multiplier {noise}",
-            "bound": _text(self.max_grad_norm),
+            "bound": _text(self.max_grad_norm) + ", automatic" * (self.clipping == "automatic"),
             "accountant": self.accountant,
             "seeded": _SEEDED[self.seeded],
         }

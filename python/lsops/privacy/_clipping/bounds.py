@@ -20,7 +20,10 @@ class Bounds:
     Attributes:
         value: The bound, or a list with one for each of ``params``.
         sensitivity: How far one example can move the clipped sum, in the mechanism's norm.
+        is_automatic: Short gradients are lengthened too, so that each has nearly this norm.
     """
+
+    is_automatic = False
 
     def __init__(self, max_grad_norm: Any, params: Sequence[Tensor], mechanism: str) -> None:
         self.value: float | list[float]
@@ -36,6 +39,12 @@ class Bounds:
         self.sensitivity = clip.sensitivity(self.value, mechanism)
         self._params = list(params)
         self._mechanism = mechanism
+
+    @classmethod
+    def automatic(cls, mechanism: str) -> "Bounds":
+        bounds = cls(1.0, (), mechanism)
+        bounds.is_automatic = True
+        return bounds
 
     def scaled_to(self, sensitivity: Any) -> "Bounds":
         """Bounds in the same proportions, with another sensitivity."""

@@ -28,6 +28,7 @@ from ..._sharding import layout
 from .. import _checkpoints
 from .._accounting.account import Account
 from .._accounting.accountants import Accountant
+from .._ranks import Ranks
 from . import units
 from .lockstep import Lockstep
 
@@ -74,7 +75,7 @@ def _write(
         shards[key] = tensor
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    header = _mapped(checkpoint, set_aside)
+    header = mapped(checkpoint, set_aside)
     directory, is_first = Path(os.fsdecode(path)), lockstep.group.rank() == 0
     folder = lockstep.gather(f"shards-{secrets.token_hex(8)}")[0]
     header["lsops"].update(shards=folder, sharded=list(shards))
@@ -126,7 +127,7 @@ def _read(mesh: Any, path: Any, options: Mapping[str, Any]) -> tuple[dict[str, A
     if lockstep and len(set(lockstep.gather(folder))) > 1:
         raise ValueError("the ranks were given different checkpoints; give all the same path")
     shards: dict[str, Any] = dict.fromkeys(header["lsops"]["sharded"])
-    checkpoint = _mapped(header, make_room)
+    checkpoint = mapped(header, make_room)
     failure = f"the shards in {directory} cannot be read"
     with _plain_errors(ValueError, failure), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -135,30 +136,21 @@ def _read(mesh: Any, path: Any, options: Mapping[str, Any]) -> tuple[dict[str, A
     return checkpoint, account
 
 
-def _mapped(value: Any, function: Callable[[str, Tensor], Tensor], key: str = "") -> Any:
+def mapped(value: Any, function: Callable[[str, Tensor], Tensor], key: str = "") -> Any:
     """A copy with each tensor replaced, which keeps the attributes of a module's ``state_dict``."""
     if isinstance(value, Tensor):
         return function(key.removeprefix("."), value)
     if type(value) in (list, tuple):
-        return type(value)(_mapped(each, function, f"{key}.{k}") for k, each in enumerate(value))
+        return type(value)(mapped(each, function, f"{key}.{k}") for k, each in enumerate(value))
     if isinstance(value, dict):
         value = copy.copy(value)
         for name in value:
-            value[name] = _mapped(value[name], function, f"{key}.{name}")
+            value[name] = mapped(value[name], function, f"{key}.{name}")
     return value
 
 
-@contextlib.contextmanager
-def _together(lockstep: Lockstep | None) -> Iterator[None]:
-    """Have every rank raise an error if one does."""
-    try:
-        yield
-    except Exception as error:
-        if lockstep is not None:
-            lockstep.first_error(error)
-        raise
-    if lockstep is not None and (other := lockstep.first_error(None)):
-        raise other
+def _together(lockstep: Lockstep | None) -> contextlib.AbstractContextManager[None]:
+    return Ranks(lockstep.group.size() if lockstep else 1).together()
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from .._clipping.one_pass.clipper import OnePassClipper
 from .._clipping.one_pass.terms import Gradient, without_autocast
 from .lockstep import Lockstep, Note, Point
 from .recorder import ShardedRecorder
-from .sums import Part, ShardedSum
+from .sums import ShardedSum
 
 
 class ShardedClipper(OnePassClipper):
@@ -25,15 +25,7 @@ class ShardedClipper(OnePassClipper):
         recorder.before_evaluation = self._before_evaluation
 
     def _add_gradients(self, found: dict[Tensor, Gradient], scale: int, size: int) -> None:
-        total, shard_of = self._total, self.recorder.shard_of
-        by_shard = {shard_of.get(whole, whole): own for whole, own in found.items()}
-        gradients = {param: own.settled() for param, own in by_shard.items() if param in total.of}
-        part: Part = {}
-        for together, bound in self._by_bound(gradients) if gradients else ():
-            weights = self._weigh(together, bound, scale, size)
-            part.update((param, (gradient, weights)) for param, gradient in together.items())
-        total.parts.append(part)
-        total.note(size, total.bounds.sensitivity)
+        self._total.add_terms(self.recorder.by_shard(found), scale, size)
 
     def _check_no_raw_gradient(self) -> None:
         super()._check_no_raw_gradient()

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import distributed
 
+from .._ranks import Ranks
+
 
 class Point(enum.IntEnum):
     FORWARD = 0  # before a forward pass
@@ -53,6 +55,7 @@ _SETTINGS = {
 class Lockstep:
     def __init__(self, mesh: Any) -> None:
         self.group, self.device_type = mesh.get_group(), mesh.device_type
+        self.first_error = Ranks(mesh.size()).first_error
 
     def meet(self, note: Note) -> Note:
         """The ranks' notes as one: the earliest point, and each flag that any has raised.
@@ -80,14 +83,6 @@ class Lockstep:
         """Have the other ranks raise this error too, at the next point that they come to."""
         self._extremes(Note(Point.RELEASE, has_error=True))
         self.first_error(error)
-
-    def first_error(self, error: Exception | None) -> Exception | None:
-        """This rank's error, or else that of the first rank that has one. All must call."""
-        found = self.gather(None if error is None else (isinstance(error, OSError), str(error)))
-        for rank, each in enumerate(found if error is None else ()):
-            if each is not None:
-                return (OSError if each[0] else ValueError)(f"on rank {rank}: {each[1]}")
-        return error
 
     def gather(self, value: Any) -> list[Any]:
         everyone: list[Any] = [None] * self.group.size()

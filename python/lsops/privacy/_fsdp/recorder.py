@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from .._clipping.one_pass.shared import Shared
 from .._clipping.one_pass.state import Named
 from .lockstep import Lockstep, Note, Point
 from .units import Units
+
+_Value = TypeVar("_Value")
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,12 +70,16 @@ class ShardedRecorder(Recorder):
     def remove(self) -> None:
         self._units.remove()
 
-    def find_parameters(self) -> None:
+    def find_parameters(self, others: Sequence[Tensor] = ()) -> None:
         """``Units`` reports them as FSDP first gathers them."""
 
     def _note_whole(self, name: str, whole: Tensor, shard: Tensor) -> None:
         self.params.setdefault(id(whole), Shared(name, param=whole))
         self.shard_of[whole] = shard
+
+    def by_shard(self, found: dict[Tensor, _Value]) -> dict[Tensor, _Value]:
+        """Move what was found for the whole parameters to a dict by the optimizer's."""
+        return {self.shard_of.get(whole, whole): found.pop(whole) for whole in list(found)}
 
     def unseen_use(self, param: Tensor) -> ValueError:
         wholes = (whole for whole, shard in self.shard_of.items() if shard is param)

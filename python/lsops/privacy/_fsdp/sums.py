@@ -9,7 +9,8 @@ from torch import Tensor, distributed
 from ..._ops import staging
 from ..._sharding import layout
 from .._clipped_sum import ClippedSum
-from .._clipping.one_pass.terms import Gradient, Weights
+from .._clipping.one_pass.terms import Dense, Gradient, Weights
+from .._clipping.one_pass.weighing import by_bound, weigh
 
 Part = dict[Tensor, tuple[Gradient, Weights]]  # a part of a batch, with its clipping factors
 
@@ -43,6 +44,24 @@ class ShardedSum(ClippedSum):
     def as_grad(self, param: Tensor, values: Tensor) -> Tensor:
         return layout.sharded_like(param, values.to(param.dtype))
 
+    def add_terms(self, found: dict[Tensor, Gradient], scale: float, size: int) -> None:
+        """An example's terms are whole on its own rank, so its norm needs no exchange."""
+        gradients = {param: own.settled() for param, own in found.items() if param in self.of}
+        found.clear()
+        part: Part = {}
+        for together, bound in by_bound(gradients, self.bounds) if gradients else ():
+            weights = weigh(together, bound, self.bounds.is_automatic, scale, size, self.buffers[0])
+            part.update((param, (gradient, weights)) for param, gradient in together.items())
+        self.parts.append(part)
+        self.note(size, self.bounds.sensitivity)
+
+    def add_examples(self, params: list[Tensor], samples: list[Tensor]) -> None:
+        found = {}
+        for param, values in zip(params, samples, strict=True):
+            found[param] = Gradient(param.shape, values.dtype)
+            found[param].add(Dense(values))
+        self.add_terms(found, 1, len(samples[0]))
+
     def discard(self) -> None:
         super().discard()
         self.parts, self.rounds = [], 0
@@ -55,10 +74,10 @@ class ShardedSum(ClippedSum):
         """Whether parts wait. A lone row stays here until the ledger says that it is an example."""
         return bool(self.parts) and self.rows != 1
 
-    def scatter(self, group: Any) -> None:
+    def scatter(self, group: Any, takes_lone_row: bool = False) -> None:
         """Add all ranks' parts to each one's rows. Only one bucket's sums are whole at a time."""
         parts, size = [], group.size()
-        if self.is_due:
+        if self.is_due or takes_lone_row:
             parts, self.parts = self.parts, []
         for bucket in self._buckets():
             wholes = [self._whole(param, parts, size).view(size, -1) for param in bucket]

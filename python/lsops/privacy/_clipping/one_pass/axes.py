@@ -1,6 +1,6 @@
 """What is known about how a tensor depends on the examples of the batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -36,11 +36,13 @@ class Lost:
     Attributes:
         reason: Completes a sentence that starts with the function's name, and gives the cure.
         parameter: The name of the one that the function took, if it took one.
+        line: Where the script called the function.
     """
 
     reason: str
     function: str = ""
     parameter: str = ""
+    line: str = field(default="", compare=False)
 
 
 OF_THE_BATCH = (Axis, Total, Lost)

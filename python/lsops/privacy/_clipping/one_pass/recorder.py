@@ -1,7 +1,7 @@
 """Runs a model's forward passes under a recording, and keeps what their backward passes leave."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -75,8 +75,9 @@ class Recorder:
     def remove(self) -> None:
         """Undo ``install``."""
 
-    def find_parameters(self) -> None:
-        named = self.model.named_parameters()
+    def find_parameters(self, others: Sequence[Tensor] = ()) -> None:
+        """Follow the model's parameters, and any others that a loss uses."""
+        named = [*(("the loss's parameter", p) for p in others), *self.model.named_parameters()]
         self.params = {id(param): Shared(name, param=param) for name, param in named}
 
     def unseen_use(self, param: Tensor) -> ValueError:
@@ -97,43 +98,53 @@ class Recorder:
         if replay.is_running() or self._running is not None:
             return call(*args, **kwargs)
         self.before_forward()
-        if self._state is None:  # a copy's model is not whole until now
-            self._state = State(self.model)
         return self._record(call, args, kwargs)
 
     def _record(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         inputs = _arguments(args, kwargs)
         size = self._batch_size(inputs)
-        taps = Taps(size, self._open_part)
-        taps.frees_params = self.frees_params
+        recording = Recording(self.params, *self.begin(size), may_wait=not self._proven)
+        taps = recording.taps
         taps.arguments = [weakref.ref(self.model), *(weakref.ref(tensor) for _, tensor in inputs)]
-        recording = Recording(self.params, self._new_tags(size), taps, may_wait=not self._proven)
         for place, tensor in inputs:
-            tag, memory = self._axis(place, tensor, size, tensor is inputs[0][1]), memory_of(tensor)
-            recording.tags.set(tensor, tag)
-            if tag is not CONSTANT:
-                recording.tags.note_memory(memory)
-            self._earlier.pop(id(memory), None)  # it may only have had the batch's size
-            if _may_be_reused(tensor, memory):
+            self.enter(recording, tensor, self._axis(place, tensor, size, tensor is inputs[0][1]))
+            if _may_be_reused(tensor, memory := memory_of(tensor)):
                 taps.reused.add(id(memory))
+        return self.run(recording, lambda: call(*args, **kwargs))
+
+    def enter(self, recording: Recording, tensor: Tensor, tag: Any) -> None:
+        """Give an input its tag."""
+        memory = memory_of(tensor)
+        recording.tags.set(tensor, tag)
+        if tag is not CONSTANT:
+            recording.tags.note_memory(memory)
+        self._earlier.pop(id(memory), None)  # it may only have had the batch's size
+
+    def run(self, recording: Recording, call: Callable[[], Any]) -> Any:
+        """One forward pass, whose faults are left in its taps."""
         self._running = recording
         try:
             with recording:
-                output = call(*args, **kwargs)
+                output = call()
             self._examine(recording, output)
         finally:
             self._running = None
-            taps.edges.clear()  # or the graph would hold itself
+            recording.taps.edges.clear()  # or the graph would hold itself
             recording.reduced.clear()
         return output
 
-    def _new_tags(self, size: int) -> Tags:
+    def begin(self, size: int) -> tuple[Tags, Taps]:
+        """What the recording of a forward pass on so many rows needs."""
+        if self._state is None:  # a copy's model is not whole until now
+            self._state = State(self.model)
+        taps = Taps(size, self._open_part)
+        taps.frees_params = self.frees_params
         for key, reference in self._last.items():
             if (memory := reference()) is not None:
                 self._earlier[key] = memory
         tags = Tags(size, self._earlier)
         self._last = tags.memories
-        return tags
+        return tags, taps
 
     def _batch_size(self, inputs: list[tuple[Any, Tensor]]) -> int:
         if not inputs:

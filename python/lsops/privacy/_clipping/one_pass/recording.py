@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .... import _torch_compat
+from .. import lines
 from . import indexing, replay, tracking
 from .axes import MIXES, TOTAL, WHOLE, Axis, Count, Lost
 from .call import Call, operands
@@ -190,7 +191,9 @@ class Recording(TorchFunctionMode):
         for index, result in enumerate(results):
             own = tag[index] if type(tag) is list else tag
             if type(own) is Lost:
-                own = own if own.function else dataclasses.replace(own, function=call.name)
+                if not own.line:
+                    function = own.function or call.name
+                    own = dataclasses.replace(own, function=function, line=lines.here())
                 if result.requires_grad:
                     self.forbid(result, own)
             if not any(result is tensor for tensor in call.tensors):
@@ -225,7 +228,11 @@ class Recording(TorchFunctionMode):
             return (COMPOSITES.get(func) or _opened(func))(*args, **kwargs)
 
 
-_uncompiled = torch.compiler.disable(Recording._dispatch)
+@_torch_compat.outside_compiler
+def _uncompiled(recording: Recording, *call: Any) -> Any:
+    return recording._dispatch(*call)
+
+
 _PENALTY = (
     "joins a value made from parameters to a sum over the batch, as a penalty does; use "
     "weight_decay, or apply the value to each example's output"

@@ -13,6 +13,18 @@ from .tags import Tags, memory_of
 Named = list[tuple[str, Tensor]]
 
 
+class StoresDataError(ValueError):
+    """The model keeps values from the data, which no way of clipping can make private."""
+
+
+def stores_data(name: str, tensor: Tensor) -> StoresDataError:
+    kind = "parameter" if isinstance(tensor, nn.Parameter) else "buffer"
+    return StoresDataError(
+        f"the {kind} {name!r} stores values from the batch, without noise, in the model's state; "
+        "stop updating it, or set it from public data beforehand"
+    )
+
+
 class State:
     """Knows the memory of the buffers that hold nothing from a batch, and of all that once did."""
 
@@ -45,9 +57,5 @@ class State:
         saved = self._model.state_dict(keep_vars=True)
         for name, tensor in holders:
             if name in saved or any(tensor is each for each in saved.values()):  # wrappers rename
-                kind = "parameter" if isinstance(tensor, nn.Parameter) else "buffer"
-                return ValueError(
-                    f"the {kind} {name!r} stores values from the batch, without noise, in the "
-                    "model's state; stop updating it, or set it from public data beforehand"
-                )
+                return stores_data(name, tensor)
         return None

@@ -35,6 +35,11 @@ def _plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
 
 
+def by_unit(tensor: Tensor, rows: slice, units: int) -> Tensor:
+    """Some rows as so many units, each of which has its rows' positions one after another."""
+    return torch.unflatten(tensor[rows], 0, (units, -1)).flatten(1, 2)
+
+
 class Dense(NamedTuple):
     """Example b's gradient is ``values[b]``."""
 
@@ -54,6 +59,9 @@ class Outer:
     def tensors(self) -> tuple[Tensor, Tensor]:
         """What it keeps, in order to make the factors."""
         return self.left, self.right
+
+    def of_units(self, rows: slice, units: int) -> "Outer":
+        return Outer(*(by_unit(tensor, rows, units) for tensor in self.tensors()))
 
     def is_cheaper_than_dense(self) -> bool:
         positions = self.positions
@@ -98,7 +106,7 @@ class Rows(NamedTuple):
 
     def coalesced(self, dtype: torch.dtype) -> "Rows":
         """The same gradients, in which only one of an example's entries for a row is not zero."""
-        rows, order = self.rows.long().sort(dim=1)
+        rows, order = self.rows.long().contiguous().sort(dim=1)
         size, positions = rows.shape
         first = torch.empty_like(rows).scatter_(1, order, torch.searchsorted(rows, rows))
         first += torch.arange(size, device=rows.device)[:, None] * positions
@@ -168,6 +176,18 @@ class Gradient:
             return True
         return any(_version(tensor) != version for tensor, version in versions)
 
+    def of_units(self, rows: slice, units: int) -> "Gradient":
+        """The sums over so many equal runs of these rows."""
+        result = Gradient(self.shape, self.dtype)
+        if self.dense is not None:
+            dense = torch.unflatten(self.dense[rows], 0, (units, -1))
+            result.add(Dense(dense.sum(1) if dense.shape[1] > 1 else dense))
+        for outer in self.outers:
+            result.add(outer.of_units(rows, units))
+        for term in self.rows:
+            result.add(Rows(*(by_unit(tensor, rows, units) for tensor in term)))
+        return result
+
     def settled(self) -> "Gradient":
         """Leave dense gradients, or at most one outer product and one set of rows."""
         if len(self.outers) > 1:
@@ -184,7 +204,7 @@ class Gradient:
 
     def examples(self, some: slice) -> Tensor:
         """The gradients of some examples, whole."""
-        parts = [] if self.dense is None else [self.dense[some].view(-1, self.shape.numel())]
+        parts = [] if self.dense is None else [self.dense[some][..., None].flatten(1)]
         for outer in self.outers:
             left, right = (factor[some].to(self.dtype) for factor in outer.factors())
             parts.append((left.mT @ right).flatten(1))

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ....._ops.grad_samples import Geometry
 from ....._ops.staging import math_dtype
-from ..terms import Dense, Outer, Term, Weights, gram
+from ..terms import Dense, Outer, Term, Weights, by_unit, gram
 from .site import Site
 
 
@@ -30,6 +30,10 @@ class Patches(Outer):
 
     def tensors(self) -> tuple[Tensor, Tensor]:
         return self._grad, self._x
+
+    def of_units(self, rows: slice, units: int) -> "Patches":
+        grad, x = (by_unit(tensor, rows, units) for tensor in self.tensors())
+        return Patches(grad, x, self._geometry)
 
     def _left(self) -> Tensor:
         return self._grad.flatten(3).mT.flatten(1, 2)

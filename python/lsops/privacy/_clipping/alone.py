@@ -1,0 +1,67 @@
+"""The definition of a unit's gradient: its batch alone, and plain autograd."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .one_pass.probe import nodes
+from .passes import Passes, grads_set_aside
+
+
+def loss_of(passes: Passes, batch: Any) -> Tensor:
+    with _Alone(passes):
+        return passes.losses(batch).mean()
+
+
+def gradient_of(passes: Passes, batch: Any) -> tuple[Tensor, dict[Tensor, Tensor]]:
+    """The mean loss, and its gradient for each of the optimizer's parameters that has one."""
+    loss = loss_of(passes, batch)
+    owners = passes.pace.stand_for(passes.params)
+    if not (loss.requires_grad and owners):
+        return loss.detach(), {}
+    graph, grads = list(nodes([loss])), list[Tensor | None]()
+    if all(node.name() != "CheckpointFunctionBackward" for node in graph):
+        grads += torch.autograd.grad(loss, list(owners), allow_unused=True)
+    elif passes.pace.is_sharded:
+        raise NotImplementedError("under FSDP, checkpoint with use_reentrant=False")
+    else:  # a reentrant checkpoint works only under backward()
+        leaves = [node.variable for node in graph if hasattr(node, "variable")]
+        with grads_set_aside({*owners, *leaves, *passes.model.parameters()}):
+            loss.backward()
+            grads += (param.grad for param in owners)
+    pairs = zip(owners.values(), grads, strict=True)
+    return loss.detach(), {param: grad.to_dense() for param, grad in pairs if grad is not None}
+
+
+class _Alone(TorchFunctionMode):
+    def __init__(self, passes: Passes) -> None:
+        super().__init__()
+        self._passes = passes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        self._passes.before(func, args, kwargs)
+        out = func(*args, **kwargs)
+        if func in (torch.nn.functional.batch_norm, torch.batch_norm):
+            _match_strides(out, args, kwargs)
+        return out
+
+
+def _match_strides(out: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """On a CPU, torch 2.13's backward pass is wrong for one row with a permuted gradient."""
+    x = args[0] if args else kwargs["input"]
+    if out.is_cpu and len(out) == 1 and out.grad_fn is not None:
+        layout = torch.empty_like(x, device="meta")
+
+        def match(grads: Any) -> Any:
+            grad = grads[0]
+            if grad is not None:
+                grad = grad.new_empty_strided(layout.shape, layout.stride()).copy_(grad)
+            return grad, *grads[1:]
+
+        out.grad_fn.register_prehook(match)

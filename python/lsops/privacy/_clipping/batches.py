@@ -1,0 +1,74 @@
+"""The values in a collated batch, whatever its containers."""
+
+import copy
+import dataclasses
+import types
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+Path = tuple[Any, ...]
+
+
+def _children(node: Any) -> Mapping[Any, Any] | None:
+    """None for a leaf. A list without tensors, such as one of names, is a leaf."""
+    if isinstance(node, (Tensor, PackedSequence)):
+        return None
+    if isinstance(node, Mapping):
+        return node
+    if isinstance(node, (list, tuple)):
+        return dict(enumerate(node)) if any(map(_holds_tensor, node)) else None
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return vars(node) if isinstance(node, types.SimpleNamespace) else None
+
+
+def _holds_tensor(node: Any) -> bool:
+    return isinstance(node, Tensor) or any(map(_holds_tensor, (_children(node) or {}).values()))
+
+
+def leaves(node: Any, path: Path = ()) -> dict[Path, Any]:
+    children = _children(node)
+    if children is None:
+        return {path: node}
+    found: dict[Path, Any] = {}
+    for key, child in children.items():
+        found |= leaves(child, (*path, key))
+    return found
+
+
+def mapped(node: Any, function: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """New containers of the same kinds, around ``function(path, leaf)`` for each leaf."""
+    children = _children(node)
+    if children is None:
+        return function(path, node)
+    new = {key: mapped(child, function, (*path, key)) for key, child in children.items()}
+    if isinstance(node, (list, tuple)):
+        return type(node)(*new.values()) if hasattr(node, "_fields") else type(node)(new.values())
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return new
+    twin = copy.copy(node)
+    for key, child in new.items():
+        if isinstance(node, Mapping):
+            twin[key] = child
+        else:
+            object.__setattr__(twin, key, child)
+    return twin
+
+
+def copied_to(batch: Any, device: torch.device) -> Any:
+    """The batch on a device, in memory that a loss may write to."""
+
+    def move(path: Path, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().to(device, copy=True).requires_grad_(leaf.requires_grad)
+        return copy.deepcopy(leaf).to(device) if hasattr(leaf, "to") else copy.copy(leaf)
+
+    return mapped(batch, move)
+
+
+def name_of(path: Path) -> str:
+    return "batch" + "".join(f"[{key!r}]" for key in path)

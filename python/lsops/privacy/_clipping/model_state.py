@@ -1,0 +1,123 @@
+"""What a forward pass may change in a model, and how to put it back."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import _torch_compat
+from .one_pass.tags import memory_of
+
+BATCH_NORM: Any = nn.BatchNorm1d.__mro__[1]  # the base of every kind, SyncBatchNorm included
+
+
+@contextlib.contextmanager
+def stored_statistics(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Keep BatchNorm in eval mode, even if the loss calls ``train()``."""
+    norms = [(layer, layer.training) for layer in layers if isinstance(layer, BATCH_NORM)]
+    hooks = [layer.register_forward_pre_hook(_evaluate) for layer, _ in norms]
+    try:
+        yield
+    finally:
+        for hook, (layer, was_training) in zip(hooks, norms, strict=True):
+            hook.remove()
+            layer.training = was_training
+
+
+def _evaluate(layer: nn.Module, args: Any) -> None:
+    layer.training = False
+
+
+class Snapshot:
+    """The attributes and buffers of a model's layers, and each parameter before it is written to.
+
+    Args:
+        params: Some to copy at once.
+    """
+
+    def __init__(self, layers: Sequence[nn.Module], params: Sequence[Tensor] = ()) -> None:
+        self._layers = layers
+        self._tables = [(vars(m).copy(), _torch_compat.buffers_of(m)[0].copy()) for m in layers]
+        self._values: dict[Tensor, Tensor] = {}
+        self._params: dict[int, list[Tensor]] | None = None  # by the id of their memory
+        for attributes, buffers in self._tables:
+            for value in (*attributes.values(), *buffers.values()):
+                if isinstance(value, Tensor) and value.is_leaf:
+                    self._keep(value)
+        for param in params:
+            self._keep(param)
+
+    @property
+    def written(self) -> list[Tensor]:
+        """The parameters that have been copied."""
+        return [tensor for tensor in self._values if isinstance(tensor, nn.Parameter)]
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor in self._values
+
+    def _keep(self, tensor: Tensor) -> None:
+        if tensor not in self._values and tensor.layout is torch.strided and not tensor.is_meta:
+            self._values[tensor] = tensor.detach().clone()
+
+    def before(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Copy the parameters that a torch function is about to write to."""
+        renormalizes = kwargs.get("max_norm") is not None  # a table, in the rows that it gives
+        if _writes(func) or "out" in kwargs or renormalizes:
+            if self._params is None:
+                self._params = {}
+                for param in (p for m in self._layers for p in m.parameters(recurse=False)):
+                    self._params.setdefault(id(memory_of(param)), []).append(param)
+            for target in _torch_compat.tensors_in(kwargs.get("out", args[: 1 + renormalizes])):
+                for written in self._params.get(id(memory_of(target)), ()):
+                    self._keep(written)
+
+    def differing(self, written: Sequence[Tensor] = ()) -> Tensor | None:
+        """A parameter or a saved buffer of the model that is not as it was."""
+        for layer, (_, buffers) in zip(self._layers, self._tables, strict=True):
+            present, unsaved = _torch_compat.buffers_of(layer)
+            for name, tensor in present.items():
+                if tensor is None or name in unsaved:
+                    continue
+                earlier = buffers.get(name)
+                if earlier is None or not _equal(tensor, self._values.get(earlier, earlier)):
+                    return tensor
+        return next((p for p in self.written if not _equal(p, self._values[p])), None)
+
+    def restore(self, is_whole: bool = True) -> None:
+        """Unless ``is_whole``, leave the layers that have only changed counters and flags."""
+        for layer, (attributes, buffers) in zip(self._layers, self._tables, strict=True):
+            tables = (vars(layer), attributes), (_torch_compat.buffers_of(layer)[0], buffers)
+            if is_whole or any(_has_new_values(*pair) for pair in tables):
+                for present, earlier in tables:
+                    present.clear()
+                    present.update(earlier)
+        for tensor, value in self._values.items():
+            if tensor.shape != value.shape:
+                tensor.data = value.clone()
+            elif not _equal(tensor, value):
+                tensor.detach().copy_(value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _writes(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    if name.endswith("__"):
+        return name.startswith("__set") or (name.startswith("__i") and hasattr(operator, name))
+    return name.endswith("_") and name != "requires_grad_"
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    if one is other or (one.shape, one.dtype) != (other.shape, other.dtype):
+        return one is other
+    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
+
+
+def _has_new_values(present: Mapping[str, Any], earlier: Mapping[str, Any]) -> bool:
+    return any(
+        value is not earlier.get(name) and not isinstance(value, (int, str, type(None)))
+        for name, value in present.items()
+    )

@@ -1,0 +1,78 @@
+"""From a part's terms to each example's norm and clipping factor."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._ops import outer
+from ..bounds import Bounds
+from .terms import Gradient, Weights, input_roundoff
+
+# The share of a squared norm that its rounding error may be before the norm is raised. The bound
+# then holds to half of this, and the norms of ordinary gradients are left exact.
+_TOLERANCE = 1e-3
+_NARROW = 16  # rows of a weight
+_SPARSE = 0.6  # the share of a result's gradient that is not zero, as it is before a ReLU
+
+
+def by_bound(
+    gradients: dict[Tensor, Gradient], bounds: Bounds
+) -> Iterable[tuple[dict[Tensor, Gradient], float]]:
+    """The gradients that are clipped together, with their bound."""
+    params = list(gradients)
+    if not isinstance(bounds.value, list):
+        return [(gradients, bounds.value)]
+    pairs = zip(params, bounds.argument(params).tolist(), strict=True)
+    return (({param: gradients.pop(param)}, bound) for param, bound in pairs)
+
+
+def weigh(
+    gradients: dict[Tensor, Gradient],
+    bound: float,
+    is_automatic: bool,
+    scale: float,
+    size: int,
+    like: Tensor,
+    into: Mapping[Tensor, Tensor] | None = None,
+    is_first: bool = False,
+) -> Weights:
+    """The clipping factors. Gradients that the same pass adds ``into`` their sums are taken.
+
+    ``like`` has the sums' device and type.
+    """
+    sums, narrow, wide, factored = [], [], [], []
+    for param, gradient in list(gradients.items()):
+        pair = gradient.rank_one()
+        if pair is None:
+            factored.append(gradient)
+        elif into is None or gradient.rows or not _suits_kernel(pair[0]):
+            wide.append(pair)
+        else:
+            sums.append(into[param])
+            narrow.append(pair)
+            del gradients[param]
+    lefts, rights = zip(*narrow, *wide, strict=True) if narrow or wide else ((), ())
+    if gradients or not like.is_cpu:  # torch's matrix products take part
+        bound /= 1 + 3 * input_roundoff(like.device, like.dtype)
+    factors = torch.empty(size, dtype=torch.float64, device=like.device)
+    others = _squares(factored) if factored else None
+    outer.clip_outer(sums, lefts, rights, factors, bound, scale, others, not is_first, is_automatic)
+    return Weights(factors)
+
+
+def _suits_kernel(left: Tensor | None) -> bool:
+    """Whether our kernel sums such outer products faster than a matrix product does."""
+    if left is None or left.shape[2] <= _NARROW:
+        return True
+    sample = left[:4]
+    return left.is_cpu and int(sample.count_nonzero()) <= _SPARSE * sample.numel()
+
+
+def _squares(gradients: Sequence[Gradient]) -> Tensor:
+    """The squared norms from Gram matrices, raised where rounding could have lowered them much."""
+    cache: dict[Any, Tensor] = {}
+    found = torch.stack([torch.stack(gradient.squares(cache)) for gradient in gradients])
+    squares, error = found.sum(0)
+    return torch.maximum(squares, squares * (1 - _TOLERANCE) + error)

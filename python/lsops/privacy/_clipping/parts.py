@@ -1,0 +1,239 @@
+"""Several units as one batch, in which none has a value that comes from another.
+
+A collator never decides what a part holds. Each unit is collated alone, and the results are joined
+here, so mixup or scaling by the batch's maximum cannot reach across units. Only padding is added.
+"""
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from . import batches, lines
+from .batches import Path
+from .unproven import Unproven
+
+Collate = Callable[[list[Any]], Any]
+_PLAIN = (type(None), bool, int, float, str)
+
+
+class Padding(NamedTuple):
+    value: float
+    is_left: bool
+
+
+class Field(NamedTuple):
+    """A tensor with a row for each record. ``shapes`` has each unit's own, if any is padded."""
+
+    values: Tensor
+    axis: int = 0
+    shapes: list[torch.Size] | None = None
+    padding: Padding | None = None
+
+    def share(self, unit: int, start: int, count: int) -> Tensor:
+        rows = self.values.narrow(self.axis, start, count)
+        if self.shapes is None or self.padding is None:
+            return rows
+        return rows[_corner(self.shapes[unit], self.padding.is_left)]
+
+    def padded(self) -> list[int]:
+        """How many places each unit's rows have gained."""
+        whole = self.values.numel() // self.values.shape[self.axis]
+        return [whole - shape.numel() // shape[self.axis] for shape in self.shapes or ()]
+
+
+@dataclass
+class Part:
+    """The rows of several units, in order.
+
+    Attributes:
+        template: A collated batch, which gives the containers and the values that all units share.
+        hidden: The places of values that are neither shared nor in rows, such as a list of texts.
+        counts: Each unit's number of rows. Equal ones are next to each other.
+    """
+
+    template: Any
+    fields: dict[Path, Field]
+    hidden: set[Path]
+    counts: list[int]
+
+    @classmethod
+    def stacked(cls, batch: Any, counts: list[int]) -> "Part":
+        """From torch's default collation, which keeps records apart."""
+        found = batches.leaves(batch)
+        fields = {path: Field(leaf) for path, leaf in found.items() if _is_dense(leaf)}
+        return cls(batch, fields, found.keys() - fields.keys(), counts)
+
+    def batch(
+        self, device: torch.device, unit: int | None = None
+    ) -> tuple[Any, list[tuple[Tensor, int]]]:
+        """What the loss gets for the part or for one unit, and its rows with their axes."""
+        rows = []
+
+        def fill(path: Path, leaf: Any) -> Any:
+            if path in self.hidden:
+                return _Hidden(type(leaf), batches.name_of(path))
+            if (field := self.fields.get(path)) is None:
+                return leaf.to(device, copy=True) if isinstance(leaf, Tensor) else leaf
+            if unit is None:
+                values = field.values.to(device)
+            else:
+                share = field.share(unit, *self.span(unit))
+                values = share.to(device, copy=True, memory_format=torch.contiguous_format)
+            rows.append((values, field.axis))
+            return values
+
+        return batches.mapped(self.template, fill), rows
+
+    def span(self, unit: int) -> tuple[int, int]:
+        """A unit's first row, and its number of rows."""
+        return sum(self.counts[:unit]), self.counts[unit]
+
+    def of(self, units: Sequence[int]) -> "Part":
+        """A copy with only some units, padded as they are here."""
+        starts = [0, *itertools.accumulate(self.counts)]
+        rows = torch.tensor([row for u in units for row in range(starts[u], starts[u + 1])])
+        fields = {
+            path: field._replace(
+                values=field.values.index_select(field.axis, rows.to(field.values.device)),
+                shapes=field.shapes and [field.shapes[unit] for unit in units],
+            )
+            for path, field in self.fields.items()
+        }
+        return dataclasses.replace(self, fields=fields, counts=[self.counts[u] for u in units])
+
+
+class Joiner:
+    """Learns from a collator on which axis it puts the rows, and how it pads."""
+
+    def __init__(self, collate: Collate) -> None:
+        self._collate = collate
+        self._axes: dict[Path, int | None] = {}  # None for a shared value, and -1 for a hidden one
+        self._paddings: dict[Path, Padding] = {}
+
+    def collate(self, records: Sequence[Any]) -> Any:
+        """The collator's batch. It may pop keys from the records that it is given."""
+        return self._collate([copy.copy(r) if isinstance(r, (dict, list)) else r for r in records])
+
+    def join(self, units: list[list[Any]], collated: list[Any]) -> Part:
+        """A part, from each unit's records and their batch."""
+        found = list(map(batches.leaves, collated))
+        if any(own.keys() != found[0].keys() for own in found):
+            self._give_up("the units' batches have different fields; give every record the same")
+        if not found[0].keys() <= self._axes.keys():
+            self._learn_axes(units[0][0])
+        part = Part(collated[0], {}, set(), list(map(len, units)))
+        for path in found[0]:
+            axis, values = self._axes.get(path, -1), [own[path] for own in found]
+            if axis is None:
+                if not all(_is_same(value, values[0]) for value in values):
+                    self._give_up(
+                        f"{batches.name_of(path)} differs between units, and has no row for each "
+                        "record; make it a tensor that has"
+                    )
+            elif axis < 0:
+                part.hidden.add(path)
+            else:
+                part.fields[path] = self._field(path, axis, values, units)
+        return part
+
+    def _learn_axes(self, record: Any) -> None:
+        one, two = (batches.leaves(self.collate([record] * size)) for size in (1, 2))
+        if one.keys() != two.keys():
+            self._give_up(
+                "the batch has a list of tensors, one for each record; pad and stack them"
+            )
+        for path, small in one.items():
+            large = two[path]
+            self._axes[path] = None if _is_same(small, large) else -1
+            if _is_dense(small) and _is_dense(large) and small.ndim == large.ndim:
+                dims = [dim for dim in range(small.ndim) if small.shape[dim] != large.shape[dim]]
+                if [(small.shape[dim], large.shape[dim]) for dim in dims] == [(1, 2)]:
+                    self._axes[path] = dims[0]
+
+    def _field(self, path: Path, axis: int, values: list[Any], units: list[list[Any]]) -> Field:
+        first = values[0]
+        for value, records in zip(values, units, strict=True):
+            is_alike = _is_dense(value) and (value.ndim, value.dtype) == (first.ndim, first.dtype)
+            if not is_alike or value.shape[axis] != len(records):
+                self._give_up(
+                    f"{batches.name_of(path)} has not one row of one type for each record; pad "
+                    "the records, and do not pack, drop or repeat them"
+                )
+        shapes = [value.shape for value in values]
+        sizes = [shape[:axis] + shape[axis + 1 :] for shape in shapes]
+        if len(set(sizes)) == 1:
+            return Field(torch.cat(values, axis), axis)
+        if path not in self._paddings:
+            order = sorted(range(len(units)), key=lambda unit: sizes[unit].numel())
+            long = next(unit for unit in reversed(order) if sizes[unit] != sizes[order[0]])
+            self._learn_paddings(units[order[0]], units[long])
+        if path not in self._paddings:
+            self._give_up(f"{batches.name_of(path)} differs in shape between units; pad it")
+        padding, shape = self._paddings[path], list(map(max, zip(*shapes, strict=True)))
+        counts = list(map(len, units))
+        shape[axis] = sum(counts)
+        joined = first.new_full(shape, padding.value)
+        for rows, value in zip(joined.split(counts, axis), values, strict=True):
+            rows[_corner(value.shape, padding.is_left)] = value
+        return Field(joined, axis, shapes, padding)
+
+    def _learn_paddings(self, short: list[Any], long: list[Any]) -> None:
+        """A wrong guess costs only speed, since an experiment decides whether padding matters."""
+        alone, both = (batches.leaves(self.collate(each)) for each in (short, [*short, *long]))
+        found = {}
+        for path, own in alone.items():
+            axis = self._axes.get(path)
+            if axis is not None and axis >= 0:
+                rows = both[path].narrow(axis, 0, len(short))
+                if rows.shape != own.shape and all(map(int.__ge__, rows.shape, own.shape)):
+                    sides = (rows[_corner(own.shape, is_left)] for is_left in (False, True))
+                    found[path] = rows.flatten(), [int((side != own).sum()) for side in sides]
+        leans_left = sum(right - left for _, (right, left) in found.values()) > 0
+        for path, (flat, (right, left)) in found.items():
+            is_left = left == 0 if (left == 0) != (right == 0) else leans_left
+            self._paddings.setdefault(path, Padding(flat[0 if is_left else -1].item(), is_left))
+
+    def _give_up(self, reason: str) -> NoReturn:
+        raise Unproven(reason, lines.of_function(self._collate))
+
+
+def _corner(shape: Sequence[int], is_left: bool) -> tuple[slice, ...]:
+    return tuple(slice(-size, None) if is_left and size else slice(size) for size in shape)
+
+
+def _is_dense(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if _is_dense(one) and _is_dense(other):
+        return one.dtype == other.dtype and torch.equal(one, other)
+    return type(one) is type(other) and isinstance(one, _PLAIN) and one == other
+
+
+class _Hidden:
+    """Stands for a value whose way through the loss cannot be followed. Any use ends the proof."""
+
+    def __init__(self, kind: type, name: str) -> None:
+        self._kind, self._name = kind, name
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._kind
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Unproven(
+            f"the loss uses {self._name}, which is not a dense tensor with a row for each record; "
+            "have the data set or collate_fn make it one"
+        )
+
+
+_USES = "getattr getitem iter len bool contains eq ne str repr format index float array call"
+for _name in _USES.split():
+    setattr(_Hidden, f"__{_name}__", _Hidden._refuse)

@@ -1,0 +1,91 @@
+"""Makes a pass repeatable and exact, so that a unit in its part can be compared with it alone."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ... import _torch_compat
+
+_OFF = {"dropout_p": 0.0, "dropout": 0.0}
+_UNIFORM = {"rand": (0.0, 1.0), "bernoulli": (0.0, 1.0), "exponential": (0.5, 1.5)}
+_UNIFORM |= dict.fromkeys(("randn", "normal"), (-0.5, 0.5))
+
+
+@contextlib.contextmanager
+def steady(rows: int, device: torch.device, may_widen: bool) -> Iterator[None]:
+    """Put constants in place of torch's draws, and if ``may_widen``, switch autocast off."""
+    with _FixedDraws(rows), _NoAutocast(device.type) if may_widen else contextlib.nullcontext():
+        yield
+
+
+class _FixedDraws(_torch_compat.TorchDispatchMode):  # type: ignore[misc]
+    """Dropout keeps everything. Unlike a function mode, this also reaches a checkpoint's rerun.
+
+    A draw that is not made for each of the rows gets another constant, so that a comparison fails
+    if it matters: alone, each unit would have had its own. One from a generator or a seed that the
+    loss has chosen is left as it is, to the same end.
+    """
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self._rows, self._seed = rows, torch.initial_seed()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        names, kind = _describe(func)
+        if not names:
+            return func(*args, **(kwargs or {}))
+        given = dict(zip(names, args, strict=False)) | (kwargs or {})
+        given |= {name: value for name, value in _OFF.items() if name in given}
+        if kind == "native_dropout":
+            given["train"] = False
+        out = func(
+            *(given[name] for name in names[: len(args)]), **{k: given[k] for k in kwargs or ()}
+        )
+        is_ours = given.get("generator") is None and torch.initial_seed() == self._seed
+        if is_ours and isinstance(out, Tensor) and (ends := _ends(kind, given)):
+            low, high = ends
+            usual = high if kind == "bernoulli" else low + 0.99 * (high - low)
+            out.fill_(low if out.numel() % self._rows else usual)
+        return out
+
+
+@functools.cache
+def _describe(func: Any) -> tuple[list[str], str]:
+    """A random operator's argument names and its kind. Any other has none."""
+    names = _torch_compat.argument_names(func)
+    is_random = torch.Tag.nondeterministic_seeded in func.tags or "dropout_p" in names
+    kind = func.overloadpacket.__name__.strip("_").removesuffix("_like")
+    return (names, kind) if is_random else ([], "")
+
+
+def _ends(kind: str, given: dict[str, Any]) -> tuple[float, float] | None:
+    if kind == "uniform":
+        return given.get("from", 0.0), given.get("to", 1.0)
+    if kind == "randint":
+        return given.get("low", 0), given["high"] - 1
+    return _UNIFORM.get(kind)
+
+
+class _NoAutocast(TorchFunctionMode):
+    """The first call within an autocast block switches it off, until the block ends."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self._kind = kind
+
+    def __enter__(self) -> Any:
+        self._was_on = torch.is_autocast_enabled(self._kind)
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        torch.set_autocast_enabled(self._kind, self._was_on)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        torch.set_autocast_enabled(self._kind, False)
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,271 @@
+"""The sum, over a step's units, of each one's clipped gradient, by whichever route is sure."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ... import _torch_compat
+from .._clipped_sum import ClippedSum
+from . import alone, batches, lines
+from .experiment import Prover
+from .model_state import Snapshot, stored_statistics
+from .one_pass.state import StoresDataError
+from .one_pass.terms import Gradient, widened, without_autocast
+from .parts import Part
+from .passes import TRIAL, Passes, is_out_of_memory
+from .unproven import Unproven
+
+_CARRIES = (
+    "the same unit got another loss the second time, so the model or the loss at {} carries "
+    "values from call to call, by which one unit would change others' gradients; start each call "
+    "from a fresh state, change counters and schedules between steps, and draw with torch"
+)
+_NO_GRADIENT = (
+    "the loss has no gradient for any of the optimizer's parameters; return it without detach(), "
+    "item() or no_grad, and make the optimizer from this model's parameters"
+)
+
+
+class Piece(NamedTuple):
+    """One unit's batch, or a ``share`` of it if the unit has too many rows."""
+
+    batch: Any
+    rows: Sequence[int]
+    share: float = 1.0
+    is_last: bool = True
+
+
+class _Pass(NamedTuple):
+    batch: Any
+    seed: bytes
+    loss: Tensor
+
+
+class Source(Protocol):
+    """The units of one step. It can give them more than once."""
+
+    def split(self, part_size: int) -> tuple[Iterator[Part | Unproven], Iterator[Piece]]:
+        """Parts of at most so many rows, and then, one at a time, the units that are in none."""
+
+    def piece(self, rows: Sequence[int]) -> Any:
+        """The batch of these records of one unit."""
+
+    def spare_part(self) -> Part | Unproven:
+        """For a pass that counts for nothing."""
+
+
+class Summation:
+    """Fills ``total``. An attempt that fails adds nothing, and the next starts from the beginning.
+
+    Attributes:
+        part_size: The most rows in one pass. It falls when memory runs out.
+    """
+
+    def __init__(self, passes: Passes, total: ClippedSum, part_size: int) -> None:
+        self._passes, self._pace, self._total = passes, passes.pace, total
+        self._prover = Prover(passes)
+        self.part_size = part_size
+        self._setting: Any = None  # for which the experiments were made
+        self._written: list[Tensor] | None = None  # the parameters, if passes change the model
+        self._rest, self._next_rest = 0.0, 1.0  # steps before one pass is tried again
+        self._untold: Unproven | None = None
+        self._has_told = self._has_gradient = False
+
+    def fill(self, source: Source) -> None:
+        passes = self._passes
+        layers = list(passes.model.modules())
+        self._fit(layers)
+        generators = passes.generators.borrowed(passes.device)
+        with generators, stored_statistics(layers), self._pace.stepping(), torch.enable_grad():
+            is_filled = False
+            while not is_filled:
+                start = Snapshot(layers, self._written or ())
+                try:
+                    with passes.attempt(start):
+                        is_filled = self._attempt(source, layers)
+                except BaseException:
+                    self._total.discard()
+                    start.restore(is_whole=start.differing() is not None)
+                    raise
+        self._rest = max(self._rest - 1, 0)
+        if self._untold is not None and not self._has_told:
+            self._has_told = True
+            warnings.warn(
+                f"units are worked one at a time, which is exact but slower: {self._untold}",
+                stacklevel=4,
+            )
+
+    def _fit(self, layers: list[nn.Module]) -> None:
+        """Follow a script that has frozen, added or switched layers between steps."""
+        passes, total = self._passes, self._total
+        passes.params = total.trainable()
+        setting = [*map(id, passes.params), *((id(layer), layer.training) for layer in layers)]
+        if setting != self._setting:
+            if not passes.params:
+                raise ValueError("the optimizer has no trainable parameter")
+            self._pace.recorder.find_parameters(passes.params)
+            self._prover.forget()
+            self._setting = setting
+        passes.device = passes.params[0].device
+
+    def _attempt(self, source: Source, layers: list[nn.Module]) -> bool:
+        """Whether it has filled the sum. If not, it has changed how the next one goes about it."""
+        passes, pace, start = self._passes, self._pace, self._passes.start
+        versions = list(map(_torch_compat.version_of, passes.params))
+        if self._written is not None:
+            self._expect(source, layers)
+        outcome = self._try_adding(source)
+        for param, version in zip(passes.params, versions, strict=True):
+            if _torch_compat.version_of(param) != version and not start.holds(param):
+                passes.note_stored(param)  # by a write that no torch function showed
+        pace.agree(passes.refusal)
+        if self._written is None and pace.any(start.differing() is not None):
+            self._written = start.written
+            start.restore()
+            return False
+        if isinstance(outcome, Exception):
+            self._retreat(outcome)
+            start.restore(is_whole=False)
+            return False
+        if outcome is not None:
+            self._repeat(outcome)
+        if passes.expected is not None:
+            passes.expected.restore()
+        return True
+
+    def _retreat(self, error: Exception) -> None:
+        if isinstance(error, Unproven):
+            self._untold = self._untold or error
+            self._rest = float("inf") if error.is_final else self._next_rest
+            self._next_rest *= 4
+            self._prover.forget()
+        else:
+            self.part_size = error.args[0] // 2
+            warnings.warn(
+                f"memory ran out, so the run goes on with part_size={max(self.part_size, 1)}",
+                stacklevel=6,
+            )
+
+    def _try_adding(self, source: Source) -> Exception | _Pass | None:
+        """Why it has failed, or else the last pass, if no tracker has seen the model."""
+        total, pace, rows = self._total, self._pace, 0
+        total.discard()
+        if not self._rest:
+            total.free_if_large()
+        parts, pieces = source.split(0 if self._rest else self.part_size)
+        try:
+            for own in pace.in_turn(parts):
+                part = source.spare_part() if own is None else own
+                pace.agree(part if isinstance(part, Unproven) else None)
+                assert isinstance(part, Part)
+                rows = sum(part.counts)
+                gradients = self._prover.rows_of(part).gradients
+                self._add_rows(gradients, [] if own is None else part.counts)
+                pace.after_round()
+        except Unproven as error:
+            return Unproven(*error.args)  # without the frames, which hold the pass's memory
+        except (RuntimeError, MemoryError) as error:
+            if pace.is_sharded or not is_out_of_memory(error):
+                raise
+            return MemoryError(rows or self.part_size)
+        self._next_rest = 1.0 if rows else self._next_rest
+        last = self._add_pieces(pieces, source)
+        total.prepare()
+        total.open_with_zeros()
+        return None if rows else last
+
+    def _add_rows(self, gradients: dict[Tensor, Gradient], counts: list[int]) -> None:
+        """Clip the mean of each unit's rows. Units with equally many are clipped in one go."""
+        total, start = self._total, 0
+        total.prepare()
+        self._has_gradient = True
+        with torch.no_grad(), without_autocast(total.buffers[0]):
+            for count, alike in itertools.groupby(counts):
+                units = len(list(alike))
+                rows, group = slice(start, start + units * count), gradients
+                if count > 1 or units < len(counts):
+                    group = {param: own.of_units(rows, units) for param, own in gradients.items()}
+                start = rows.stop
+                if start == sum(counts) and group is not gradients:
+                    gradients.clear()  # so that each term is freed once it is added
+                total.add_terms(group, 1 / count, units)
+        gradients.clear()
+
+    def _add_pieces(self, pieces: Iterator[Piece], source: Source) -> _Pass | None:
+        total, pace, last = self._total, self._pace, None
+        unit: dict[Tensor, Tensor] = {}
+        for own in pace.in_turn(pieces):
+            piece = Piece(source.piece([0]), [0]) if own is None else own
+            last = self._add_piece(piece, source, {} if own is None else unit)
+            if own is not None and piece.is_last and unit:
+                total.prepare()
+                total.add_examples(list(unit), [unit.pop(param)[None] for param in list(unit)])
+            pace.after_round()
+        if last is not None and not pace.any(self._has_gradient):
+            raise ValueError(_NO_GRADIENT)
+        return last
+
+    def _add_piece(self, piece: Piece, source: Source, unit: dict[Tensor, Tensor]) -> _Pass:
+        """Add its share to a unit's gradient, in halves if memory runs out."""
+        passes = self._passes
+        try:
+            with passes.one() as seed:
+                loss, found = alone.gradient_of(
+                    passes, batches.copied_to(piece.batch, passes.device)
+                )
+        except (RuntimeError, MemoryError) as error:
+            if len(piece.rows) < 2 or self._pace.is_sharded or not is_out_of_memory(error):
+                raise
+        else:
+            self._has_gradient = self._has_gradient or bool(found)
+            for param in list(found):
+                grad = (
+                    found.pop(param)
+                    if piece.share == 1
+                    else widened(found.pop(param)) * piece.share
+                )
+                unit[param] = unit[param].add_(grad) if param in unit else grad
+            return _Pass(piece.batch, seed, loss)
+        middle = len(piece.rows) // 2
+        for rows in piece.rows[:middle], piece.rows[middle:]:
+            half = Piece(source.piece(rows), rows, piece.share * len(rows) / len(piece.rows))
+            last = self._add_piece(half, source, unit)
+        return last
+
+    def _loss_of(self, batch: Any, seed: bytes) -> Tensor:
+        with self._passes.one(seed):
+            return alone.loss_of(self._passes, batch).detach()
+
+    def _repeat(self, last: _Pass) -> None:
+        """Require the last unit's loss again, as if it had been the first."""
+        passes = self._passes
+        passes.start.restore(is_whole=False)
+        again = self._loss_of(batches.copied_to(last.batch, passes.device), last.seed)
+        passes.start.restore(is_whole=False)
+        tolerance = max(16 * torch.finfo(again.dtype).eps, 0 if again.is_cpu else 1e-3)
+        is_same = torch.allclose(again, last.loss, tolerance, tolerance**2, equal_nan=True)
+        error = StoresDataError(_CARRIES.format(lines.of_function(passes.loss)))
+        self._pace.agree(None if is_same else error)
+
+    def _expect(self, source: Source, layers: list[nn.Module]) -> None:
+        """Find how a pass on blank data changes the model, as spectral normalization does.
+
+        The step ends with that change alone, however many passes it has made.
+        """
+        passes = self._passes
+        batch = batches.mapped(batches.copied_to(source.piece([0]), passes.device), _blank)
+        with contextlib.suppress(Exception):  # the real passes will then differ, and be refused
+            self._loss_of(batch, TRIAL)
+        passes.expected = Snapshot(layers, passes.start.written)
+        passes.start.restore()
+
+
+def _blank(path: batches.Path, leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return torch.ones_like(leaf) if leaf.is_floating_point() else torch.zeros_like(leaf)

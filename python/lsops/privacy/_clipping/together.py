@@ -1,0 +1,104 @@
+"""A part's gradients from one pass, for which the tracker follows the rows through the loss."""
+
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import lines
+from .one_pass.axes import Axis, Lost, by_example
+from .one_pass.probe import nodes
+from .one_pass.reads import Branch, Reading
+from .one_pass.state import StoresDataError
+from .one_pass.terms import Gradient
+from .parts import Part
+from .passes import Passes, grads_set_aside, is_out_of_memory
+from .unproven import Unproven
+
+_SCALAR = (
+    "the loss is one number for the whole batch; return one for each row, as reduction='none' and "
+    "lsops.privacy.sequence_cross_entropy(..., reduction='none') do"
+)
+_SEVERAL = "; have the loss work on a batch of any size, with no backward pass of its own"
+_NO_ROWS = (
+    "the loss has no gradient that comes from the rows of the batch; compute it from the batch's "
+    "tensors, with torch functions"
+)
+
+
+class Rows(NamedTuple):
+    """Each row's loss, and its gradient for the optimizer's parameters."""
+
+    losses: Tensor
+    gradients: dict[Tensor, Gradient]
+    branches: dict[Branch, list[int]]
+
+
+def rows_of(passes: Passes, part: Part, known: Container[Any]) -> Rows:
+    """Raises ``Unproven``, on every process, unless each row has kept to itself."""
+    recorder, size = passes.pace.recorder, sum(part.counts)
+    batch, fields = part.batch(passes.device)
+    reading = Reading(recorder.params, *recorder.begin(size), known, passes.before)
+    for tensor, dim in fields:
+        recorder.enter(reading, tensor, Axis(dim))
+    del fields
+    try:
+        with _Agreed(passes):
+            losses = recorder.run(reading, lambda: passes.losses(batch))
+            reading.forget()
+            axis, leaves = _checked(passes, reading, losses)
+        with _Agreed(passes), grads_set_aside(leaves):
+            losses.backward(torch.full_like(losses, size / losses.numel()))
+            found = recorder.parts.pop().close() if recorder.parts else {}
+    finally:
+        while recorder.parts:
+            recorder.parts.pop().drop()
+    owners = passes.pace.stand_for(passes.params)
+    gradients = {owners[param]: own for param, own in found.items() if param in owners}
+    return Rows(by_example(losses.detach(), axis, size), gradients, reading.branches)
+
+
+def _checked(passes: Passes, reading: Reading, losses: Tensor) -> tuple[Axis, list[Tensor]]:
+    """The rows' axis in the losses, and the leaves of their graph."""
+    recorder, tag = passes.pace.recorder, reading.tags.get(losses)
+    if isinstance(reading.taps.fault, StoresDataError):
+        raise reading.taps.fault
+    if reading.fault is not None:
+        raise reading.fault
+    if type(tag) is Lost:
+        line = tag.line or lines.of_function(passes.loss)
+        raise Unproven(f"{tag.function} {tag.reason.partition('. ')[0]}", line)
+    if type(tag) is not Axis or not losses.requires_grad or recorder.parts:
+        if reading.summed_at and losses.numel() == 1:
+            raise Unproven(_SCALAR, reading.summed_at)
+        raise Unproven(_NO_ROWS, lines.of_function(passes.loss))
+    if reading.taps.fault is not None:
+        raise reading.taps.fault
+    leaves = [node.variable for node in nodes([losses]) if hasattr(node, "variable")]
+    for leaf in leaves:
+        if id(leaf) in recorder.params:
+            raise recorder.unseen_use(leaf)
+    return tag, leaves
+
+
+class _Agreed:
+    """Turns an error into ``Unproven``. If it is the script's own, a unit alone will raise it."""
+
+    def __init__(self, passes: Passes) -> None:
+        self._passes = passes
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error is None or isinstance(error, (Unproven, StoresDataError)):
+            if isinstance(error, Unproven) and not error.line:
+                error = Unproven(error.reason, lines.of_error(error))
+        elif not isinstance(error, Exception) or is_out_of_memory(error):
+            return
+        else:
+            line = lines.of_error(error) or lines.of_function(self._passes.loss)
+            cure = "" if "; " in str(error) else _SEVERAL
+            error = Unproven(f"one pass over several units fails: {error}{cure}", line)
+        self._passes.pace.agree(error)

@@ -1,0 +1,147 @@
+"""Secret seeds for dropout and augmentation. The script's own streams are put back afterwards."""
+
+import contextlib
+import functools
+import hashlib
+import random
+import secrets
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._noise import NoiseStream
+
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_NUMPY: Any = np.random  # whose type stubs lack set_bit_generator
+_METHODS = ("__getitem__", "__call__", "forward")
+_DEPTH, _WIDTH = 8, 256  # of the search for generators
+# torch's CPU generator keeps 32 bits of a seed, so its state is written instead: a header that
+# holds the seed and says that the words are to be twisted, and then the Mersenne Twister's words.
+_STATE_BYTES, _HEADER, _WORDS = 5056, 3, 624
+
+
+def new_seed(stream: NoiseStream | None, label: Any) -> bytes:
+    """One from the operating system, or a repeatable one for each label of a seeded stream."""
+    if stream is None or not stream._is_seeded:
+        return secrets.token_bytes(32)
+    return stream._child(f"seed of {label}")._words(4).numpy().tobytes()
+
+
+class Generators:
+    """Those of torch, NumPy and Python, and any that the given objects hold or name."""
+
+    def __init__(self, *owners: Any) -> None:
+        self._device: torch.device | None = None
+        self._own = [each for each in _reachable(owners) if type(each) is not random.SystemRandom]
+        self._numpy = np.random.MT19937(0)
+        self._state = torch.Generator().manual_seed(0).get_state()
+
+    def _torch(self) -> list[torch.Generator]:
+        own = [each for each in self._own if isinstance(each, torch.Generator)]
+        if self._device is not None and self._device.type == "cuda":
+            own.append(torch.cuda.default_generators[self._device.index])
+        return [torch.default_generator, *own]
+
+    def _others(self) -> list[Any]:
+        return [each for each in self._own if not isinstance(each, torch.Generator)]
+
+    @contextlib.contextmanager
+    def borrowed(self, device: torch.device | None = None) -> Iterator[None]:
+        """Within this, ``seed`` may be called. It then seeds that device's generator too."""
+        self._device = device
+        states: list[tuple[Any, Any]] = [
+            (each.set_state, each.get_state()) for each in self._torch()
+        ]
+        states += [_saved(each) for each in (random, *self._others())]
+        states.append((_NUMPY.set_bit_generator, _NUMPY.get_bit_generator()))
+        try:
+            _NUMPY.set_bit_generator(self._numpy)
+            yield
+        finally:
+            for put_back, state in states:
+                put_back(state)
+
+    def seed(self, seed: bytes) -> None:
+        others, torches = self._others(), self._torch()
+        count = len(torches) * _WORDS + 8 * (len(others) + 2)
+        words = np.frombuffer(hashlib.shake_128(seed).digest(4 * count), np.uint32)
+        for index, generator in enumerate(torches):
+            self._seed_torch(generator, words[index * _WORDS :][:_WORDS])
+        keys = words[len(torches) * _WORDS :].reshape(-1, 8)
+        for each, key in zip((random, np.random, *others), keys, strict=True):
+            if isinstance(each, np.random.Generator):
+                each.bit_generator.state = type(each.bit_generator)(key).state
+            else:
+                each.seed(key.tobytes() if hasattr(each, "getstate") else key)
+
+    def _seed_torch(self, generator: torch.Generator, words: Any) -> None:
+        seed = int.from_bytes(words[:8].tobytes()[:7], "little")
+        if generator.device.type == "cpu" and len(self._state) == _STATE_BYTES:
+            state = self._state.numpy().view(np.uint64)
+            state[0], state[_HEADER : _HEADER + _WORDS] = seed, words
+            generator.set_state(self._state)
+        else:
+            generator.manual_seed(seed)
+
+
+def drawn_state() -> tuple[Any, ...]:
+    """What changes when Python's or NumPy's global generator draws."""
+    state: Any = _NUMPY.get_bit_generator().state["state"]
+    return random.getstate(), [np.asarray(each).tobytes() for each in state.values()]
+
+
+def _saved(generator: Any) -> tuple[Any, Any]:
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return functools.partial(setattr, bits, "state"), bits.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.set_state, generator.get_state(legacy=False)
+    return generator.setstate, generator.getstate()
+
+
+def _reachable(owners: Any) -> list[Any]:
+    """The generators among attributes, closures and the globals that functions name."""
+    found, seen, level = [], {id(torch.default_generator): None}, list(owners)
+    for _ in range(_DEPTH):
+        fresh = {id(each): each for each in level if id(each) not in seen}
+        seen |= fresh
+        found += [each for each in fresh.values() if isinstance(each, _GENERATORS)]
+        level = [child for each in fresh.values() for child in _named_by(each)]
+    return found
+
+
+def _named_by(value: Any) -> list[Any]:
+    if isinstance(value, (type, types.ModuleType, torch.Tensor, *_GENERATORS)):
+        return []
+    if isinstance(value, torch.nn.Module):  # however deep its layers are
+        own = (
+            each
+            for layer in value.modules()
+            for each in (*vars(layer).values(), type(layer).forward)
+        )
+        return [each for each in own if not isinstance(each, (dict, set))]
+    if isinstance(value, (list, tuple, dict)):
+        return (
+            []
+            if len(value) > _WIDTH
+            else list(value.values() if isinstance(value, dict) else value)
+        )
+    if isinstance(value, types.FunctionType):
+        named = [value.__globals__.get(name) for name in _names_in(value.__code__)]
+        return [*named, value.__closure__, value.__defaults__]
+    if isinstance(value, types.CellType):
+        return [] if value == types.CellType() else [value.cell_contents]
+    if isinstance(value, (types.MethodType, types.BuiltinMethodType)):
+        return [value.__self__, getattr(value, "__func__", None)]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    methods = [getattr(type(value), name, None) for name in _METHODS]
+    return [*getattr(value, "__dict__", {}).values(), *methods]
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]

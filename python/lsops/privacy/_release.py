@@ -1,0 +1,61 @@
+"""From a clipped sum to the optimizer's update."""
+
+import torch
+from torch.optim import Optimizer
+
+from .. import _torch_compat
+from ..optim._base import SmoothingOptimizer
+from ..optim._feed import Feed
+from ._clipped_sum import ClippedSum
+from ._noise_source import NoiseSource
+
+STRATEGIES = ("noise_then_smooth", "smooth_then_noise")
+_LARGEST_NOISE = 1e36  # any draw times this is finite in float32
+
+
+def check_optimizer(optimizer: Optimizer, strategy: str) -> None:
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {name}")
+    if hasattr(optimizer, "original_optimizer"):
+        raise TypeError(f"{name} is private already; give its original_optimizer")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise TypeError("LBFGS cannot be made private: it evaluates the raw loss within its step")
+    if strategy == "smooth_then_noise" and not isinstance(optimizer, SmoothingOptimizer):
+        raise ValueError(f"strategy='smooth_then_noise' needs LSSGD or LSAdam, got {name}")
+
+
+def check_update(total: ClippedSum, noise_multiplier: float) -> None:
+    """Raise now what would otherwise stop an update that has been counted."""
+    if total.bounds.sensitivity * noise_multiplier > _LARGEST_NOISE:
+        raise ValueError(
+            f"noise_multiplier * max_grad_norm must be at most {_LARGEST_NOISE:g}, "
+            f"got {noise_multiplier!r} * {total.bounds.sensitivity!r}"
+        )
+    if isinstance(total.optimizer, SmoothingOptimizer):
+        total.optimizer.check_groups()
+
+
+def write_grads(total: ClippedSum, source: NoiseSource, noise_scale: float, gain: float) -> None:
+    """Leave ``gain * (sum + noise)`` in ``.grad``."""
+    grads = list(_torch_compat.foreach_mul(total.tensors, gain)) if total.params else []
+    source.add_to(grads, noise_scale * gain)
+    is_sparse = isinstance(total.optimizer, torch.optim.SparseAdam)
+    for param, values in zip(total.params, grads, strict=True):
+        grad = total.as_grad(param, values)
+        param.grad = grad.to_sparse(1) if is_sparse else grad
+
+
+def update(total: ClippedSum, source: NoiseSource, noise_scale: float, gain: float) -> None:
+    """Step along ``gain * (sum + noise)``. Our optimizers draw the noise in their own pass."""
+    optimizer, is_smooth = total.optimizer, total.strategy == "smooth_then_noise"
+    for param in total.everything():
+        param.grad = None
+    if isinstance(optimizer, SmoothingOptimizer) and optimizer.fuses_feed:
+        optimizer.step_from(source.feed(total, noise_scale, gain, is_smooth, keep_grad=False))
+        return
+    write_grads(total, source, noise_scale, gain)
+    if isinstance(optimizer, SmoothingOptimizer):
+        optimizer.step_from(Feed(is_smooth=is_smooth))
+    else:
+        optimizer.step()

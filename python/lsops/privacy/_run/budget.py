@@ -1,0 +1,154 @@
+"""What a run has spent, how far it has come, and the noise at which it meets its plan."""
+
+import copy
+import functools
+import math
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from .._accounting import accountants, budget
+from .._accounting.account import Account
+from .._accounting.history import count
+from .._plan import Plan, Schedule
+
+_CLOSE = 0.99  # the share of the target at which an earlier noise multiplier is kept
+
+
+class Budget:
+    """Counts releases in an account, and steps by the process that took them.
+
+    Its state is the account's, with the progress under "run". Each count only grows, so two states
+    merge into the larger counts, and no load gives steps back.
+
+    Attributes:
+        name: The id under which this process counts.
+        order: Names the orders of shuffled epochs, so that a resumed run goes on within its epoch.
+    """
+
+    def __init__(self, plan: Plan, schedule: Schedule, units: int, has_owners: bool) -> None:
+        self._plan, self._schedule = plan, schedule
+        self.account = Account.of(accountants.create("prv", plan.mechanism))
+        self.name = self.order = secrets.token_hex(8)
+        self._dealing = [units, plan.batch_size, schedule.period] * (plan.sampling == "shuffle")
+        self._has_owners = has_owners
+        self._taken: dict[str, int] = {}
+        self._paid = -1, 0.0  # the last epoch that was counted, and at what noise
+        self._multiplier: float | None = plan.noise_multiplier
+        self._earlier: float | None = None  # the noise of the run that was resumed
+
+    @property
+    def steps(self) -> int:
+        return sum(self._taken.values())
+
+    def noise_multiplier(self) -> float:
+        """The plan's own, or that at which the remaining steps reach its epsilon."""
+        if self._multiplier is None:
+            self._multiplier = self._calibrated()
+        return self._multiplier
+
+    def count(self) -> None:
+        """Count a step, before anything is made of it."""
+        multiplier = self.noise_multiplier()
+        if not self._is_paid(multiplier):
+            self.account.record(self.name, multiplier, self._schedule.rate)
+            self._paid = self.steps // self._schedule.period, multiplier
+        self._taken[self.name] = self._taken.get(self.name, 0) + 1
+
+    def _is_paid(self, multiplier: float) -> bool:
+        """Whether the next step lies within a shuffled epoch that has been counted."""
+        epoch, within = divmod(self.steps, self._schedule.period)
+        return within > 0 and epoch == self._paid[0] and multiplier >= self._paid[1]
+
+    def _releases_left(self, is_paid: bool) -> int:
+        steps, _, period = self._schedule
+        return -(-steps // period) - self.steps // period - is_paid if self.steps < steps else 0
+
+    def _calibrated(self) -> float:
+        plan, rate, accountant = self._plan, self._schedule.rate, self.account.accountant
+        runs = self.account.state_dict()["runs"]
+        spent = [tuple(entry) for name in self._taken for entry in runs.get(name, ())]
+        assert plan.epsilon is not None
+        if self._earlier is not None:
+            trial, left = copy.copy(accountant), self._releases_left(self._is_paid(self._earlier))
+            trial.history = [*spent, (self._earlier, rate, left)]
+            total = budget.epsilon(trial, plan.delta, self.account.elements, {})
+            if not self._releases_left(False) or _CLOSE * plan.epsilon <= total <= plan.epsilon:
+                return self._earlier
+        goal: Any = {"target": plan.epsilon, "delta": plan.delta, "tolerance": None, "options": {}}
+        search = functools.partial(
+            budget.calibrate,
+            accountant,
+            rate=rate,
+            elements=self.account.elements,
+            earlier=spent,
+            **goal,
+        )
+        if self._is_paid(math.inf) and (left := self._releases_left(True)):
+            multiplier = search(steps=left)
+            if self._is_paid(multiplier):
+                return multiplier
+        return search(steps=max(self._releases_left(False), 1))
+
+    def note_elements(self, elements: int) -> None:
+        self.account.elements = max(self.account.elements, elements)
+
+    def state_dict(self) -> dict[str, Any]:
+        progress = {
+            "steps": dict(self._taken),
+            "order": self.order,
+            "dealing": self._dealing,
+            "paid": list(self._paid),
+            "has_owners": self._has_owners,
+        }
+        return {**self.account.state_dict(), "run": progress}
+
+    def _progress_in(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """An engine's account has none, but each of its releases is a step on examples."""
+        steps = {name: count(run) for name, run in state["runs"].items()}
+        own = {"order": self.order, "dealing": self._dealing, "paid": [-1, 0.0]}
+        return dict(state.get("run") or {"steps": steps, "has_owners": False, **own})
+
+    def check(self, state: Mapping[str, Any]) -> None:
+        """Refuse a state that ``merge`` could not take in whole."""
+        self.account.check(state)
+        try:
+            saved = self._progress_in(state)
+            steps, (epoch, multiplier) = saved["steps"], saved["paid"]
+            is_whole = all(type(each) is int and each >= -1 for each in (*steps.values(), epoch))
+            is_whole &= multiplier >= 0 and isinstance(saved["order"], str)
+            has_owners, dealing = saved["has_owners"], saved["dealing"]
+        except (AttributeError, KeyError, TypeError, ValueError):
+            is_whole = False
+        if not is_whole:
+            raise ValueError("the saved progress of the run is damaged; load an earlier checkpoint")
+        if steps and has_owners != self._has_owners:
+            units = ("single records", "owners")
+            raise ValueError(
+                f"the saved budget protects {units[has_owners]}, and this run "
+                f"{units[self._has_owners]}, so the two cannot be added; resume with the same units"
+            )
+        if steps and dealing != self._dealing:
+            raise ValueError(
+                "the saved run drew its batches in another way; resume with its sampling, and "
+                "under 'shuffle' with its batch_size and its number of units"
+            )
+        if self._dealing and _is_ahead(steps, self._taken) and _is_ahead(self._taken, steps):
+            raise ValueError(
+                "this run and the saved one have each taken shuffled steps that the other lacks, "
+                "so a unit may have been used twice in an epoch; load into a new PrivateRun"
+            )
+
+    def merge(self, state: Mapping[str, Any]) -> None:
+        """Go on after a checked state's steps, and any others that have been taken here."""
+        saved = self._progress_in(state)
+        self.account.merge(state)
+        if _is_ahead(saved["steps"], self._taken):
+            self.order, self._paid = saved["order"], tuple(saved["paid"])
+            for name, steps in saved["steps"].items():
+                self._taken[name] = max(steps, self._taken.get(name, 0))
+            self._multiplier, self._earlier = self._plan.noise_multiplier, self._paid[1] or None
+
+
+def _is_ahead(one: Mapping[str, int], other: Mapping[str, int]) -> bool:
+    return any(steps > other.get(name, 0) for name, steps in one.items())

@@ -1,0 +1,197 @@
+"""Fetches and collates a step's records, here or in workers."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+
+from ..._noise import NoiseStream
+from .._clipping.parts import Collate, Joiner, Part
+from .._clipping.summation import Piece
+from .._clipping.unproven import Unproven
+from .._randomness import Generators, new_seed
+from .._sampling.draws import Draw, Indices
+
+_UNEVEN = "torch's default collation cannot stack the records; give a collate_fn that pads them"
+
+
+class Job(NamedTuple):
+    """The records of a part, with its units' ``counts``, or else of one unit's piece."""
+
+    label: tuple[Any, ...]
+    rows: Indices
+    counts: list[int] | None = None
+    share: float = 1.0
+    is_last: bool = True
+
+
+def jobs_of(step: int, draw: Draw, part_size: int, piece_size: int) -> tuple[list[Job], list[Job]]:
+    """The parts, and the pieces of the units that are too long for one or would be alone in it.
+
+    Where a unit is cut depends on nothing but its own length.
+    """
+    rows, counts = draw
+    starts = np.append(0, counts.cumsum())
+    short = int(counts.searchsorted(min(part_size, piece_size), "right"))
+    parts, lone, first = [], [], 0
+    while first < short:
+        end = min(int(starts.searchsorted(starts[first] + part_size, "right")) - 1, short)
+        if end - first > 1:
+            own = rows[starts[first] : starts[end]]
+            parts.append(Job((step, first), own, counts[first:end].tolist()))
+        else:
+            lone.append(first)
+        first = end
+    pieces = []
+    for unit in (*lone, *range(short, len(counts))):
+        own = rows[starts[unit] : starts[unit + 1]]
+        for start in range(0, len(own), piece_size):
+            some, is_last = own[start : start + piece_size], start + piece_size >= len(own)
+            pieces.append(Job((step, unit, start), some, None, len(some) / len(own), is_last))
+    return parts, pieces
+
+
+class Fetcher(Dataset[Any]):
+    """Does jobs. It asks for one record at a time, since a data set's batches may mix them."""
+
+    def __init__(self, dataset: Any, collate: Collate | None, noise: NoiseStream | None) -> None:
+        self._dataset, self._noise = dataset, noise
+        self._is_default = collate is None or collate is default_collate
+        self._joiner = Joiner(collate or default_collate)
+        self._table = _table_of(dataset) if self._is_default else None
+        self._generators = Generators(dataset, collate)
+
+    def __getitem__(self, job: Job) -> Part | Piece | Unproven:
+        if self._table is not None:
+            batch = self._table(torch.from_numpy(job.rows))
+        else:
+            with self._generators.borrowed():
+                self._generators.seed(new_seed(self._noise, ("records", job.label)))
+                if job.counts is not None:
+                    return self._part(job.rows.tolist(), job.counts)
+                batch = self._joiner.collate([self._dataset[row] for row in job.rows.tolist()])
+        if job.counts is None:
+            return Piece(batch, job.rows.tolist(), job.share, job.is_last)
+        return Part.stacked(batch, job.counts)
+
+    def _part(self, rows: list[int], counts: list[int]) -> Part | Unproven:
+        records = (self._dataset[row] for row in rows)
+        if self._is_default:
+            fetched = list(records)
+            try:
+                return Part.stacked(default_collate(fetched), counts)
+            except (RuntimeError, TypeError, KeyError) as error:
+                return Unproven(f"{_UNEVEN} ({error})")
+        units, collated = [], []
+        for count in counts:
+            units.append(list(itertools.islice(records, count)))
+            collated.append(self._joiner.collate(units[-1]))
+        try:
+            return self._joiner.join(units, collated)
+        except Unproven as error:
+            return Unproven(*error.args)
+        except Exception as error:  # each unit alone is all that the collator has to serve
+            return Unproven(f"collate_fn fails on several units: {error!r}; have it pad them")
+
+
+def _table_of(dataset: Any) -> Callable[[Tensor], Any] | None:
+    """For records that are rows of tensors, what gathers their default batch in one call each."""
+    if type(dataset) is Subset and (table := _table_of(dataset.dataset)):
+        return _Gather(table, torch.as_tensor(dataset.indices) % len(dataset.dataset))  # type: ignore[arg-type]
+    tensors = dataset.tensors if type(dataset) is TensorDataset else [dataset]
+    is_plain = all(
+        type(t) is Tensor and t.layout is torch.strided and not t.is_nested for t in tensors
+    )
+    return _Gather(dataset) if is_plain else None
+
+
+@dataclass(frozen=True)
+class _Gather:
+    source: Any
+    places: Tensor | None = None
+
+    def __call__(self, rows: Tensor) -> Any:
+        if self.places is not None:
+            return self.source(self.places[rows])
+        if isinstance(self.source, Tensor):
+            return self.source.detach().index_select(0, rows.to(self.source.device))
+        return [_Gather(tensor)(rows) for tensor in self.source.tensors]
+
+
+class Loader:
+    """The ``Source`` of one step after another. A step that fails gets the same units again.
+
+    Args:
+        draw: Draws a step's records.
+    """
+
+    def __init__(
+        self,
+        fetcher: Fetcher,
+        draw: Callable[[int], Draw],
+        steps: int,
+        piece_size: int,
+        workers: dict[str, Any],
+    ) -> None:
+        self._fetcher, self._draw, self._steps = fetcher, draw, steps
+        self._piece_size, self._workers = piece_size, workers
+        self._drawn: dict[int, Draw] = {}
+        self._step = 0
+        self.close()
+
+    def close(self) -> None:
+        """End the workers."""
+        self._results: Iterator[Any] = iter(())
+        self._next: tuple[int, int] | None = None  # the step and part size that they have come to
+
+    def forget(self) -> None:
+        """For a run that has been resumed."""
+        self.close()
+        self._drawn.clear()
+
+    def at(self, step: int) -> "Loader":
+        self._drawn.pop(step - 1, None)
+        self._step = step
+        return self
+
+    def _jobs(self, step: int, part_size: int) -> tuple[list[Job], list[Job]]:
+        if step not in self._drawn:
+            self._drawn[step] = self._draw(step)
+        return jobs_of(step, self._drawn[step], part_size, self._piece_size)
+
+    def split(self, part_size: int) -> tuple[Iterator[Part | Unproven], Iterator[Piece]]:
+        parts, pieces = self._jobs(self._step, part_size)
+        results: Iterator[Any] = map(self._fetcher.__getitem__, (*parts, *pieces))
+        if self._workers["num_workers"] and (parts or pieces):
+            results = self._from_workers(part_size, len(parts) + len(pieces))
+        elif self._next == (self._step, part_size):
+            self._next = self._step + 1, part_size
+        return itertools.islice(results, len(parts)), results
+
+    def _from_workers(self, part_size: int, count: int) -> Iterator[Any]:
+        if self._next != (self._step, part_size):
+            self.close()
+            steps = range(self._step, self._steps)
+            jobs: Any = (j for step in steps for kind in self._jobs(step, part_size) for j in kind)
+            options = {"collate_fn": _as_it_is, "generator": torch.Generator(), **self._workers}
+            self._results = iter(DataLoader(self._fetcher, None, sampler=jobs, **options))
+        results, self._next = self._results, None
+        yield from itertools.islice(results, count)
+        self._results, self._next = results, (self._step + 1, part_size)
+
+    def piece(self, rows: Sequence[int]) -> Any:
+        found: Any = self._fetcher[Job((self._step, "piece", *rows), np.array(rows))]
+        return found.batch
+
+    def spare_part(self) -> Part | Unproven:
+        found: Any = self._fetcher[Job((self._step, "spare"), np.zeros(2, np.int64), [1, 1])]
+        return found  # type: ignore[no-any-return]
+
+
+def _as_it_is(result: Any) -> Any:
+    return result

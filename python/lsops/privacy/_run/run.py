@@ -1,0 +1,292 @@
+"""Private training in which lsops takes the steps."""
+
+import contextlib
+import dataclasses
+import hashlib
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sized
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.types import FileLike
+
+from ... import _checks
+from ..._noise import NoiseStream
+from .. import _checkpoints, _release
+from .._accounting import budget
+from .._accounting.account import steps_in
+from .._clipping.bounds import Bounds, is_per_layer
+from .._clipping.one_pass.recorder import Recorder
+from .._clipping.parts import Collate
+from .._clipping.passes import Pace, Passes
+from .._clipping.summation import Summation
+from .._fsdp.pace import ShardedPace
+from .._fsdp.ranks import ranks_of
+from .._fsdp.sums import ShardedSum
+from .._noise_source import NoiseSource, check_noise
+from .._plan import Plan
+from .._randomness import new_seed
+from .._report import PrivacyReport, make_report
+from .._sampling import draws
+from . import checks, saving
+from .budget import Budget
+from .loading import Fetcher, Loader
+
+_PIECE_ROWS = 64  # of one unit, unless part_size says otherwise
+_USUAL_ROWS = 8  # the most of each unit for which the default part has room
+_BLOCKS_PER_STEP = 1 << 34  # of a seeded stream of noise
+_ASSUMPTIONS = (
+    "each record was prepared without regard to other units' records",
+    "only the parameters and the optimizer's state are released: no loss, batch or timing",
+    "the number of units, the initial weights and all hyperparameters are public, and tuning on "
+    "the private data is counted apart",
+    "nobody else can read the memory or the traffic of the training processes",
+)
+
+
+class PrivateRun:
+    """Trains a model by a ``Plan``. Iterating takes the steps, and yields their count after each.
+
+    A step releases the sum, over the drawn units, of the clipped gradient that each gives when it
+    is collated and run alone, plus noise. So the plan's epsilon holds for any loss and collator.
+
+    Args:
+        optimizer: Any of torch's or ours. It gets the noisy sum over ``plan.batch_size``.
+        dataset: Has a length, and gives a record for each index.
+        loss: ``loss(model, batch)`` gives one loss for each row. One for the whole batch is slower.
+        collate_fn: Makes a batch of a list of records; by default, torch's.
+        part_size: The most rows in one pass; by default, a whole batch.
+        units: Each record's owner. By default each record is a unit.
+        views: How often each record is fetched. A unit's gradient is the mean over its rows.
+        noise: A seeded stream makes a run repeatable, and so gives up the privacy.
+        secure_mode: Refuse a seed, and make each normal draw from four.
+        num_workers, worker_init_fn, multiprocessing_context: As for a ``DataLoader``.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        dataset: Sized,
+        loss: Callable[[Any, Any], Tensor],
+        plan: Plan,
+        *,
+        collate_fn: Collate | None = None,
+        part_size: int | None = None,
+        units: Any = None,
+        views: int = 1,
+        noise: NoiseStream | None = None,
+        secure_mode: bool = False,
+        num_workers: int = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+    ) -> None:
+        checks.check(model, optimizer, dataset, loss, plan, collate_fn)
+        check_noise(noise, secure_mode)
+        part_size = None if part_size is None else _checks.count("part_size", part_size)
+        workers = {
+            "num_workers": _checks.count("num_workers", num_workers, minimum=0),
+            "worker_init_fn": worker_init_fn,
+            "multiprocessing_context": multiprocessing_context,
+        }
+        self._model, self._plan, self._noise = model, plan, noise or NoiseStream()
+        self._units = draws.Units(
+            len(dataset), units, plan.max_records, _checks.count("views", views)
+        )
+        self._schedule = plan.schedule(len(self._units))
+        self._ranks = ranks = ranks_of(model)
+        bounds = plan.max_grad_norm or Bounds.automatic(plan.mechanism)
+        self._total = total = ranks.Sum(optimizer, bounds, plan.mechanism, plan.strategy)
+        device = total.device_of(total.trainable())
+        stream = self._noise._child(f"noise of rank {ranks.rank}", device)
+        self._source = NoiseSource(stream, plan.mechanism, secure_mode, device)
+        self._batches = self._noise._child(f"batches of rank {ranks.rank}")
+        self._shuffled: tuple[str, draws.Indices] | None = None
+        self._budget = self._open_budget(dataset, views)
+        self._has_ended = False
+
+        root = checks.unwrapped(model)
+        is_sharded = isinstance(total, ShardedSum)
+        pace = ShardedPace(root, total) if is_sharded else Pace(Recorder(root, True))  # type: ignore[arg-type]
+        self._summation = Summation(
+            Passes(model, loss, pace, self._seed_of), total, part_size or self._usual_rows()
+        )
+        fetcher = Fetcher(dataset, collate_fn, noise)
+        self._loader = Loader(fetcher, self._draw, len(self), part_size or _PIECE_ROWS, workers)
+        saving.carry(optimizer, self._budget, self._source)
+
+    def _open_budget(self, dataset: Any, views: int) -> Budget:
+        plan, owners, optimizer = self._plan, self._units.owners, self._total.optimizer
+        opened = Budget(plan, self._schedule, len(self._units), owners is not None)
+        opened.note_elements(sum(param.numel() for param in self._total.everything()))
+        opened.account.seeded = self._noise._is_seeded
+        shared = {"plan": plan, "views": views}
+        shared["units"] = None if owners is None else hashlib.sha256(owners.tobytes()).digest()
+        opened.name = opened.order = self._ranks.agree(dataset, shared, opened.name)
+        if self._noise._is_seeded:
+            opened.order = self._ranks.gather(new_seed(self._noise, "order").hex())[0]
+        _release.check_update(self._total, opened.noise_multiplier())
+        budget.warn_of_large_delta(plan.delta, plan.size or len(self._units))
+        if (earlier := saving.account_of(optimizer)) and steps_in(earlier):
+            opened.account.check(earlier)
+            warnings.warn(
+                "the optimizer has taken private steps before, which this run's report counts on "
+                "top of its plan; to go on with that run, load it, and for an unrelated one, make "
+                "a new optimizer",
+                stacklevel=3,
+            )
+            opened.account.merge(earlier)
+        return opened
+
+    def _usual_rows(self) -> int:
+        """Room for nearly every batch."""
+        units = self._plan.batch_size / self._ranks.size
+        rows = (units + 4 * math.sqrt(units)) * min(self._units.mean_rows, _USUAL_ROWS)
+        return math.ceil(rows)
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
+    @property
+    def steps(self) -> int:
+        """How many have been taken, those before a resume included."""
+        return self._budget.steps
+
+    @property
+    def noise_multiplier(self) -> float:
+        """That of the coming steps."""
+        return self._budget.noise_multiplier()
+
+    @property
+    def part_size(self) -> int:
+        """The most rows in one pass. It falls when memory runs out."""
+        return max(self._summation.part_size, 1)
+
+    def __len__(self) -> int:
+        """The plan's steps."""
+        return self._schedule.steps
+
+    def __iter__(self) -> Iterator[int]:
+        if self._has_ended:
+            warnings.warn(
+                f"this run has taken its {len(self)} steps, and takes no more; one loop over it "
+                "covers all epochs. To train on, save it, and load that into a run with a longer "
+                "plan",
+                stacklevel=2,
+            )
+        with contextlib.closing(self._loader):
+            while self.steps < len(self):
+                self._step()
+                self._has_ended = self.steps >= len(self)
+                yield self.steps
+
+    def _step(self) -> None:
+        """Draw, split, clip, count, release. An error before the count leaves all as it was."""
+        total, multiplier = self._total, self._budget.noise_multiplier()
+        _release.check_update(total, multiplier)
+        self._ranks.warn_if_apart()
+        with self._ranks.unsynchronized(self._model):
+            self._summation.fill(self._loader.at(self.steps))
+
+        self._source.seek(self.steps * _BLOCKS_PER_STEP)
+        self._budget.note_elements(total.elements)
+        self._budget.count()
+        scale = self._ranks.release(total, self._source, multiplier * total.release(), None)
+        _release.update(total, self._source, scale, 1 / self._plan.batch_size)
+
+    def _draw(self, step: int) -> draws.Draw:
+        """This rank's share of a step's units."""
+        (_, rate, period), rank, ranks = self._schedule, self._ranks.rank, self._ranks.size
+        if self._plan.sampling == "poisson":
+            chosen = draws.poisson(self._batches, step, range(rank, len(self._units), ranks), rate)
+            return self._units.draw(chosen, self._batches)
+        name, size = f"{self._budget.order} {step // period}", self._plan.batch_size
+        if self._shuffled is None or self._shuffled[0] != name:
+            self._shuffled = name, draws.shuffled(name, len(self._units))
+        draws.seek(self._batches, step)
+        batch = self._shuffled[1][step % period * size :][:size]
+        return self._units.draw(batch[rank::ranks], self._batches)
+
+    def _seed_of(self, number: int) -> bytes:
+        return new_seed(self._noise, (self.steps, number))
+
+    def report(self, delta: float | None = None) -> PrivacyReport:
+        """The guarantee so far, at the plan's delta unless another is given."""
+        plan, account = self._plan, self._budget.account
+        delta = plan.delta if delta is None else delta
+        spent = budget.claim(account.accountant, delta, account.elements, {})
+        kind = "example" if self._units.owners is None else "owner"
+        change = "is added or removed" if plan.sampling == "poisson" else "loses its gradient"
+        unit = "one example: one index of the dataset"
+        if self._units.owners is not None:
+            cap = f", of which a step uses at most {plan.max_records}" if plan.max_records else ""
+            unit = f"one owner: a person or other unit with all their records{cap}"
+        is_listed = is_per_layer(plan.max_grad_norm)
+        found = make_report(spent, delta, account.accountant, None, None, account.doubts)
+        return dataclasses.replace(
+            found,
+            epsilon=math.inf if found.doubts else spent,
+            steps=self.steps,
+            unit=unit,
+            neighbours=f"one {kind} {change}",
+            sampling=plan.sampling,
+            sample_rate=self._schedule.rate,
+            expected_batch_size=plan.batch_size,
+            noise_multiplier=found.noise_multiplier if self.steps else self.noise_multiplier,
+            assumptions=_ASSUMPTIONS,
+            max_grad_norm=plan.max_grad_norm or 1.0,  # type: ignore[arg-type]
+            clipping="per_layer" if is_listed else "flat" if plan.max_grad_norm else "automatic",
+            strategy=plan.strategy,
+            processes=self._ranks.size,
+            secure_mode=self._source.secure_mode,
+            seeded=account.seeded,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The weights, the optimizer's state and the spent budget. Under FSDP all ranks call it."""
+        return saving.gather(
+            checks.unwrapped(self._model), self._total.optimizer, self._budget, True
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume, on every rank, or change nothing. Steps that were taken here stay counted."""
+        with self._ranks.together():
+            checkpoint, account = _checkpoints.opened(state, "the state")
+        self._resume(checkpoint, account)
+
+    def save(self, path: FileLike, extra: Any = None) -> None:
+        """Write ``state_dict``, and ``extra`` for ``load`` to return, such as a scheduler's state.
+
+        After any failure or crash, ``path`` holds the earlier file or the new one, whole. Under
+        DDP one rank is enough, and under FSDP all ranks call it.
+        """
+        is_joint = isinstance(self._total, ShardedSum)
+        is_writer = not is_joint or self._ranks.rank == 0
+        model = checks.unwrapped(self._model)
+        state = saving.gather(model, self._total.optimizer, self._budget, is_writer)
+        with self._ranks.together() if is_joint else contextlib.nullcontext():
+            if is_writer:
+                _checkpoints.write({**state, "extra": extra}, path, {})
+
+    def load(self, path: FileLike) -> Any:
+        """``load_state_dict`` from a file of a run, an engine or Opacus. Returns its ``extra``."""
+        checkpoint, account = saving.read(path, checks.unwrapped(self._model), self._ranks)
+        self._resume(checkpoint, account)
+        return checkpoint.get("extra")
+
+    def _resume(self, checkpoint: Mapping[str, Any], account: Mapping[str, Any]) -> None:
+        with contextlib.ExitStack() as undo:
+            with self._ranks.together():
+                self._budget.check(account)
+                model, optimizer = checks.unwrapped(self._model), self._total.optimizer
+                undo.enter_context(saving.loaded(checkpoint, model, optimizer))
+            if any(other != account for other in self._ranks.gather(account)):
+                raise ValueError("the ranks were given different checkpoints; give all the same")
+            self._budget.merge(account)
+        self._loader.forget()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a PrivateRun holds the data set, so it is not pickled; use save()")

@@ -1,0 +1,185 @@
+"""The ranks of test_run_ranks.py: ``run_worker.py DIRECTORY``."""
+
+import itertools
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+from fsdp_worker import launch
+from run_support import (
+    Apply,
+    Tagger,
+    classify,
+    counting,
+    mlp,
+    pad_left,
+    pad_right,
+    sentences,
+    start,
+    table,
+    token_losses,
+)
+from torch import distributed, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from lsops import NoiseStream
+from lsops.optim import LSAdam
+from lsops.privacy import Plan, PrivateRun
+
+WRAPPERS = ["ddp", "fsdp"]
+
+
+def over_a_float(model, batch):
+    return classify(model, batch) / batch[0].abs().max().item()
+
+
+def only_one_rank_pads():
+    return [torch.randint(1, 20, (3 if place == 7 else 5,)) for place in range(12)]
+
+
+def pretrained_norm():
+    model = mlp(nn.BatchNorm1d(24))
+    model(torch.randn(30, 6, dtype=torch.float64))
+    return model
+
+
+# The model, the records, the loss, the collator, the units, and whether one pass serves.
+CASES = {
+    "plain": lambda: (mlp(), table(13), classify, None, None, True),
+    "two records": lambda: (mlp(), table(2), classify, None, None, True),
+    "owners": lambda: (mlp(), table(), classify, None, [0] * 6 + [1, 2, 3, 3, 4, 5], True),
+    "a mean": lambda: (mlp(), table(7), lambda m, b: classify(m, b).mean(), None, None, False),
+    "a float": lambda: (mlp(), table(7), over_a_float, None, None, False),
+    "centring": lambda: (
+        mlp(Apply(lambda h: h - h.mean(0) / 2)),
+        table(),
+        classify,
+        None,
+        None,
+        False,
+    ),
+    "batch norm": lambda: (pretrained_norm(), table(), classify, None, None, True),
+    "right padding": lambda: (Tagger(), sentences(13), token_losses, pad_right, None, True),
+    "left padding": lambda: (Tagger(), only_one_rank_pads(), token_losses, pad_left, None, False),
+    "no padding": lambda: (Tagger(), only_one_rank_pads(), token_losses, None, None, False),
+}
+
+
+def wrapped(model, wrapper, **options):
+    if wrapper == "ddp":
+        return DistributedDataParallel(model)
+    for layer in model.children():
+        if isinstance(layer, (nn.Linear, nn.Embedding)):
+            fully_shard(layer, **options)
+    return fully_shard(model, **options)
+
+
+def whole(tensors):
+    full = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in tensors)
+    return torch.cat([each.detach().flatten() for each in full])
+
+
+def sums(case, wrapper):
+    torch.manual_seed(0)
+    model, records, loss, collate, units, _ = CASES[case]()
+    model, size = wrapped(model, wrapper), len(set(units or range(len(records))))
+    plan = Plan(noise_multiplier=0, delta=1e-5, batch_size=size, steps=2, max_grad_norm=0.5)
+    options = {"collate_fn": collate, "units": units, "part_size": 3}
+    run = PrivateRun(model, torch.optim.SGD(model.parameters(), 0), records, loss, plan, **options)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        found = [whole(param.grad for param in model.parameters()) * size for _ in run]
+    return found, sum("one at a time" in str(each.message) for each in seen)
+
+
+def noise(wrapper):
+    """Batches are mostly empty, and the script evaluates and communicates between steps."""
+    model, options = wrapped(nn.Linear(6, 300).double(), wrapper), {"noise": NoiseStream(0)}
+    loss, data = lambda m, b: 0 * m(b[0]), table(40)
+    run, _, _ = start(model, torch.optim.SGD, data, loss, options, batch_size=1)
+    found = []
+    for _ in run:
+        found.append(whole(param.grad for param in model.parameters()) / 1.5)
+        with torch.no_grad():
+            distributed.all_reduce(model(data[:][0]).sum())
+    return torch.stack(found)
+
+
+def half_precision():
+    torch.manual_seed(0)
+    model = wrapped(mlp().float(), "fsdp", mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    data = [(x.float(), y) for x, y in table(10)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "units are worked")
+        list(start(model, torch.optim.SGD, data, noise_multiplier=0, steps=1)[0])
+    return whole(param.grad for param in model.parameters()) * 10
+
+
+def resumable(wrapper, sampling):
+    torch.manual_seed(0)
+    model = mlp() if wrapper is None else wrapped(mlp(), wrapper)
+    return start(model, LSAdam, epsilon=3.0, sampling=sampling)
+
+
+def moments(optimizer):
+    return whole(state["exp_avg"] for state in optimizer.state.values())
+
+
+def error_of(function, *args):
+    try:
+        function(*args)
+    except (ValueError, OSError) as error:
+        return str(error)
+
+
+def common(wrapper):
+    shuffled = {"batch_size": 5, "epochs": 1, "sampling": "shuffle"}
+    wrap = {"wrap": lambda model: wrapped(model, wrapper)}
+    _, steps = counting(13, shuffled, **wrap)
+    return {
+        "sums": {case: sums(case, wrapper) for case in CASES},
+        "noise": noise(wrapper),
+        "shuffled": [whole([step]) for step in steps],
+    }
+
+
+def three(directory):
+    found = {wrapper: common(wrapper) for wrapper in WRAPPERS}
+    for wrapper, sampling in itertools.product(WRAPPERS, ("poisson", "shuffle")):
+        run, model, optimizer = resumable(wrapper, sampling)
+        list(itertools.islice(run, 3))
+        run.save(directory / f"{wrapper}-{sampling}.pt")
+        state = whole(model.parameters()), moments(optimizer)
+        list(run)
+        found[wrapper, sampling] = *state, run.report().epsilon
+    return found
+
+
+def resumed(path, wrapper, sampling):
+    run, model, optimizer = resumable(wrapper, sampling)
+    run.load(path)
+    state = whole(model.parameters()), moments(optimizer)
+    assert list(run) == [4, 5, 6, 7, 8]
+    return *state, run.report().epsilon
+
+
+def two(directory):
+    found, rank = {wrapper: common(wrapper) for wrapper in WRAPPERS}, distributed.get_rank()
+    for saver, loader, sampling in itertools.product(WRAPPERS, WRAPPERS, ("poisson", "shuffle")):
+        path = directory / f"{saver}-{sampling}.pt"
+        found[saver, loader, sampling] = resumed(path, loader, sampling)
+    for wrapper in WRAPPERS:
+        run, model, _ = resumable(wrapper, "poisson")
+        before = whole(model.parameters())
+        paths = ["ddp-poisson.pt", "missing.pt"], ["ddp-poisson.pt", "fsdp-poisson.pt"]
+        errors = [error_of(run.load, directory / each[rank]) for each in paths]
+        errors.append(error_of(lambda m=model: start(m, steps=5 + rank)))
+        found[wrapper]["errors"] = errors, run.steps, torch.equal(before, whole(model.parameters()))
+    return found | {"half": half_precision()}
+
+
+if __name__ == "__main__":
+    for job, size in (three, 3), (two, 2):
+        assert launch(job, size, Path(sys.argv[1])) == [0] * size

@@ -1,0 +1,84 @@
+"""A run under DDP and FSDP, on two and three gloo processes. They run once for all the tests."""
+
+import subprocess
+import sys
+
+import pytest
+import run_worker
+import torch
+from run_support import classify, definition, mlp, table
+from run_worker import CASES, WRAPPERS
+from scipy import stats
+from torch.testing import assert_close
+
+from processes import loopback_environment
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def directory(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("run")
+    command = [sys.executable, "-W", "ignore", run_worker.__file__, directory]
+    subprocess.run(command, env=loopback_environment(), check=True, timeout=600)
+    return directory
+
+
+def read(directory, job):
+    return [torch.load(file) for file in sorted(directory.glob(f"{job}.*.pt"))]
+
+
+@pytest.fixture(
+    params=[(job, wrapper) for job in ("two", "three") for wrapper in WRAPPERS], ids=str
+)
+def ranks(directory, request):
+    job, wrapper = request.param
+    return [rank[wrapper] for rank in read(directory, job)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_ranks_sum_is_the_definition(ranks, case):
+    model, records, loss, collate, units, is_fast = CASES[case]()
+    expected = definition(model.eval(), records, loss, 0.5, collate, units)
+    for rank in ranks:
+        assert_close(rank["sums"][case][0], [expected] * 2)
+    assert max(rank["sums"][case][1] for rank in ranks) == (not is_fast)
+
+
+def test_each_element_gets_its_noise_once(ranks):
+    draws = ranks[0]["noise"]
+    assert torch.equal(draws, ranks[1]["noise"])
+    assert stats.kstest(draws.flatten(), "norm").pvalue > 1e-3
+    assert len(draws.unique()) == draws.numel()
+
+
+def test_a_shuffled_epoch_uses_each_unit_once_over_all_ranks(ranks):
+    used = torch.stack(ranks[0]["shuffled"])
+    assert_close(used.sum(0), torch.ones(13).double())
+    assert used.sum(1).round().tolist() == [5, 5, 3]
+
+
+@pytest.mark.parametrize("sampling", ["poisson", "shuffle"])
+@pytest.mark.parametrize("loader", [*WRAPPERS, None])
+@pytest.mark.parametrize("saver", WRAPPERS)
+def test_three_ranks_checkpoint_resumes_on_two_or_one(directory, saver, loader, sampling):
+    if loader is None:
+        found = run_worker.resumed(directory / f"{saver}-{sampling}.pt", None, sampling)
+    else:
+        found = read(directory, "two")[1][saver, loader, sampling]
+    assert_close(found, read(directory, "three")[0][saver, sampling], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_what_one_rank_gets_wrong_is_an_error_on_all_and_changes_nothing(directory, wrapper):
+    for rank in read(directory, "two"):
+        (missing, different, plans), steps, is_unchanged = rank[wrapper]["errors"]
+        assert "missing.pt" in missing
+        assert "different checkpoints" in different
+        assert "same plan" in plans
+        assert (steps, is_unchanged) == (0, True)
+
+
+def test_fsdp_in_bfloat16(directory):
+    expected = definition(mlp(), table(10), classify, None)
+    assert (read(directory, "two")[0]["half"] - expected).norm() < 0.03 * expected.norm()

@@ -1,0 +1,171 @@
+"""A run's checkpoints, and those of earlier formats."""
+
+import argparse
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+from private_support import dataset, network
+from run_support import classify, counting, flat, mlp, start, table
+from torch import nn
+from torch.testing import assert_close
+
+from lsops import NoiseStream
+from lsops.optim import LSSGD, LSAdam
+from lsops.privacy import Plan, PrivateRun
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def take(run, steps):
+    assert len(list(itertools.islice(run, steps))) == steps
+
+
+def seeded(**plan):
+    torch.manual_seed(0)
+    options = {"noise": NoiseStream(0), "units": [k // 2 for k in range(40)]}
+    return start(mlp(nn.Dropout()), LSAdam, options=options, batch_size=5, max_records=1, **plan)
+
+
+@pytest.mark.parametrize("sampling", ["poisson", "shuffle"])
+@pytest.mark.parametrize("stop", [0, 3, 4, 8])
+def test_a_killed_run_goes_on_as_an_unbroken_one(sampling, stop, tmp_path):
+    whole, expected, _ = seeded(epsilon=3.0, sampling=sampling)
+    list(whole)
+    killed, _, _ = seeded(epsilon=3.0, sampling=sampling)
+    take(killed, stop)
+    killed.save(tmp_path / "run.pt", extra={"note": 1})
+    take(killed, min(2, 8 - stop))
+    resumed, model, _ = seeded(epsilon=3.0, sampling=sampling)
+    for _ in range(2):
+        assert resumed.load(tmp_path / "run.pt") == {"note": 1}
+    assert list(resumed) == list(range(stop + 1, 9))
+    assert resumed.report() == whole.report()
+    assert torch.equal(flat(model), flat(expected))
+
+
+def test_an_unseeded_shuffled_epoch_goes_on_with_the_units_that_it_has_not_used():
+    plan = {"batch_size": 4, "epochs": 1, "sampling": "shuffle"}
+    (first, before), (second, after) = counting(12, plan), counting(12, plan)
+    used = next(before)
+    second.load_state_dict(first.state_dict())
+    assert_close(used + sum(after), torch.ones(12).double())
+
+
+def test_siblings_within_a_shuffled_epoch_cannot_be_joined():
+    first, second = (start(sampling="shuffle")[0] for _ in range(2))
+    take(first, 1)
+    second.load_state_dict(first.state_dict())
+    take(first, 1)
+    take(second, 1)
+    with pytest.raises(ValueError, match="used twice"):
+        second.load_state_dict(first.state_dict())
+
+
+def test_going_back_gives_no_steps_back(tmp_path):
+    run, model, _ = start(epsilon=2.0)
+    take(run, 2)
+    run.save(tmp_path / "run.pt")
+    weights = flat(model)
+    take(run, 3)
+    run.load(tmp_path / "run.pt")
+    assert torch.equal(flat(model), weights)
+    assert list(run) == [6, 7, 8]
+    assert 1.99 <= run.report().epsilon <= 2
+
+
+@pytest.mark.parametrize("sampling", ["poisson", "shuffle"])
+@pytest.mark.parametrize("plan", [{"epsilon": 6.0, "steps": 12}, {"epsilon": 2.0, "steps": 16}])
+def test_another_plan_s_target_covers_the_steps_that_were_loaded(sampling, plan):
+    first, second = start(epsilon=2.0, sampling=sampling)[0], start(**plan, sampling=sampling)[0]
+    take(first, 3)
+    second.load_state_dict(first.state_dict())
+    assert len(list(second)) == plan["steps"] - 3
+    assert 0.99 <= second.report().epsilon / plan["epsilon"] <= 1
+    if sampling == "shuffle":  # with less noise, the rest of the first epoch counts again
+        (before, _, _), (after, _, epochs) = second.report().history
+        assert epochs == plan["steps"] // 4 - (after >= before)
+
+
+def test_a_target_that_is_spent_allows_no_step():
+    first, second = start(epsilon=4.0)[0], start(epsilon=1.0, steps=20)[0]
+    list(first)
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match="already taken have spent"):
+        list(second)
+    assert second.report().epsilon == first.report().epsilon
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+def test_the_optimizer_s_own_state_resumes_the_budget(is_early):
+    first, _, optimizer = start(epsilon=2.0)
+    take(first, 3)
+    state, model = optimizer.state_dict(), mlp()
+    other = torch.optim.Adam(model.parameters())
+    if is_early:
+        other.load_state_dict(state)
+    second = PrivateRun(model, other, table(40), classify, first.plan)
+    other.load_state_dict(state) if not is_early else None
+    assert second.report().epsilon == first.report().epsilon
+    assert list(second) == [4, 5, 6, 7, 8]
+
+
+def test_a_second_run_on_one_optimizer_counts_the_first():
+    first, model, optimizer = start()
+    list(first)
+    with pytest.warns(UserWarning, match="private steps before"):
+        second = PrivateRun(model, optimizer, table(40), classify, first.plan)
+    assert len(list(second)) == 8
+    assert second.report().history == ((1.5, 0.25, 16),)
+
+
+OTHERS = {
+    "size mismatch": lambda: start(nn.Sequential(*mlp()[:2], nn.Linear(24, 4)).double()),
+    "kind of optimizer": lambda: start(optimizer=torch.optim.RMSprop),
+    "same units": lambda: start(options={"units": range(40)}),
+    "its sampling": lambda: start(sampling="shuffle"),
+    "laplace": lambda: start(mechanism="laplace"),
+}
+
+
+@pytest.mark.parametrize("message", OTHERS)
+def test_a_load_that_fails_changes_nothing(message):
+    (other, _, _), (run, model, optimizer) = OTHERS[message](), start()
+    take(other, 2)
+    take(run, 1)
+    before = flat(model), run.report(), optimizer.state[model[0].weight]["exp_avg"].clone()
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        run.load_state_dict(other.state_dict())
+    assert torch.equal(flat(model), before[0])
+    assert run.report() == before[1]
+    assert torch.equal(optimizer.state[model[0].weight]["exp_avg"], before[2])
+
+
+def test_a_save_that_fails_keeps_the_old_file_and_a_cut_one_is_named(tmp_path):
+    run, model, _ = start()
+    run.save(path := tmp_path / "run.pt")
+    saved = path.read_bytes()
+    with pytest.raises(ValueError, match="Namespace"):
+        run.save(path, extra=argparse.Namespace())
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (saved, [path])
+    path.write_bytes(saved[:-100])
+    with pytest.raises(ValueError, match="cut off"):
+        run.load(path)
+    with pytest.raises(ValueError, match="model's state_dict, with no budget"):
+        run.load_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_each_format_loads_with_its_budget(version):
+    """The files must load for ever: add one for a new format, and never write these again."""
+    path = FIXTURES / f"checkpoint-v{version}.pt"
+    saved = torch.load(path)
+    assert saved["lsops"]["format_version"] == version
+    model, plan = network(), Plan(epsilon=8.0, delta=1e-5, batch_size=8, steps=12)
+    run = PrivateRun(model, LSSGD(model.parameters(), 0.1, 0.9), dataset(), classify, plan)
+    run.load(path)
+    assert_close(list(model.state_dict().values()), list(saved["module_state_dict"].values()))
+    assert run.report().history == tuple(saved["privacy_accountant_state_dict"]["history"])
+    assert list(run) == list(range(8, 13))
+    assert 7.9 < run.report().epsilon <= 8
