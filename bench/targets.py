@@ -5,6 +5,7 @@ Targets = dict[tuple[str, str], float]  # (work, peer) -> ratio
 _LONG_ROWS = ("solve, one row of 2^24", "solve, 4096 rows of 4096")
 _AWKWARD = ("solve, 2^18 rows of 64", "solve, dim 0 of 4096 x 4096", "solve, 99.9% zeros")
 _ORDERS = [f"fft, order {order}" for order in (1, 2, 3)]
+_SMOOTHERS = ("solveh_banded", "pybaselines", "whittaker-eilers")
 _ADAMS = ("LSAdam.step, ResNet-18", "LSAdamW.step, ResNet-18")
 
 _EVERYWHERE: Targets = {
@@ -29,6 +30,10 @@ TARGETS: dict[str, Targets] = {
         ("solve, 4096 x 4096, reflect", "copy"): 1.3,
         ("solve, 4096 x 4096, a sigma for each row", "copy"): 1.5,
         ("solve, a 4096 x 4096 grid", "rfft2"): 1 / 1.5,
+        **{("whittaker, 4096 lines of 512", peer): 1 / 10 for peer in _SMOOTHERS},
+        **{("whittaker, one line of 1e6", peer): 1 for peer in _SMOOTHERS},
+        ("whittaker, 40960 lines of 512", "a tenth of it"): 12,
+        ("whittaker, one line of 1e7", "a tenth of it"): 12,
         ("LSSGD.step, ResNet-18's 3 x 3 kernels", "fused SGD"): 2,
         ("2^24 normal draws", "normal_"): 1 / 3,
         ("LSSGD.step, ResNet-18", "fused SGD"): 1.4,

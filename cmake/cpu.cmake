@@ -10,7 +10,8 @@ lsops_add_module(_cpu kDLCPU
   csrc/cpu/layers.cpp
   csrc/cpu/parallel.cpp
   csrc/cpu/solve.cpp
-  csrc/cpu/step.cpp)
+  csrc/cpu/step.cpp
+  csrc/cpu/whittaker.cpp)
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
@@ -25,7 +26,8 @@ set_source_files_properties(csrc/cpu/simd/noise.cpp PROPERTIES
 
 function(lsops_add_kernels name vector_bytes)
   add_library(kernels_${name} OBJECT
-    csrc/cpu/simd/kernels.cpp csrc/cpu/simd/layers.cpp csrc/cpu/simd/noise.cpp)
+    csrc/cpu/simd/kernels.cpp csrc/cpu/simd/layers.cpp csrc/cpu/simd/noise.cpp
+    csrc/cpu/simd/whittaker.cpp)
   target_compile_definitions(kernels_${name} PRIVATE
     LSOPS_ISA=${name} LSOPS_VECTOR_BYTES=${vector_bytes})
   # A short loop's speed otherwise moves by a sixth with where it happens to lie.

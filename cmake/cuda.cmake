@@ -9,7 +9,8 @@ if(NOT cuda_mode MATCHES "^(AUTO|ON|OFF)$")
   message(FATAL_ERROR "LSOPS_CUDA must be AUTO, ON or OFF, got '${LSOPS_CUDA}'")
 endif()
 
-set(LSOPS_CUDA_SOURCES clip.cu direct.cu fft.cu small_grids.cu solve.cu step.cu strided.cu tile.cu)
+set(LSOPS_CUDA_SOURCES
+  clip.cu direct.cu fft.cu small_grids.cu solve.cu step.cu strided.cu tile.cu whittaker.cu)
 list(TRANSFORM LSOPS_CUDA_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/csrc/cuda/")
 
 if(LSOPS_CUDA_ON_HOST)

@@ -93,7 +93,7 @@ sanitize() {
   for ((shard = 1; shard <= jobs; ++shard)); do
     start "$1-$shard" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 OMP_NUM_THREADS=1 "${tool[@]}" \
       "${gpu_cases[@]}" --cuda-shard="$shard/$jobs" "${rehearsal[@]}" \
-      tests/cuda/test_cuda_{solve,step,adam,clip}.py
+      tests/cuda/test_cuda_{solve,step,adam,clip}.py tests/kernels/test_whittaker.py
   done
 }
 

@@ -11,10 +11,10 @@ LSOPS_CUDA=OFF cmake -S . -B "$build" --log-level=WARNING -DPython_EXECUTABLE="$
   -DLSOPS_CUDA_ON_HOST=ON -DLSOPS_SANITIZE=ON -DLSOPS_WERROR=ON
 cmake --build "$build" --target _cuda_on_host --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-2}"
 
-# The kernels' own tests, and the GPU cases of the shaped solves, the optimizers and the private
-# step, but for those that take a hundred steps each.
+# The kernels' own tests, and the GPU cases of the shaped solves, the Whittaker smoother, the
+# optimizers and the private step, but for those that take a hundred steps each.
 tests=(tests/cuda tests/api/test_{optimizers,fed_steps}.py tests/privacy/test_private_step.py
-  tests/kernels/test_shaped_solve.py tests/api/test_shaped_optimizers.py
+  tests/kernels/test_{shaped_solve,whittaker}.py tests/api/test_shaped_optimizers.py
   --deselect=tests/api/test_optimizers.py::test_at_sigma_0_a_hundred_steps)
 
 # Fresh memory is filled with NaN, so that reading unwritten workspace shows. memcpy goes unchecked:

@@ -10,6 +10,9 @@ PYBIND11_MODULE(LSOPS_MODULE, module) {
   module.attr("version") = LSOPS_VERSION;
   module.def("solve", &solve, "x"_a, "out"_a, "sigma"_a, "order"_a, "dim"_a, "fft"_a,
              "reflect"_a = false, "sigmas"_a = py::none());
+  module.def("whittaker", &smooth_lines);
+  module.attr("whittaker_range") =
+      py::make_tuple(WhittakerWork::kSmallest, WhittakerWork::kLargest);
   module.def("smooth", &smooth, "tensors"_a, "sigma"_a, "order"_a, "layerwise"_a,
              "grids"_a = py::none());
   module.def("add_noise", &add_noise);

@@ -34,13 +34,21 @@ void require_length(const char* name, size_t length, const char* other, size_t e
                         other + " has length " + std::to_string(expected));
 }
 
+int checked_order(int64_t order, int most) {
+  if (order >= 1 && order <= most) return static_cast<int>(order);
+  throw py::value_error("order must be an integer from 1 to " + std::to_string(most) + ", got " +
+                        std::to_string(order));
+}
+
 Filter make_filter(double sigma, int64_t order, bool fft) {
-  if (order < 1 || order > kMaxOrder) {
-    throw py::value_error("order must be an integer from 1 to " + std::to_string(kMaxOrder) +
-                          ", got " + std::to_string(order));
-  }
-  return {nonnegative("sigma", sigma), static_cast<int>(order),
-          fft || order > 1 ? Method::fft : Method::thomas};
+  const int power = checked_order(order, kMaxOrder);
+  return {nonnegative("sigma", sigma), power, fft || power > 1 ? Method::fft : Method::thomas};
+}
+
+template <class Item>
+Lines<Item> lines_of(const Tensor& tensor) {
+  return {reinterpret_cast<Item*>(tensor.data()), tensor.stride(0), tensor.stride(1),
+          tensor.stride(2)};
 }
 
 bool serves(const Filter& filter, DType dtype) {
@@ -231,6 +239,38 @@ bool solve(const py::object& x, const py::object& out, double sigma, int64_t ord
     if (axis > dim) work.inner *= source.shape(axis);
   }
   footprint.run([&](const Context& context) { backend::solve(work, context); });
+  return true;
+}
+
+bool smooth_lines(const py::object& y, const py::object& weights, const py::object& sigmas,
+                  const py::object& out, int64_t order, bool premultiplied) {
+  const int power = checked_order(order, WhittakerWork::kMaxOrder);
+  const Tensor target(out, "out");
+  if (target.ndim() != 3 || target.dtype() != DType::float64) {
+    throw py::value_error("out must be a float64 tensor with three axes");
+  }
+  const Tensor inputs[] = {{y, "y"}, {weights, "weights"}, {sigmas, "sigmas"}};
+  Footprint footprint;
+  footprint.writes(target);
+  bool fits = target.is_plain();
+  for (const Tensor& input : inputs) {
+    input.require_shape_of(target);
+    input.require_dtype(DType::float64, target);
+    footprint.reads(input);
+    fits = fits && input.is_plain(input.ndim());
+  }
+  footprint.require_no_overlap();
+  if (!fits || target.size() == 0) return fits;
+  const WhittakerWork work{lines_of<const double>(inputs[0]),
+                           lines_of<const double>(inputs[1]),
+                           lines_of<const double>(inputs[2]),
+                           lines_of<double>(target),
+                           target.shape(0) * target.shape(2),
+                           target.shape(1),
+                           target.shape(2),
+                           power,
+                           premultiplied};
+  footprint.run([&](const Context& context) { backend::smooth_lines(work, context); });
   return true;
 }
 

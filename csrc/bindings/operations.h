@@ -35,6 +35,11 @@ using Bounds = std::variant<double, std::vector<double>>;
 bool solve(const py::object& x, const py::object& out, double sigma, int64_t order, int dim,
            bool fft, bool reflect, const py::object& sigmas);
 
+// All are float64, of one (outer, size, inner) shape. `out` is contiguous, and the others may have
+// any strides. WhittakerWork has the rest.
+bool smooth_lines(const py::object& y, const py::object& weights, const py::object& sigmas,
+                  const py::object& out, int64_t order, bool premultiplied);
+
 bool smooth(const Objects& tensors, double sigma, int64_t order, bool layerwise,
             const std::optional<GridArguments>& grids);
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 
+#include "common/whittaker_work.h"
 #include "common/work.h"
 
 namespace lsops {
@@ -29,6 +30,7 @@ bool serves(const StepWork& work);
 
 // These run without the GIL, and report failure by a std::exception.
 void solve(const SolveWork& work, const Context& context);
+void smooth_lines(const WhittakerWork& work, const Context& context);
 void step(const StepWork& work, const Context& context);
 void clip_sum(const ClipWork& work, const Context& context);
 

@@ -5,6 +5,7 @@
 #include "common/noise.h"
 #include "common/rules.h"
 #include "cpu/layer_kernels.h"
+#include "cpu/whittaker_kernels.h"
 
 namespace lsops::cpu {
 
@@ -193,6 +194,7 @@ struct Kernels {
   void (*narrow)(const double* in, int64_t count, float* out);
   void (*keystream)(const StreamState& stream, void* out, int64_t bytes);
   const Layers* layers;
+  const WhittakerKernels* whittaker;
 };
 
 }  // namespace lsops::cpu

@@ -10,6 +10,7 @@ from ._noise import NoiseStream
 from ._smooth import smooth_grad_
 from ._solve import solve
 from ._variance import variance_factor
+from ._whittaker import whittaker
 
 if TYPE_CHECKING:
     from . import ntk as ntk
@@ -23,6 +24,7 @@ __all__ = [
     "smooth_grad_",
     "solve",
     "variance_factor",
+    "whittaker",
 ]
 
 

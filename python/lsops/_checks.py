@@ -65,11 +65,11 @@ def integers(name: str, value: Any) -> tuple[int, ...]:
     return tuple(int(item) for item in values)
 
 
-def order(value: Any) -> int:
+def order(value: Any, most: int = MAX_ORDER) -> int:
     if type(value) is not int and isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
-    if not (is_integer(value) and 1 <= value <= MAX_ORDER):
-        raise ValueError(f"order must be an integer from 1 to {MAX_ORDER}, got {value!r}")
+    if not (is_integer(value) and 1 <= value <= most):
+        raise ValueError(f"order must be an integer from 1 to {most}, got {value!r}")
     return int(value)
 
 

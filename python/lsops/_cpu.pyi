@@ -5,6 +5,7 @@ from torch import Tensor
 from ._ops.arguments import AdamRule, Grids, Noise, Operands, SgdRule, Source
 
 version: str
+whittaker_range: tuple[float, float]
 
 def solve(
     x: Tensor,
@@ -16,6 +17,9 @@ def solve(
     reflect: bool = False,
     sigmas: Tensor | None = None,
     /,
+) -> bool: ...
+def whittaker(
+    y: Tensor, weights: Tensor, sigmas: Tensor, out: Tensor, order: int, premultiplied: bool, /
 ) -> bool: ...
 def smooth(
     tensors: Sequence[Tensor],

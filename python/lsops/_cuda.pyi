@@ -7,6 +7,7 @@ from ._cpu import sgd_step as sgd_step
 from ._cpu import smooth as smooth
 from ._cpu import solve as solve
 from ._cpu import version as version
+from ._cpu import whittaker as whittaker
 
 def runtime_version() -> int: ...
 def driver_version() -> int: ...

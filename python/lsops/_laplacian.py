@@ -42,19 +42,21 @@ def _second_difference(x: Tensor, dim: int, boundary: str) -> Tensor:
     return (x - line.narrow(dim, 0, n)) + (x - line.narrow(dim, 2, n))
 
 
+def penalty(x: Tensor, order: int, dim: int) -> Tensor:
+    """``D^T D x`` for the difference D of this order: ``(-L)^order x``, but for the line's ends."""
+    if x.shape[dim] <= order:
+        return torch.zeros_like(x)
+    zeros = torch.zeros_like(x.narrow(dim, 0, order))
+    padded = torch.cat([zeros, x.diff(order, dim), zeros], dim)
+    return padded.diff(order, dim) * (-1 if order % 2 else 1)
+
+
 def ring_eigenvalues(n: int, count: int, device: torch.device) -> Tensor:
     """The first ``count`` of -L on a ring of n, in a Fourier transform's order, as float64."""
     k = torch.arange(count, dtype=torch.float64, device=device)
     return (2 * torch.sin(math.pi / n * torch.minimum(k, n - k))).square()
 
 
-def mirrored(x: Tensor, dims: Sequence[int]) -> Tensor:
-    """``x`` and then its mirror image, along each axis. On that ring, L has x's free ends."""
-    for dim in dims:
-        x = torch.cat([x, x.flip(dim)], dim)
-    return x
-
-
-def cropped(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """The corner of this shape, which undoes ``mirrored``."""
-    return x[tuple(slice(n) for n in shape)]
+def mirrored(x: Tensor, dim: int) -> Tensor:
+    """``x`` and then its mirror image. On that ring, L has x's free ends."""
+    return torch.cat([x, x.flip(dim)], dim)

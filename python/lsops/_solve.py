@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from . import _checks, _native
+from . import _arrays, _checks, _native
 from ._ops import derivatives, dispatch, grid, scalar
 from ._ops import solve as op
 
@@ -130,6 +130,8 @@ def _strength(sigma: Any, x: Any) -> Tensor | float:
         array = np.asarray(sigma)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"sigma must hold real numbers, got dtype {array.dtype}")
+        if _arrays.mask(sigma) is not None:
+            raise ValueError("sigma has masked values; give each a number with sigma.filled")
         if array.size != 1:
             values = torch.from_numpy(array.astype(np.float64, order="C"))
             return grid.checked(values).to(device)
@@ -148,16 +150,16 @@ def _check_out(out: Any, shape: tuple[int, ...], dtype: Any) -> None:
         raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {dtype}")
 
 
-def _view(array: NDArray[Any]) -> Tensor:
-    # NumPy calls an array contiguous whatever the stride of an axis of length 1; torch does not.
-    return torch.from_numpy(array.ravel()).view(array.shape)
-
-
 def _solve_array(
     x: Any, out: Any, solve_into: Callable[..., None], arguments: tuple[Any, ...]
 ) -> Any:
     array = np.asarray(x)
-    dtype = np.dtype(np.float64) if array.dtype.kind in "biu" else array.dtype.newbyteorder("=")
+    if _arrays.mask(x) is not None:
+        raise ValueError(
+            "x has masked values, which solve would smooth in as if they were data; "
+            "lsops.whittaker fills them in"
+        )
+    dtype = _arrays.result_dtype(array)
     if dtype.char not in "efdFD":
         raise TypeError(f"x has dtype {array.dtype}; solve takes numbers up to double precision")
     if out is not None:
@@ -169,14 +171,14 @@ def _solve_array(
         if not out.flags.forc:
             _native.CPU.require_writable("out", (*out.shape, out.itemsize), (*out.strides, 1))
 
-    source = np.require(array, dtype, ("C", "A", "W"))  # what torch can view
+    source = _arrays.viewable(array, dtype)
     if out is not None and out.flags.carray and out.dtype.isnative:
         result = out
     elif source is array or np.may_share_memory(source, array):
         result = np.empty(array.shape, dtype)
     else:
         result = source
-    solve_into(_view(source), _view(np.asarray(result)), *arguments)
+    solve_into(_arrays.view(source), _arrays.view(np.asarray(result)), *arguments)
     if out is None or out is result:
         return result
     out[...] = result

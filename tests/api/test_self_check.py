@@ -80,7 +80,7 @@ def test_the_command_passes_without_test_packages():
     code = blocked + "import runpy; runpy.run_module('lsops', run_name='__main__')"
     output = subprocess.check_output([sys.executable, "-c", code, "check"], text=True)
     assert f"version: {lsops.__version__}\n" in output
-    for part in ("solve", "noise", "clip", "sgd", "adam"):
+    for part in ("solve", "whittaker", "noise", "clip", "sgd", "adam"):
         assert f"\ncpu {part}: ok" in output
     assert output.endswith("all checks passed\n")
 
@@ -98,7 +98,8 @@ class Faulty:
             self.calls += 1
             done = function(*args, **kwargs)
             if name == self.name:
-                self.spoil(args[1] if name == "solve" else args[0][0])
+                written = {"solve": 1, "whittaker": 3}.get(name)
+                self.spoil(args[0][0] if written is None else args[written])
             return done
 
         return call
@@ -134,6 +135,7 @@ def kernels(monkeypatch):
     ("function", "part", "spoil"),
     [
         ("solve", "solve", one_wrong),
+        ("whittaker", "whittaker", one_wrong),
         ("add_noise", "noise", one_nan),
         ("clip_sum", "clip", one_wrong),
         ("clip_sum", "clip", crash),

@@ -186,3 +186,13 @@ def test_bad_arguments(convert, options, error, message):
 def test_bad_arrays(x, out, error, message):
     with pytest.raises(error, match=message):
         lsops.solve(x, out=out)
+
+
+def test_masked_values_are_refused_and_not_smoothed_in():
+    x = np.ma.masked_equal([1.0, 999.0, 3.0], 999)
+    for masked in x, [x.data, x]:
+        with pytest.raises(ValueError, match=r"lsops\.whittaker fills them in"):
+            lsops.solve(masked)
+    with pytest.raises(ValueError, match="sigma has masked values"):
+        lsops.solve(np.ones((3, 5)), x)
+    assert np.array_equal(lsops.solve(np.ma.array(x.data, mask=False)), lsops.solve(x.data))

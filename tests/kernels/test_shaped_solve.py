@@ -132,3 +132,15 @@ def test_the_native_module_checks_its_sigmas_and_grids():
     for grid in ([(5, True)], [(0, True)], [(6, True), (6, True)]):
         with pytest.raises(ValueError, match="does not fit"):
             native.smooth([x], 1.0, 1, True, ([grid], False))
+
+
+@boundaries
+@pytest.mark.parametrize("order", [1, 2])
+def test_more_axes_than_one_transform_takes(device, boundary, order):
+    """Each axis holds one of its own eigenvectors, so their product is one of the grid's."""
+    x, eigenvalue = torch.ones((), dtype=torch.float64), 0
+    for axis, n in enumerate([3, 2, 4, 2, 3, 2, 2, 3, 2, 2, 5]):
+        values, vectors = torch.linalg.eigh(torch.tensor(dense.roughness((n,), 1, boundary)))
+        x, eigenvalue = x[..., None] * vectors[:, axis % n], eigenvalue + values[axis % n]
+    result = lsops.solve(x.to(device), 0.3, order=order, dim=tuple(range(11)), boundary=boundary)
+    torch.testing.assert_close(result.cpu(), x / (1 + 0.3 * eigenvalue**order), atol=1e-15, rtol=0)

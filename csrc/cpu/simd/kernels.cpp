@@ -35,8 +35,13 @@ constexpr TypedKernels<Real> kTyped{kLanes<Real>,
                                     add_and_measure<Real>};
 
 extern const Layers kLayers;
-extern const Kernels kKernels{
-    kTyped<float>, kTyped<double>, change_precision<float, double>, change_precision<double, float>,
-    keystream,     &kLayers};
+extern const WhittakerKernels kWhittaker;
+extern const Kernels kKernels{kTyped<float>,
+                              kTyped<double>,
+                              change_precision<float, double>,
+                              change_precision<double, float>,
+                              keystream,
+                              &kLayers,
+                              &kWhittaker};
 
 }  // namespace lsops::cpu::LSOPS_ISA

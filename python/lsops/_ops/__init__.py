@@ -12,6 +12,8 @@ from . import (
     solve,
     staging,
     step,
+    whittaker,
+    whittaker_derivatives,
 )
 from .scalars import scalar
 
@@ -28,4 +30,6 @@ __all__ = [
     "solve",
     "staging",
     "step",
+    "whittaker",
+    "whittaker_derivatives",
 ]

@@ -51,6 +51,20 @@ def below_autograd(operator: Any, *arguments: Any) -> Any:
         return operator(*arguments)
 
 
+def batch_first(
+    name: str, tensor: Tensor, in_dim: int | None, rank: int, device: torch.device
+) -> Tensor:
+    """Under vmap, an operand that broadcasts to ``rank`` axes in each call, for all the calls."""
+    if tensor.ndim - (in_dim is not None) > rank:
+        raise ValueError(f"{name} has more axes than the {rank} that it must broadcast to")
+    if in_dim is None:
+        return tensor
+    tensor = tensor.movedim(in_dim, 0)
+    if tensor.ndim == 1:  # one number for each call, which may lie on the CPU
+        tensor = tensor.to(device)
+    return tensor[(slice(None), *(None,) * (rank + 1 - tensor.ndim))]
+
+
 def _autograd(x: Tensor, *options: Any) -> Any:
     if not wanted_for(x):
         return below_autograd(_SOLVE, x, *options)

@@ -15,15 +15,20 @@ from .library import LIBRARY
 _SMALL_GRID = 64  # the most points for which a kernel multiplies by A^-1 itself
 
 
-def aligned(sigma: Tensor, x: Tensor, dims: Sequence[int]) -> Tensor:
+def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(m == 1 or m == n for m, n in pairs)
+
+
+def aligned(sigma: Tensor, x: Tensor, dims: Sequence[int], name: str = "x") -> Tensor:
     """A view of ``sigma`` with x's number of axes, and length 1 along the solved ones."""
     batch = [n for dim, n in enumerate(x.shape) if dim not in dims]
-    sizes = [1] * (len(batch) - sigma.ndim) + list(sigma.shape)
-    if len(sizes) > len(batch) or any(m != 1 and m != n for m, n in zip(sizes, batch, strict=True)):
+    if not broadcasts(sigma.shape, batch):
         raise ValueError(
             f"sigma has shape {tuple(sigma.shape)}, which does not broadcast to {tuple(batch)}: "
-            f"x's shape {tuple(x.shape)} without the solved axes {tuple(dims)}"
+            f"{name}'s shape {tuple(x.shape)} without the solved axes {tuple(dims)}"
         )
+    sizes = [1] * (len(batch) - sigma.ndim) + list(sigma.shape)
     for dim in dims if x.ndim else ():
         sizes.insert(dim, 1)
     return sigma.reshape(sizes)
@@ -116,15 +121,11 @@ def _transform_and_sweep(
     for ``gain = 1 / (1 + sigma e)``.
     """
     swept, *others = dims
-    rings = x.to(staging.math_dtype(x.dtype))
-    rings = _laplacian.mirrored(rings, others if boundary == "reflect" else ())
-    gain = 1 / (1 + sigma * spectral.eigenvalues(rings, others))
-    spectrum = torch.fft.rfftn(rings, dim=others)
-    parts = torch.view_as_real(spectrum)
-    line.sweep_each(parts, parts, (gain * sigma)[..., None], swept, boundary)
-    parts.mul_(torch.stack([gain.to(parts.dtype)] * 2, -1))
-    result = torch.fft.irfftn(spectrum, [rings.shape[dim] for dim in others], others)
-    return _laplacian.cropped(result, x.shape)
+    spectrum = spectral.transform(x.to(staging.math_dtype(x.dtype)), others, boundary)
+    gain = 1 / (1 + sigma * spectral.eigenvalues(x, others, boundary))
+    line.sweep_each(spectrum, spectrum, (gain * sigma)[..., None], swept, boundary)
+    spectrum.mul_(torch.stack([gain.to(spectrum.dtype)] * spectrum.shape[-1], -1))
+    return spectral.restore(spectrum, x.shape, others, boundary)
 
 
 def solve_grid(

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _laplacian, _torch_compat
-from .derivatives import below_autograd, wanted_for
+from .derivatives import batch_first, below_autograd, wanted_for
 from .grid import aligned
 from .library import LIBRARY
 from .solve import result_dtype
@@ -95,14 +95,7 @@ def _vmap(
     dims = [dim + 1 for dim in _laplacian.axes(x.ndim - 1, options.dim)]
     if x.ndim == 1:  # a batch of scalars
         x = x[:, None]
-    rank = x.ndim - 1 - len(dims)  # of one call's batch
-    if sigma.ndim - (in_dims[1] is not None) > rank:
-        raise ValueError(f"sigma has more axes than the {rank} of x that are not solved")
-    if in_dims[1] is not None:
-        sigma = sigma.movedim(in_dims[1], 0)
-        if sigma.ndim == 1:  # one number for each call, which may lie on the CPU
-            sigma = sigma.to(x.device)
-        sigma = sigma[(slice(None), *(None,) * (rank + 1 - sigma.ndim))]
+    sigma = batch_first("sigma", sigma, in_dims[1], x.ndim - 1 - len(dims), x.device)
     return _SOLVE(x, sigma, *options._replace(dim=dims)).view(shape), 0
 
 

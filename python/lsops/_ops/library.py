@@ -24,6 +24,11 @@ LIBRARY.define(  # It reads a sigma that lies on the CPU, which a CUDA graph wou
     f"{_BOUNDARY}) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
 )
+LIBRARY.define(  # It reads its result on the host, to raise for a line that failed.
+    "whittaker(Tensor y, Tensor sigma, Tensor? weights=None, int order=2, int dim=-1, "
+    "bool premultiplied=False) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
+)
 
 for _schema in (
     f"smooth_(Tensor(a!)[] tensors, Tensor sigma, {_SMOOTHING}, {_GEOMETRY}) -> ()",

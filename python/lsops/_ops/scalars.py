@@ -26,4 +26,5 @@ def _computed(value: Any) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _constant(value: float) -> Tensor:
-    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+    with torch.inference_mode(False):  # a later call may have to save it for a backward pass
+        return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")

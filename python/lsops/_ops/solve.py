@@ -62,9 +62,9 @@ def solve_into(
     reflect = boundary == "reflect"
     if fft and reflect:
         _native.CPU.require_writable("out", out.shape, out.stride())
-        ring = _laplacian.mirrored(x, [dim])
+        ring = _laplacian.mirrored(x, dim)
         solve_into(ring, ring, sigma, order, dim, method, "periodic")
-        out.copy_(_laplacian.cropped(ring, x.shape))
+        out.copy_(ring.narrow(dim, 0, x.shape[dim]))
     elif native.solve(x, out, sigma, order, dim, fft, reflect):
         pass
     elif fft and not native.fft_fits(sigma, order, x.dtype == torch.float64):

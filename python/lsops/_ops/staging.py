@@ -44,6 +44,13 @@ def large_empty(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.from_numpy(raw[-raw.ctypes.data % _CACHE_LINE :][:size]).view(dtype)
 
 
+def new_float64(like: Tensor) -> Tensor:
+    """A contiguous result of this shape: no view, and as cheap to touch as ``large_empty``."""
+    if like.is_cpu and like.numel() * 8 >= _HUGE_BYTES:
+        return torch.from_numpy(np.empty(like.shape))
+    return like.new_empty(like.shape, dtype=torch.float64)
+
+
 @contextmanager
 def writable(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Plain stand-ins for ``tensors``, written back on the way out."""

@@ -99,6 +99,14 @@ def solve(x: Array, sigma: float, order: int, axis: int = 0) -> Array:
     return np.moveaxis(np.fft.irfft(spectrum / eigenvalues, n), -1, axis)
 
 
+def whittaker(y: Array, sigma: float, weights: Array, order: int) -> Array:
+    """Of one line, in which a NaN has weight 0."""
+    weights = np.where(np.isnan(y), 0, weights)
+    differences = np.diff(np.eye(len(y)), order, axis=0)
+    matrix = np.diag(weights) + sigma * differences.T @ differences
+    return np.asarray(np.linalg.solve(matrix, weights * np.nan_to_num(y)), np.float64)
+
+
 def clipped_sums(samples: Sequence[Array], bound: float, mechanism: str) -> list[Array]:
     """Each tensor's sum over the examples, clipped jointly. A non-finite example is left out."""
     power = 1 if mechanism == "laplace" else 2

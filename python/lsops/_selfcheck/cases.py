@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _solve
+from .. import _solve, _whittaker
 from .._ops import scalar
 from .._ops.staging import math_dtype
 from . import answers
@@ -139,6 +139,19 @@ def solve_free_ends(device: torch.device, dtype: torch.dtype, size: int, each: b
     rings = np.concatenate([values, values[:, ::-1]], axis=1)
     rows = [answers.solve(ring, sigma, 1)[:size] for ring, sigma in zip(rings, sigmas, strict=True)]
     yield "the solution", result, np.stack(rows)
+
+
+def whittaker(device: torch.device, order: int, lines: int, dim: int) -> Results:
+    """Lines of several of a GPU's blocks, with gaps, weights and a sigma each."""
+    inputs = _Inputs(device)
+    values, weights = inputs.values((2, lines, 37), least=0.5)
+    values[:, [0, 15, 16]] = np.nan
+    sigmas = inputs.values(lines, least=0.5)
+    laid_out = [np.moveaxis(array, 1, dim) for array in (values, weights)]
+    (y, w), _ = inputs.tensors(laid_out, torch.float64)
+    result = _whittaker.whittaker(y, sigmas, order=order, weights=w, dim=dim)
+    rows = [answers.whittaker(*line, order) for line in zip(values, sigmas, weights, strict=True)]
+    yield "the solution", result, np.stack(rows, 1 - dim)
 
 
 def smooth_grids(device: torch.device, dtype: torch.dtype) -> Results:
@@ -343,6 +356,7 @@ def all_parts() -> dict[str, list[Case]]:
             *_cases(solve_free_ends, dtype=_WIDE, size=(50, 5000), each=(False, True)),
             *_cases(smooth_grids, dtype=_WIDE),
         ],
+        "whittaker": _cases(whittaker, order=(1, 2, 3), lines=(1, 260), dim=(0, 1)),
         **private_parts(),
         **{rule: [case for some in steps for case in some[rule]] for rule in steps[0]},
     }
