@@ -131,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         with tqdm(total=args.runs * args.epochs, desc=name, unit="epoch") as bar:
             try:
                 results[name] = [train(args, images, sigma, lr, n, bar) for n in range(args.runs)]
-            except ValueError as error:  # a budget that the engine refuses
+            except ValueError as error:  # a budget that the run refuses
                 parser.exit(1, f"error: {error}\n")
     print_table(results)
     save_plot(results, title, args.plot)

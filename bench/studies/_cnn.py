@@ -1,4 +1,4 @@
-"""Tramer and Boneh's tanh network, trained privately from scratch through the engine.
+"""Tramer and Boneh's tanh network, trained privately from scratch.
 
 The pixels' range, the clip bound and the momentum are theirs (arXiv:2011.11660).
 """

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
 
 import lsops
 from examples.support import models
 from examples.support.data import Split
-from examples.support.training import DELTA
+from examples.support.training import DELTA, steps_per_epoch
 
 from ._context import Context
 from ._report import Row, spread
@@ -46,15 +45,10 @@ def features(split: Split, pooled: bool) -> Tensor:
     return images.flatten(1)
 
 
-def steps_per_epoch(examples: int, batch_size: int) -> int:
-    """As the engine counts them. The sampling rate is one over this."""
-    return math.ceil(examples / batch_size)
-
-
 def noise_multipliers(
     context: Context, plan: Plan, epsilons: Sequence[float], deltas: Sequence[float] = ()
 ) -> list[float]:
-    """The engine's calibration for each epsilon."""
+    """What a ``PrivateRun`` would choose for each epsilon."""
     shared = {"epochs": plan.epochs, "batch_size": plan.batch_size, "mechanism": plan.mechanism}
     shared["examples"] = len(plan.fit(context))
     budgets = zip(epsilons, deltas or [DELTA] * len(epsilons), strict=True)
@@ -72,18 +66,15 @@ def _calibrate(
     epsilon: float,
     delta: float,
 ) -> float:
-    model = models.logistic()
-    _, optimizer, _ = lsops.privacy.PrivacyEngine().make_private_with_epsilon(
-        module=model,
-        optimizer=lsops.optim.LSSGD(model.parameters()),
-        data_loader=DataLoader(TensorDataset(torch.zeros(examples)), batch_size),
+    per_epoch = steps_per_epoch(examples, batch_size)
+    return lsops.privacy.noise_multiplier_for(
         target_epsilon=epsilon,
         target_delta=delta,
-        epochs=epochs,
-        max_grad_norm=1.0,
+        sample_rate=1 / per_epoch,
+        steps=epochs * per_epoch,
         mechanism=mechanism,
+        parameters=sum(param.numel() for param in models.logistic().parameters()),
     )
-    return float(optimizer.noise_multiplier)
 
 
 def train(

@@ -1,7 +1,8 @@
 """Many softmax regressions trained at once, through the batched solve.
 
 The models see the same batches and the same draws of noise, so each ends where it would alone,
-under ``LSSGD``, ``LSAdam`` or a ``PrivateOptimizer`` around them.
+under ``LSSGD`` or ``LSAdam``, in a plain loop or a ``PrivateRun``. One run cannot train them all,
+since each has its own bound and noise multiplier.
 
 An example's gradient is the outer product of its residual r = p - y with (x, 1). So its norm, in
 L1 or L2, is |r| |(x, 1)|, and a clipped sum is one matrix product.

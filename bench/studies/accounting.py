@@ -31,7 +31,7 @@ class Settings:
     steps: tuple[int, ...] = (10, 30, 100, 300, 1000, 3000, 10000)
 
 
-def engine_epsilon(
+def spent_epsilon(
     context: Context,
     *,
     noise_multiplier: float,
@@ -40,14 +40,17 @@ def engine_epsilon(
     delta: float,
     accountant: str = "prv",
 ) -> float:
-    engine = lsops.privacy.PrivacyEngine(accountant=accountant)
-    for _ in range(steps):
-        engine.accountant.step(noise_multiplier=noise_multiplier, sample_rate=rate)
-    return float(engine.get_epsilon(delta))
+    return lsops.privacy.epsilon_for(
+        noise_multiplier=noise_multiplier,
+        delta=delta,
+        sample_rate=rate,
+        steps=steps,
+        accountant=accountant,
+    )
 
 
 def gaussian_dp(noise_multiplier: float, rate: float, steps: int, delta: float) -> float:
-    """The central limit approximation. It comes from Opacus, because the engine refuses it."""
+    """The central limit approximation. It comes from Opacus, because lsops refuses it."""
     return float(
         gdp.compute_eps_poisson(
             steps=steps, noise_multiplier=noise_multiplier, sample_rate=rate, delta=delta
@@ -88,7 +91,7 @@ def run(context: Context, settings: Settings) -> dict[str, Any]:
         for call in calls
     ]
     for name in "rdp", "prv":
-        found = context.runs(name, engine_epsilon, [{**call, "accountant": name} for call in calls])
+        found = context.runs(name, spent_epsilon, [{**call, "accountant": name} for call in calls])
         for row, epsilon in zip(rows, found, strict=True):
             row[name] = epsilon
     return {"rows": rows}

@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from examples.support.training import DELTA
+from examples.support.training import DELTA, steps_per_epoch
 
 from . import _perturbation
 from . import _private_softmax as private
@@ -20,7 +20,7 @@ from ._context import Context
 from ._report import Row, distinct, draw, log_x, spread, where
 from ._softmax import STRATEGY_II
 from ._study import Study
-from .accounting import engine_epsilon
+from .accounting import spent_epsilon
 
 # Test accuracy by sigma and epsilon at delta 1e-5: Wang et al., PMLR 107, Table 2.
 PUBLISHED = {
@@ -95,10 +95,10 @@ def _curves(context: Context, plan: private.Plan, rows: Sequence[Row], runs: int
 
 def _levels(context: Context, plan: private.Plan, settings: Settings) -> list[Row]:
     """With the noise fixed, the proven epsilon depends on the bound and not on sigma."""
-    per_epoch = private.steps_per_epoch(len(context.data.fit), plan.batch_size)
+    per_epoch = steps_per_epoch(len(context.data.fit), plan.batch_size)
     shared = {"rate": 1 / per_epoch, "steps": plan.epochs * per_epoch, "delta": DELTA}
     calls = [{"noise_multiplier": settings.level_std / bound} for bound in settings.bounds]
-    epsilons = context.runs("accounting", engine_epsilon, [{**shared, **call} for call in calls])
+    epsilons = context.runs("accounting", spent_epsilon, [{**shared, **call} for call in calls])
     cases = [
         {"sigma": sigma, "bound": bound, "epsilon": epsilon, **call}
         for sigma in settings.side_sigmas

@@ -36,11 +36,6 @@ class Split:
     def to(self, device: torch.device | str) -> "Split":
         return Split(self.images.to(device), self.labels.to(device))
 
-    def batch(self, rows: list[int]) -> tuple[Tensor, Tensor]:
-        """A ``collate_fn`` for a loader of indices, which is faster than stacking examples."""
-        indices = torch.tensor(rows, device=self.labels.device)
-        return self.images.index_select(0, indices), self.labels.index_select(0, indices)
-
     def dataset(self) -> TensorDataset:
         return TensorDataset(self.images, self.labels)
 

@@ -1,4 +1,4 @@
-"""Classifiers from (batch, 1, 28, 28) images to 10 logits. Opacus accepts them all."""
+"""Classifiers from (batch, 1, 28, 28) images to 10 logits."""
 
 from torch import nn
 

@@ -1,4 +1,4 @@
-"""Private training through ``lsops.privacy.PrivacyEngine``, and evaluation."""
+"""Private training through ``lsops.privacy.PrivateRun``, and evaluation."""
 
 import math
 import time
@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.data import DataLoader
+from torch import Tensor, nn
 
 import lsops
 
@@ -21,8 +20,8 @@ DELTA = 1e-5
 class Outcome:
     lr: float
     noise_multiplier: float
-    epsilon: float  # spent, by the engine's accountant
-    step_seconds: float  # the mean wall-clock time of forward, backward and step
+    epsilon: float  # spent
+    step_seconds: float  # the mean wall-clock time from drawing a batch to the update
 
 
 def accuracy(model: nn.Module, split: Split) -> float:
@@ -30,6 +29,17 @@ def accuracy(model: nn.Module, split: Split) -> float:
     with torch.no_grad():
         guesses = torch.cat([model(images).argmax(1) for images in split.images.split(500)])
     return 100 * int((guesses == split.labels).sum()) / len(split)
+
+
+def loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+    """One cross entropy for each image."""
+    images, labels = batch
+    return nn.functional.cross_entropy(model(images), labels, reduction="none")
+
+
+def steps_per_epoch(examples: int, batch_size: int) -> int:
+    """A whole number, so that a curve has a point after each epoch. The rate is one over this."""
+    return math.ceil(examples / batch_size)
 
 
 def suggested_lr(sigma: float, noise_std: float, steps: int) -> float:
@@ -62,41 +72,35 @@ def train_private(
     ``lr=None`` takes ``suggested_lr``. ``groups`` are the optimizer's param groups, if the model
     needs more than a sigma. A seed makes the run repeatable, and so not private.
     """
-    device = split.images.device
-    inner = lsops.optim.LSAdam if adam else lsops.optim.LSSGD
-    indices: Any = range(len(split))
-    engine = lsops.privacy.PrivacyEngine()
-    private_model, optimizer, loader = engine.make_private_with_epsilon(
-        module=model,
-        optimizer=inner(groups or model.parameters(), sigma=sigma),
-        data_loader=DataLoader(indices, batch_size=batch_size, collate_fn=split.batch),
-        target_epsilon=epsilon,
-        target_delta=delta,
-        epochs=epochs,
+    per_epoch = steps_per_epoch(len(split), batch_size)
+    batch_size = len(split) // per_epoch
+    plan = lsops.privacy.Plan(
+        epsilon=epsilon,
+        delta=delta,
+        batch_size=batch_size,
+        size=batch_size * per_epoch,  # for a rate of exactly 1 / per_epoch
+        steps=epochs * per_epoch,
         max_grad_norm=max_grad_norm,
-        grad_sample_mode="one_pass",
-        noise=lsops.NoiseStream(seed, device=device),
     )
-    steps = epochs * len(loader)
+    kind = lsops.optim.LSAdam if adam else lsops.optim.LSSGD
+    optimizer = kind(groups or model.parameters(), sigma=sigma)
+    noise = lsops.NoiseStream(seed)
+    run = lsops.privacy.PrivateRun(model, optimizer, split.dataset(), loss, plan, noise=noise)
     if lr is None:
-        noise_std = optimizer.noise_multiplier * max_grad_norm / optimizer.expected_batch_size
-        lr = suggested_lr(sigma, noise_std, steps)
+        lr = suggested_lr(sigma, run.noise_multiplier * max_grad_norm / batch_size, len(run))
     for group in optimizer.param_groups:
         group["lr"] = lr
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / len(run))
 
-    seconds = 0.0
-    for _ in range(epochs):
-        for images, labels in loader:
-            images, labels = images.to(device), labels.to(device)
-            start = _clock(device)
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(private_model(images), labels).backward()
-            optimizer.step()
-            seconds += _clock(device) - start
-            scheduler.step()
-        after_epoch()
-    return Outcome(lr, optimizer.noise_multiplier, engine.get_epsilon(delta), seconds / steps)
+    device = split.images.device
+    seconds, start = 0.0, _clock(device)
+    for step in run:
+        seconds += _clock(device) - start
+        scheduler.step()
+        if step % per_epoch == 0:
+            after_epoch()
+        start = _clock(device)
+    return Outcome(lr, run.noise_multiplier, run.report().epsilon, seconds / len(run))
 
 
 def _clock(device: torch.device) -> float:

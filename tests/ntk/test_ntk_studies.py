@@ -12,8 +12,6 @@ from bench.studies import _study
 from bench.studies._context import Context
 from examples.support import data
 
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook is firing")
-
 
 @pytest.fixture
 def context(tmp_path, device):

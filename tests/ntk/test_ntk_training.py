@@ -1,5 +1,6 @@
 import math
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import reference
 from lsops import ntk
 from optional import require
 
+SLOW = "units are worked one at a time"
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 
 COMMON = {"radius": 0.5, "steps": 6, "batch_size": 8, "lr": 2.0, "seed": 0}
@@ -82,9 +84,9 @@ def module_of(kind, net):
 @pytest.mark.parametrize(
     ("kind", "mode"),
     [
-        *(("relu", mode) for mode in (None, "hooks", "functorch")),
-        *(("linearized relu", mode) for mode in (None, "hooks")),
-        *(("general", mode) for mode in (None, "ghost")),
+        *(("relu", mode) for mode in (None, "ghost", "hooks", "functorch")),
+        ("linearized relu", None),
+        ("general", None),
         ("linearized general", None),
     ],
 )
@@ -97,7 +99,9 @@ def test_a_noiseless_step_is_the_smoothed_mean_of_clipped_gradients(kind, mode, 
     a = linalg.block_diag(*(reference.matrix(size, 1.5) for size in sizes(module)))
     expected = flat(module) - 2 * torch.linalg.solve(torch.from_numpy(a), factors @ grads / 24)
     options = {"noise_multiplier": 0.0, "steps": 1, "radius": 1e3, "grad_sample_mode": mode}
-    result = train(True, module, x, y, sigma=1.5, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore" if kind == "linearized general" else "error", SLOW)
+        result = train(True, module, x, y, sigma=1.5, **options)
     assert_close(flat(result.model), expected)
     assert result.epsilon == math.inf
 
@@ -118,18 +122,22 @@ def test_every_step_adds_noise_of_the_stated_size_even_on_an_empty_batch(sigma):
     assert float((flat(result.model) - flat(net)).std()) == pytest.approx(expected, rel=0.03)
 
 
-def test_epsilon_is_spent_on_the_batches_and_steps_that_ran(task):
-    accounting = require("dp_accounting")
-    net, x, y = task
-    batches = []
-    net.register_forward_pre_hook(
-        lambda at, args: batches.append(len(args[0]) if at.training else None)
-    )
-    result = train(True, net, x, y, noise_multiplier=None, epsilon=2.0, batch_size=7, steps=100)
-    counts = np.array([size for size in batches if size is not None])
-    assert len(counts) == 100
+def test_batches_are_poisson_and_the_sum_is_over_their_expected_size():
+    """Each drawn row's clipped gradient is the same, so a step's length counts them."""
+    net, x, y = nn.Linear(1, 1, bias=False), torch.ones(24, 1), torch.full((24,), 1e6)
+    options = {"noise_multiplier": 0.0, "max_grad_norm": 1.0, "radius": 1e6, "lr": 7.0}
+    _, iterates = recorded(True, net, x, y, batch_size=7, steps=100, **options)
+    counts = torch.cat([flat(net), iterates[:, 0]]).diff()
+    assert_close(counts, counts.round(), atol=1e-3, rtol=0)
     assert counts.mean() == pytest.approx(7, abs=0.7)
     assert counts.var() == pytest.approx(7 * 17 / 24, rel=0.4)
+
+
+def test_epsilon_is_spent_on_the_steps_that_ran(task):
+    accounting = require("dp_accounting")
+    options = {"noise_multiplier": None, "epsilon": 2.0, "batch_size": 7, "steps": 100}
+    result, iterates = recorded(True, *task, **options)
+    assert len(iterates) == 100
 
     step = accounting.GaussianDpEvent(result.noise_multiplier)
     accountant = accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
@@ -148,9 +156,8 @@ def test_only_a_given_seed_repeats_a_run(private, task):
     assert not torch.equal(weights(None), weights(None))
 
 
-@pytest.mark.parametrize("mode", ["ghost", "hooks"])
-def test_the_result_holds_nothing_but_weights(mode, task):
-    model = train(True, *task, grad_sample_mode=mode, secure_mode=True, seed=None).model
+def test_the_result_holds_nothing_but_weights(task):
+    model = train(True, *task, secure_mode=True, seed=None).model
     assert all(param.grad is None and not vars(param) for param in model.parameters())
     assert len(pickle.dumps(model)) == pytest.approx(len(pickle.dumps(task[0])), abs=50)
 

@@ -22,7 +22,7 @@ def linearize(module: nn.Module) -> nn.Module:
 
 
 class LayerwiseLinearized(nn.Module):
-    """The offsets are linear layers on the network's own activations, so ghost clipping works."""
+    """The offsets are linear layers on the network's own activations, so one pass clips them."""
 
     def __init__(self, network: ReLUNetwork) -> None:
         super().__init__()

@@ -90,7 +90,7 @@ def is_plain(module: nn.Module) -> TypeGuard[ReLUNetwork]:
 
 
 def linear_layer(weight: Tensor) -> nn.Linear:
-    """A plain ``nn.Linear``, which ghost clipping knows, made without drawing random numbers."""
+    """A plain ``nn.Linear``, made without drawing random numbers."""
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight)
     return layer

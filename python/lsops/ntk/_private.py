@@ -1,20 +1,14 @@
-"""Projected DP-SGD and DP-LSSGD. ``lsops.privacy`` samples, clips, adds noise and accounts."""
+"""Projected DP-SGD and DP-LSSGD. A ``PrivateRun`` samples, clips, adds noise and accounts."""
 
-from collections.abc import Iterator
-from typing import Any, cast
-
-from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import TensorDataset
 
 from .. import _checks
 from .._noise import NoiseStream
-from ..privacy import PrivacyEngine
+from ..privacy import Plan, PrivateRun
 from ._data import checked_batch_size, checked_targets
-from ._linear import LayerwiseLinearized
-from ._network import is_plain
 from ._orders import check_delta
-from ._train import Callback, Descent, Trained
+from ._train import Callback, Descent, Trained, row_losses
 
 
 def projected_dp_sgd(
@@ -52,56 +46,31 @@ def projected_dp_sgd(
         epsilon: What to spend at most. Give either this or ``noise_multiplier``.
         noise_multiplier: The noise's standard deviation, in units of ``max_grad_norm``.
         sigma: 0 gives DP-SGD, and more gives DP-LSSGD.
-        grad_sample_mode: ``"ghost"``, ``"hooks"`` or ``"functorch"``. None takes ghost clipping
-            for a ``ReLUNetwork`` or its linearization, and hooks otherwise.
-        secure_mode: As for ``PrivacyEngine``.
+        grad_sample_mode: Has no effect, since the run chooses how to clip.
+        secure_mode: As for ``PrivateRun``.
         seed: For tests and studies only: whoever knows it can subtract the noise.
         callback: The model that it gets may hold raw traces of the batch; release only weights.
     """
-    if (epsilon is None) == (noise_multiplier is None):
-        raise ValueError(
-            "give exactly one of epsilon and noise_multiplier, "
-            f"got {epsilon!r} and {noise_multiplier!r}"
-        )
-    delta = check_delta(delta)
-    if grad_sample_mode is None:
-        known = is_plain(module) or type(module) is LayerwiseLinearized
-        grad_sample_mode = "ghost" if known else "hooks"
-    _checks.choice("grad_sample_mode", grad_sample_mode, ("ghost", "hooks", "functorch"))
-    run = Descent(module, radius, steps, lr, sigma, order, output, seed)
+    if grad_sample_mode is not None:
+        _checks.choice("grad_sample_mode", grad_sample_mode, ("ghost", "hooks", "functorch"))
+    descent = Descent(module, radius, steps, lr, sigma, order, output, seed)
     y = checked_targets(module, x, y)
-    batch_size = checked_batch_size(batch_size, len(x))
-
-    # One pass of this loader is the whole run. The engine puts its own sampler in its place.
-    sampler = UniformWithReplacementSampler(
-        num_samples=len(x), sample_rate=batch_size / len(x), steps=run.steps
+    plan = Plan(
+        epsilon=epsilon,
+        noise_multiplier=noise_multiplier,
+        delta=check_delta(delta),
+        batch_size=checked_batch_size(batch_size, len(x)),
+        steps=descent.steps,
+        max_grad_norm=_checks.positive("max_grad_norm", max_grad_norm),
     )
-    criterion: Any = nn.MSELoss()
-    options: dict[str, Any] = {
-        "module": run.model,
-        "optimizer": run.optimizer,
-        "criterion": criterion,
-        "data_loader": DataLoader(cast(Dataset[int], range(len(x))), batch_sampler=sampler),
-        "max_grad_norm": _checks.positive("max_grad_norm", max_grad_norm),
-        "grad_sample_mode": grad_sample_mode,
-    }
-    noise = None if seed is None else NoiseStream(seed, device=x.device)
-    engine = PrivacyEngine(secure_mode=secure_mode, noise=noise)
-    if noise_multiplier is not None:
-        parts = engine.make_private(noise_multiplier=noise_multiplier, **options)
-    else:
-        target = _checks.positive("epsilon", epsilon)
-        parts = engine.make_private_with_epsilon(
-            target_epsilon=target, target_delta=delta, epochs=1, **options
-        )
-    model, optimizer, batches = parts[0], parts[1], parts[-1]
-    if grad_sample_mode == "ghost":
-        criterion = parts[2]
-    optimizer.expected_batch_size = batch_size  # exactly, not as the rate rounds
-
-    def losses() -> Iterator[Tensor]:
-        for batch in batches:
-            yield criterion(model(x[batch]).reshape(-1), y[batch]) / 2
-
-    run.descend(optimizer, losses(), callback)
-    return Trained(run.result(), engine.get_epsilon(delta), float(optimizer.noise_multiplier))
+    run = PrivateRun(
+        descent.model,
+        descent.optimizer,
+        TensorDataset(x.detach(), y),
+        row_losses,
+        plan,
+        noise=NoiseStream(seed),
+        secure_mode=secure_mode,
+    )
+    descent.follow(run, callback)
+    return Trained(descent.result(), run.report().epsilon, run.noise_multiplier)

@@ -3,9 +3,8 @@
 import copy
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -58,18 +57,27 @@ def projected_sgd(
         seed: Chooses the batches and the random iterate; None takes one from the system.
         callback: Called after each projection with the step, counted from 1, and the model.
     """
-    run = Descent(module, radius, steps, lr, sigma, order, output, seed)
+    descent = Descent(module, radius, steps, lr, sigma, order, output, seed)
     y = checked_targets(module, x, y)
     batch_size = checked_batch_size(batch_size, len(x))
-    generator = torch.Generator().manual_seed(run.random.getrandbits(63))
+    generator = torch.Generator().manual_seed(descent.random.getrandbits(63))
 
-    def losses() -> Iterator[Tensor]:
-        while True:
-            batch = torch.randperm(len(x), generator=generator)[:batch_size]
-            yield (run.model(x[batch]).reshape(-1) - y[batch]).square().mean() / 2
+    def take_steps() -> Iterator[int]:
+        for step in range(1, descent.steps + 1):
+            rows = torch.randperm(len(x), generator=generator)[:batch_size]
+            row_losses(descent.model, (x[rows], y[rows])).mean().backward()
+            descent.optimizer.step()
+            descent.optimizer.zero_grad()
+            yield step
 
-    run.descend(run.optimizer, losses(), callback)
-    return Trained(run.result(), math.inf, 0.0)
+    descent.follow(take_steps(), callback)
+    return Trained(descent.result(), math.inf, 0.0)
+
+
+def row_losses(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+    x, y = batch
+    outputs: Tensor = model(x)
+    return (outputs.reshape(-1) - y).square() / 2
 
 
 class Descent:
@@ -101,16 +109,11 @@ class Descent:
         self._kept = range(1 if output == "average" else chosen, chosen + 1)
 
     @torch.enable_grad()
-    def descend(
-        self, optimizer: torch.optim.Optimizer, losses: Iterable[Tensor], callback: Callback | None
-    ) -> None:
-        """Step on each loss, and leave the mean of the kept iterates in the model."""
+    def follow(self, steps: Iterable[int], callback: Callback | None) -> None:
+        """Project after each step, and leave the mean of the kept iterates in the model."""
         totals = [torch.zeros_like(param, dtype=torch.float64) for param in self._params]
-        optimizer.zero_grad()
-        for step, loss in enumerate(islice(losses, self.steps), start=1):
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        self.optimizer.zero_grad()
+        for step in steps:
             self._ball.project_(self._sigma, order=self._order)
             if step in self._kept:
                 for total, param in zip(totals, self._params, strict=True):
@@ -122,7 +125,7 @@ class Descent:
                 param.copy_(total / len(self._kept))
 
     def result(self) -> nn.Module:
-        """A new copy with the model's state alone: private training attaches raw gradients."""
+        """A new copy with the model's state alone, and nothing that a pass has left on it."""
         result = copy.deepcopy(self._module)
         result.load_state_dict(self.model.state_dict())
         return result
