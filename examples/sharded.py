@@ -38,7 +38,7 @@ def main(checkpoint: Path, stop_after: int = EPOCHS) -> None:
     mnist = data.load()
     network = sharded_network()
     # No smoothing: it did not help networks with hidden layers; see docs/choosing-sigma.md.
-    optimizer = lsops.optim.LSSGD(network.parameters(), lr=0.5, momentum=0.5, sigma=0.0)
+    optimizer = lsops.optim.LSSGD(network.parameters(), lr=2.0, momentum=0.5, sigma=0.0)
     # Every rank gets the whole data set, and the batch size of all processes together.
     plan = lsops.privacy.Plan(epsilon=2.0, delta=DELTA, batch_size=250, epochs=EPOCHS)
     run = lsops.privacy.PrivateRun(network, optimizer, mnist.train.dataset(), loss, plan)
