@@ -37,7 +37,7 @@ def sharded_network() -> nn.Module:
 def main(checkpoint: Path, stop_after: int = EPOCHS) -> None:
     mnist = data.load()
     network = sharded_network()
-    # No smoothing: it did not help networks with hidden layers; see docs/choosing-sigma.md.
+    # No smoothing: it did not help fully connected networks; see docs/choosing-sigma.md.
     optimizer = lsops.optim.LSSGD(network.parameters(), lr=2.0, momentum=0.5, sigma=0.0)
     # Every rank gets the whole data set, and the batch size of all processes together.
     plan = lsops.privacy.Plan(epsilon=2.0, delta=DELTA, batch_size=250, epochs=EPOCHS)
