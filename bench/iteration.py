@@ -1,6 +1,6 @@
-"""A whole iteration's time and peak memory in one-pass mode, beside ordinary training and Opacus.
+"""A whole iteration's time and peak memory in a private run, beside ordinary training and Opacus.
 
-    python -m bench.iteration [--models lenet bert] [--device cuda] [--batch 256]
+    python -m bench.iteration [--models lenet bert] [--device cuda] [--batch 256] [--also alone]
 
 The contenders take turns, and each round gives one ratio to the ordinary iteration. Rounds go on
 until the 95% interval of the median ratio is within 3% of it. Memory is measured in new processes.
@@ -8,6 +8,7 @@ until the 95% interval of the median ratio is within 3% of it. Memory is measure
 
 import argparse
 import gc
+import itertools
 import json
 import math
 import os
@@ -18,7 +19,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import opacus
 import torch
@@ -34,14 +35,15 @@ TIME_TARGETS = {
     "cuda": {"bert": 1.3, "gpt2": 1.3},
 }
 MEMORY_TARGETS = {"resnet": 1.8, "lora": 1.25} | dict.fromkeys(_TRANSFORMERS, 1.25)
+# Beside the run: the same rows as people, with a loss that goes one at a time, and in a script's loop.
+KINDS = ("run", "people", "alone", "engine")
+PEOPLE_TARGET, ALONE_TARGETS = 1.1, {"bert": 2.0}
+RECORDS = 4  # of each person
 PRECISION = 0.03
 LEAST_ROUNDS = 9
 TURN_SECONDS = 0.05  # a short iteration is repeated for this long, and its median taken
 
-
-class Contender(NamedTuple):
-    iteration: Callable[[], None]
-    fetch: Callable[[], None]  # off the clock; it cools the caches, so every contender has one
+Iteration = Callable[[], Any]  # each gathers its batch, on the clock
 
 
 class PerExample:
@@ -56,56 +58,75 @@ class PerExample:
         return self._losses(*args)
 
 
-def prepare(name: str, kind: str, args: argparse.Namespace) -> Contender:
-    """``kind`` is "ordinary", "one_pass", or one of Opacus's modes."""
+def prepare(name: str, kind: str, args: argparse.Namespace) -> Iteration:
+    """``kind`` is "ordinary", one of ``KINDS``, or one of Opacus's modes."""
     torch.manual_seed(0)
     is_opacus = kind in ("hooks", "ghost")
     work = workloads.build(name, args.batch, args.tokens, args.tiny, inplace=not is_opacus)
     model, x, y = (item.to(args.device) for item in work[:3])
     params = [param for param in model.parameters() if param.requires_grad]
     optimizer: Any = torch.optim.SGD(params, lr=1e-4, fused=True)
-    data = TensorDataset(x, y) if args.from_loader else TensorDataset(y)
-    loader = DataLoader(data, len(y))  # every batch has this very size
-    extra, rest = {}, [loader]
-    if kind == "one_pass":
+    if kind in KINDS:
         optimizer = lsops.optim.LSSGD(params, lr=1e-4, sigma=1.0)
-    elif is_opacus and name in ("bert", "lora", "gpt2"):  # it needs a row for each example
+    if kind in ("run", "people", "alone"):
+        return steps_of_a_run(kind, model, optimizer, TensorDataset(x, y), work.losses)
+
+    def gather(rows: Any) -> list[torch.Tensor]:
+        rows = torch.as_tensor(rows, device=x.device)
+        return [x.index_select(0, rows), y.index_select(0, rows)]
+
+    extra, rest = {}, []
+    batches = (gather(torch.randperm(len(y))) for _ in itertools.count())
+    if is_opacus and name in ("bert", "lora", "gpt2"):  # it needs a row for each example
         extra["position_ids"] = torch.arange(x.shape[1], device=x.device).repeat(len(x), 1)
     if kind != "ordinary":
         engine = opacus.PrivacyEngine() if is_opacus else lsops.privacy.PrivacyEngine()
+        data = TensorDataset(x, y)
         model, optimizer, *rest = engine.make_private(
             module=model,
             optimizer=optimizer,
             criterion=PerExample(work.losses),
-            data_loader=loader,
+            data_loader=DataLoader(data, len(y)),  # every batch has this very size
             noise_multiplier=1.0,
             max_grad_norm=1.0,
-            grad_sample_mode=kind,
+            grad_sample_mode=kind if is_opacus else "one_pass",
         )
-
-    def fetch() -> None:
-        nonlocal x, y
-        batch = next(iter(rest[-1]))
-        if args.from_loader:
-            x, y = batch
 
     def iteration() -> None:
         optimizer.zero_grad(set_to_none=True)
-        output = model(x, **extra)
-        (rest[0](output, y) if kind == "ghost" else work.losses(output, y).mean()).backward()
+        inputs, labels = next(iter(rest[-1])) if kind == "engine" else next(batches)
+        output = model(inputs, **extra)
+        loss = rest[0](output, labels) if kind == "ghost" else work.losses(output, labels).mean()
+        loss.backward()
         optimizer.step()
 
-    return Contender(iteration, fetch)
+    return iteration
 
 
-def turn(contender: Contender, device: str) -> float:
+def steps_of_a_run(
+    kind: str, model: Any, optimizer: Any, data: TensorDataset, losses: Callable[..., torch.Tensor]
+) -> Iteration:
+    """Each step takes all the rows. A scalar loss has the units worked one at a time."""
+
+    def loss(model: Any, batch: Any) -> torch.Tensor:
+        each = losses(model(batch[0]), batch[1])
+        return each.mean() if kind == "alone" else each
+
+    units = [row // RECORDS for row in range(len(data))] if kind == "people" else None
+    size = len(data) if units is None else units[-1] + 1
+    plan = lsops.privacy.Plan(
+        noise_multiplier=1.0, delta=1e-9, batch_size=size, steps=10**9, sampling="shuffle"
+    )
+    return iter(lsops.privacy.PrivateRun(model, optimizer, data, loss, plan, units=units)).__next__
+
+
+def turn(iteration: Iteration, device: str) -> float:
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     times: list[float] = []
     while sum(times) < TURN_SECONDS:
-        contender.fetch()
         wait()
         start = time.perf_counter()
-        contender.iteration()
+        iteration()
         wait()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
@@ -118,7 +139,7 @@ def uncertainty(ratios: Sequence[float]) -> float:
     return (ordered[-1 - outside] - ordered[outside]) / 2 / statistics.median(ordered)
 
 
-def better_opacus(name: str, args: argparse.Namespace) -> tuple[str, Contender] | None:
+def better_opacus(name: str, args: argparse.Namespace) -> tuple[str, Iteration] | None:
     timed = []
     for kind in ("hooks", "ghost") if args.opacus else ():
         try:
@@ -131,30 +152,40 @@ def better_opacus(name: str, args: argparse.Namespace) -> tuple[str, Contender] 
 
 
 def measure_time(name: str, args: argparse.Namespace) -> dict[str, Any]:
-    contenders = {kind: prepare(name, kind, args) for kind in ("ordinary", "one_pass")}
+    kinds = ["ordinary", "run", *(kind for kind in args.also if kind != "run")]
+    contenders = {kind: prepare(name, kind, args) for kind in kinds}
     peer = better_opacus(name, args)
     for contender in contenders.values():
         turn(contender, args.device)
     gc.collect()
-    seconds, ours, theirs = [], [], []
+    rounds: list[dict[str, float]] = []
+
+    def ratios(kind: str, over: str = "ordinary") -> list[float]:
+        return [times[kind] / times[over] for times in rounds]
+
     deadline = time.perf_counter() + args.seconds
-    while len(ours) < LEAST_ROUNDS or (
-        uncertainty(ours) > PRECISION and time.perf_counter() < deadline
+    while len(rounds) < LEAST_ROUNDS or (
+        uncertainty(ratios("run")) > PRECISION and time.perf_counter() < deadline
     ):
-        order = list(contenders)[:: 1 if len(ours) % 2 else -1]
-        times = {kind: turn(contenders[kind], args.device) for kind in order}
-        seconds.append(times["ordinary"])
-        ours.append(times["one_pass"] / times["ordinary"])
+        order = kinds[:: 1 if len(rounds) % 2 else -1]
+        rounds.append({kind: turn(contenders[kind], args.device) for kind in order})
     # Opacus is far off and slow to time, so it gets three rounds.
-    for _ in range(3 if peer else 0):
-        theirs.append(turn(peer[1], args.device) / turn(contenders["ordinary"], args.device))
+    theirs = [
+        turn(peer[1], args.device) / turn(contenders["ordinary"], args.device)
+        for _ in range(3 if peer else 0)
+    ]
+    others = {
+        kind: statistics.median(ratios(kind, "run" if kind == "people" else "ordinary"))
+        for kind in kinds[2:]
+    }
     return {
-        "ordinary_ms": 1e3 * statistics.median(seconds),
-        "time": statistics.median(ours),
-        "uncertainty": uncertainty(ours),
-        "rounds": len(ours),
+        "ordinary_ms": 1e3 * statistics.median(times["ordinary"] for times in rounds),
+        "time": statistics.median(ratios("run")),
+        "uncertainty": uncertainty(ratios("run")),
+        "rounds": len(rounds),
         "opacus_mode": peer[0] if peer else None,
         "opacus_time": statistics.median(theirs) if peer else None,
+        **others,
     }
 
 
@@ -165,14 +196,11 @@ def status_bytes(field: str) -> int:
 
 def peak_bytes(name: str, kind: str, args: argparse.Namespace) -> int:
     """The peak of the model, its batch and two iterations, over that of the loaded libraries."""
-    small = prepare(name, kind, argparse.Namespace(**{**vars(args), "tiny": True, "batch": None}))
-    small.fetch()
-    small.iteration()
+    prepare(name, kind, argparse.Namespace(**{**vars(args), "tiny": True, "batch": None}))()
     before = 0 if args.device == "cuda" else status_bytes("VmRSS")
     contender = prepare(name, kind, args)
     for _ in range(2):
-        contender.fetch()
-        contender.iteration()
+        contender()
     return (
         torch.cuda.max_memory_allocated()
         if args.device == "cuda"
@@ -180,11 +208,10 @@ def peak_bytes(name: str, kind: str, args: argparse.Namespace) -> int:
     )
 
 
-def measure_memory(name: str, argv: Sequence[str]) -> list[int]:
+def measure_memory(name: str, argv: Sequence[str], kinds: Sequence[str]) -> list[int]:
     # glibc then returns each freed tensor at once, so that the peak is that of live memory.
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
     command = [sys.executable, "-m", "bench.iteration", *argv, "--peak-of", name]
-    kinds = "ordinary", "one_pass"
     return [int(subprocess.check_output([*command, kind], env=environment)) for kind in kinds]
 
 
@@ -200,8 +227,12 @@ def row(name: str, found: dict[str, Any], device: str) -> str:
         f"{found['ordinary_ms']:.3g}",
         against(found["time"], TIME_TARGETS[device].get(name)),
         f"{found['uncertainty']:.1%} in {found['rounds']}",
+        against(found.get("people"), PEOPLE_TARGET),
+        against(found.get("alone"), ALONE_TARGETS.get(name)),
+        against(found.get("engine"), None),
         against(found["opacus_time"], None) + mode,
         against(found.get("memory"), MEMORY_TARGETS.get(name)),
+        against(found.get("alone_memory"), None),
     )
     return f"| {' | '.join(cells)} |"
 
@@ -223,7 +254,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add("--opacus", action=argparse.BooleanOptionalAction, default=True)
     add("--memory", action=argparse.BooleanOptionalAction, default=True)
-    add("--from-loader", action="store_true", help="train on the fetched batch, not a fixed tensor")
+    add("--also", nargs="*", choices=KINDS[1:], default=KINDS[1:2], help="beside the plain run")
     add("--tiny", action="store_true", help="small models, to try the benchmark itself")
     add("--out", type=Path, default=Path("out/bench/iteration.json"))
     add("--peak-of", nargs=2, help=argparse.SUPPRESS)
@@ -233,15 +264,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.peak_of:
         print(peak_bytes(*args.peak_of, args))
         return
-    print("Ratios are to the ordinary iteration, with the target in brackets.\n")
-    print("| model | ordinary, ms | time | within, rounds | Opacus | memory |")
-    print("|---" * 6 + "|")
+    print("Ratios are to the ordinary iteration, but people's to the run. Targets are in brackets.")
+    print("\n| model | ordinary, ms | run | within, rounds | people | alone | engine ", end="")
+    print("| Opacus | memory | alone's memory |\n" + "|---" * 10 + "|")
     results = {}
     for name in args.models:
         found = results[name] = measure_time(name, args)
         if args.memory and name in MEMORY_TARGETS:
-            ordinary, private = measure_memory(name, argv)
-            found.update(ordinary_mib=ordinary / 2**20, memory=private / ordinary)
+            kinds = ["ordinary", "run", *["alone"] * ("alone" in args.also)]
+            ordinary, *private = measure_memory(name, argv, kinds)
+            found["ordinary_mib"] = ordinary / 2**20
+            for key, peak in zip(("memory", "alone_memory"), private, strict=False):
+                found[key] = peak / ordinary
         print(row(name, found, args.device), flush=True)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     args.out.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")

@@ -90,7 +90,7 @@ def plot_iterations(results: dict[str, dict[str, Any]], path: Path) -> None:
 
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     axes = figure.subplots()
-    bars = {"time": ("lsops, one-pass", -0.2), "opacus_time": ("Opacus, its faster mode", 0.2)}
+    bars = {"time": ("lsops", -0.2), "opacus_time": ("Opacus, its faster mode", 0.2)}
     for key, (label, shift) in bars.items():
         ratios = {i + shift: row[key] for i, row in enumerate(results.values()) if row[key]}
         drawn = axes.bar(list(ratios), list(ratios.values()), 0.4, label=label)

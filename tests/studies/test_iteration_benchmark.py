@@ -13,29 +13,31 @@ from bench import iteration, workloads
 def test_it_reports_every_contender(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(iteration, "TURN_SECONDS", 1e-9)
     out = tmp_path / "iteration.json"
-    flags = f"--tiny --models lenet --seconds 0 --threads {torch.get_num_threads()}"
+    flags = f"--tiny --models lenet --seconds 0 --also people alone engine --threads {torch.get_num_threads()}"
     with warnings.catch_warnings():
         iteration.main([*flags.split(), "--out", str(out)])
     found = json.loads(out.read_text())["lenet"]
     assert found["rounds"] == iteration.LEAST_ROUNDS
     assert found["opacus_mode"] in ("hooks", "ghost")
+    assert min(found[kind] for kind in iteration.KINDS[1:]) > 0
     printed = capsys.readouterr()
     assert "fails" not in printed.err
     assert f"| {found['time']:.2f} (1: " in printed.out
     assert out.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("from_loader", [False, True])
-def test_the_model_gets_a_new_batch_only_if_asked(from_loader, monkeypatch):
-    work, inputs = workloads.build("logistic", tiny=True), []
-    work.model.register_forward_pre_hook(lambda model, args: inputs.append(args[0]))
+@pytest.mark.filterwarnings("ignore:units are worked")
+@pytest.mark.parametrize("kind", ["ordinary", *iteration.KINDS])
+def test_each_iteration_works_all_the_rows_by_its_own_route(kind, monkeypatch):
+    work, sizes = workloads.build("logistic", 8), []
+    work.model.register_forward_pre_hook(lambda model, args: sizes.append(len(args[0])))
     monkeypatch.setattr(workloads, "build", lambda *args, **kwargs: work)
-    args = argparse.Namespace(batch=5, tokens=1, tiny=True, device="cpu", from_loader=from_loader)
-    contender = iteration.prepare("logistic", "ordinary", args)
-    contender.fetch()
-    contender.iteration()
-    assert torch.equal(inputs[0], work.x)
-    assert (inputs[0] is not work.x) == from_loader
+    args = argparse.Namespace(batch=8, tokens=1, tiny=True, device="cpu")
+    step = iteration.prepare("logistic", kind, args)
+    for _ in range(3):
+        sizes.clear()
+        step()
+    assert sizes == ([1] * 9 if kind == "alone" else [8])  # alone, the last unit is run twice
 
 
 def test_the_interval_of_a_median_comes_from_order_statistics():
