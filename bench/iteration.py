@@ -71,12 +71,11 @@ def prepare(name: str, kind: str, args: argparse.Namespace) -> Iteration:
     if kind in ("run", "people", "alone"):
         return steps_of_a_run(kind, model, optimizer, TensorDataset(x, y), work.losses)
 
-    def gather(rows: Any) -> list[torch.Tensor]:
-        rows = torch.as_tensor(rows, device=x.device)
+    def gather(rows: torch.Tensor) -> list[torch.Tensor]:
         return [x.index_select(0, rows), y.index_select(0, rows)]
 
     extra, rest = {}, []
-    batches = (gather(torch.randperm(len(y))) for _ in itertools.count())
+    batches = (gather(torch.arange(len(y), device=x.device)) for _ in itertools.count())
     if is_opacus and name in ("bert", "lora", "gpt2"):  # it needs a row for each example
         extra["position_ids"] = torch.arange(x.shape[1], device=x.device).repeat(len(x), 1)
     if kind != "ordinary":
@@ -114,9 +113,7 @@ def steps_of_a_run(
 
     units = [row // RECORDS for row in range(len(data))] if kind == "people" else None
     size = len(data) if units is None else units[-1] + 1
-    plan = lsops.privacy.Plan(
-        noise_multiplier=1.0, delta=1e-9, batch_size=size, steps=10**9, sampling="shuffle"
-    )
+    plan = lsops.privacy.Plan(noise_multiplier=1.0, delta=1e-9, batch_size=size, steps=10**9)
     return iter(lsops.privacy.PrivateRun(model, optimizer, data, loss, plan, units=units)).__next__
 
 

@@ -181,7 +181,7 @@ struct Term {
 
 bool clip_outer(const Objects& sums, const Objects& lefts, const Objects& rights,
                 py::handle factor_object, py::handle other_object, double bound, double scale,
-                bool accumulate, bool automatic) {
+                bool accumulate, bool automatic, int64_t group) {
   Operands operands;
   const Tensor& factors = operands.numbers(factor_object, "factors", true);
   const Tensor* others =
@@ -190,7 +190,8 @@ bool clip_outer(const Objects& sums, const Objects& lefts, const Objects& rights
   insist(sums.size() == rights.size() && lefts.size() == rights.size(),
          "lefts and rights must be equally long, and sums no longer");
   const int64_t examples = factors.size();
-  if (examples == 0) return false;
+  insist(group > 0 && examples % group == 0, "group must divide the number of examples");
+  if (examples == 0 || group > cpu::kLargestGroup) return false;
   const auto row_length = [&](const Tensor& factor) {
     insist(factor.ndim() > 0 && factor.shape(0) == examples,
            "every left and right must have one row for each example");
@@ -219,8 +220,8 @@ bool clip_outer(const Objects& sums, const Objects& lefts, const Objects& rights
       typed.push_back({data(term.left), term.height, data(term.right), term.width, data(term.sum)});
     }
     const double* given = others == nullptr ? nullptr : values<double>(*others);
-    const cpu::Clipping clipping{
-        examples, given, bound, scale, accumulate, automatic, values<double>(factors)};
+    const cpu::Clipping clipping{examples, group,      given,     bound,
+                                 scale,    accumulate, automatic, values<double>(factors)};
     cpu::clip_outer(typed, clipping, threads);
   });
 }

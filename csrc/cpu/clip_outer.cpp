@@ -1,6 +1,7 @@
 #include "cpu/clip_outer.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -12,6 +13,7 @@
 namespace lsops::cpu {
 namespace {
 
+constexpr double kTolerance = 1e-3;  // the share of a squared norm that its error may be
 constexpr int64_t kTall = 16;
 constexpr int64_t kSmallSums = 1 << 14;  // elements, of which there may be a few copies
 
@@ -25,22 +27,60 @@ struct Clipper {
     }
   }
 
-  void find_factors(int64_t first, int64_t last) const {
-    // Squares that underflow are counted as the smallest normal number.
-    const auto squares = [&](const Real* rows, int64_t count, int64_t example) {
-      return simd.sum_of_squares(rows + example * count, count) +
-             double(count) * double{std::numeric_limits<Real>::min()};
+  // Squares that underflow are counted as the smallest normal number.
+  static double floor_of(int64_t count) {
+    return double(count) * double{std::numeric_limits<Real>::min()};
+  }
+
+  double squared_norm(int64_t b) const {
+    const auto squares = [&](const Real* rows, int64_t count) {
+      return simd.sum_of_squares(rows + b * count, count) + floor_of(count);
     };
-    for (int64_t b = first; b < last; ++b) {
-      double total = clipping.others == nullptr ? 0 : clipping.others[b];
-      for (const auto& term : terms) {
-        total += squares(term.right, term.width, b) *
-                 (term.left == nullptr ? 1 : squares(term.left, term.height, b));
+    double total = 0;
+    for (const auto& term : terms) {
+      total += squares(term.right, term.width) *
+               (term.left == nullptr ? 1 : squares(term.left, term.height));
+    }
+    return total;
+  }
+
+  // From Gram matrices. Where the examples cancel, it is raised by what rounding may have taken.
+  double squared_norm_of_group(int64_t first) const {
+    const int64_t size = clipping.group;
+    std::array<Real, kLargestGroup * kLargestGroup> lefts, rights;
+    double total = 0;
+    double error = 0;
+    for (const auto& term : terms) {
+      if (term.height == 0 || term.width == 0) continue;
+      simd.gram_block(term.right + first * term.width, size, term.width, 0, 0, rights.data());
+      if (term.left == nullptr) {
+        std::fill_n(lefts.begin(), size * size, Real{1});
+      } else {
+        simd.gram_block(term.left + first * term.height, size, term.height, 0, 0, lefts.data());
       }
-      const double factor = clipping.scale * clip_factor(clipping.scale * std::sqrt(total),
-                                                         clipping.bound, clipping.automatic);
-      clipping.factors[b] = std::is_same_v<Real, float> && narrow_factor(factor) == 0 ? 0 : factor;
-      weights.get()[b] = Real(clipping.factors[b]);
+      double spread = 0;
+      for (int64_t i = 0; i < size * size; ++i) total += double{lefts[i]} * double{rights[i]};
+      for (int64_t i = 0; i < size * size; i += size + 1) {
+        spread += std::sqrt(double{lefts[i]} * double{rights[i]});
+        total +=
+            double(size) * (floor_of(term.height) * rights[i] + floor_of(term.width) * lefts[i]);
+      }
+      error += spread * spread * 2 * double{std::numeric_limits<Real>::epsilon()} *
+               (std::sqrt(double(term.height)) + std::sqrt(double(term.width)));
+    }
+    total = std::max(total, 0.0);  // which keeps a NaN
+    return std::max(total, total * (1 - kTolerance) + error);
+  }
+
+  void find_factors(int64_t first, int64_t last) const {
+    for (int64_t b = first; b < last; b += clipping.group) {
+      const double total = (clipping.others == nullptr ? 0 : clipping.others[b]) +
+                           (clipping.group == 1 ? squared_norm(b) : squared_norm_of_group(b));
+      double factor = clipping.scale * clip_factor(clipping.scale * std::sqrt(total),
+                                                   clipping.bound, clipping.automatic);
+      factor = std::is_same_v<Real, float> && narrow_factor(factor) == 0 ? 0 : factor;
+      std::fill_n(clipping.factors + b, clipping.group, factor);
+      std::fill_n(weights.get() + b, clipping.group, Real(factor));
     }
   }
 
@@ -56,13 +96,15 @@ struct Clipper {
   // of shares of the batch has sums of its own.
   void by_examples(int threads) const {
     constexpr int64_t kAtOnce = 16;
+    const int64_t group = clipping.group;
+    const int64_t at_once = kAtOnce / group * group;
     const int64_t shares = std::clamp<int64_t>(clipping.examples / (4 * kAtOnce), 1, 4);
     const Workspace<Real> partial(sum_size, int(shares));
     each_item(shares, int(std::min<int64_t>(threads, shares)), [&](int, int64_t share) {
       std::fill_n(partial.get(int(share)), sum_size, Real{0});
-      const int64_t end = clipping.examples * (share + 1) / shares;
-      for (int64_t first = clipping.examples * share / shares; first < end; first += kAtOnce) {
-        const int64_t last = std::min(first + kAtOnce, end);
+      const int64_t end = groups * (share + 1) / shares * group;
+      for (int64_t first = groups * share / shares * group; first < end; first += at_once) {
+        const int64_t last = std::min(first + at_once, end);
         find_factors(first, last);
         Real* sum = partial.get(int(share));
         for (const auto& term : terms) {
@@ -99,7 +141,8 @@ struct Clipper {
   }
 
   void by_terms(int threads) const {
-    each_item(clipping.examples, threads, [&](int, int64_t b) { find_factors(b, b + 1); });
+    each_item(groups, threads,
+              [&](int, int64_t g) { find_factors(g * clipping.group, (g + 1) * clipping.group); });
     const Workspace<SparseScratch<Real>> scratch(1, threads);
     on_threads(threads, false, [&](int thread) {
       constexpr int64_t kUnit = kMaxLanes;    // so that the same columns get the scalar code
@@ -128,6 +171,7 @@ struct Clipper {
   const std::vector<OuterProducts<Real>>& terms;
   const Clipping& clipping;
   Workspace<Real> weights;
+  int64_t groups = clipping.examples / clipping.group;
   int64_t reads = 0;  // for each example
   int64_t sum_size = 0;
 };

@@ -7,6 +7,8 @@
 
 namespace lsops::cpu {
 
+constexpr int64_t kLargestGroup = 16;
+
 // Example b's gradient is the outer product of left[b] and right[b]. Without `left` it is right[b].
 template <class Real>
 struct OuterProducts {
@@ -19,8 +21,10 @@ struct OuterProducts {
 
 // factors[b] = scale clip_factor(scale norm), where the squared norm is that of the terms,
 // plus others[b].
+// Each `group` consecutive examples are clipped as their sum, which has the first one's `others`.
 struct Clipping {
   int64_t examples;
+  int64_t group;         // divides `examples`, and is at most kLargestGroup
   const double* others;  // may be null
   double bound, scale;
   bool accumulate, automatic;

@@ -84,5 +84,6 @@ def clip_outer(
     scale: float,
     accumulate: bool,
     automatic: bool,
+    group: int,
     /,
 ) -> bool: ...

@@ -56,6 +56,15 @@ def test_per_layer(backend, mechanism):
     assert_sums(clip_sum(samples, bounds, mechanism), expected)
 
 
+@pytest.mark.parametrize("mechanism", NORMS)
+def test_automatic_clipping_lengthens_short_examples_too(backend, mechanism):
+    samples = torch.randn(6, 70, device=backend) * torch.logspace(-5, 2, 6, device=backend)[:, None]
+    expected = 2 / (samples.double().norm(NORMS[mechanism], dim=1) + 0.01) @ samples.double()
+    samples, total = torch.cat([samples, samples[:1] / 0]), samples.new_zeros(70)
+    torch.ops.lsops.clip_sum_([total], [samples], torch.tensor(2.0), mechanism, automatic=True)
+    assert_sums([total], [expected])
+
+
 def test_mixed_dtypes_share_one_norm(backend):
     samples = [s.to(d) for s, d in zip(examples(9, device=backend), DTYPES, strict=False)]
     assert_sums(clip_sum(samples, 1.0), expected_sums(samples, 1.0))

@@ -133,6 +133,40 @@ def test_outer_products_are_clipped_and_summed(backend, dtype, strided, examples
             assert_near(total, times * expected @ each, dtype)
 
 
+@pytest.mark.parametrize("group", [1, 3, 16, 18])
+@pytest.mark.parametrize("widest", [171, 20_003])
+def test_groups_are_clipped_automatically_as_their_sums(backend, group, widest):
+    lefts, rights = outer_products(144, widest)
+    dense = [
+        (right if left is None else left[:, :, None] * right[:, None]).flatten(1).double()
+        for left, right in zip(lefts[:2], rights, strict=False)
+    ]
+    norms = torch.cat(dense, 1).unflatten(0, (-1, group)).sum(1).norm(dim=1) / 2
+    expected = (1.5 / (norms + 0.01)).repeat_interleave(group)
+    rights[0][50, 1], expected[50 // group * group :][:group] = math.nan, 0
+    lefts = [None if left is None else left.to(backend) for left in lefts[:2]]
+    rights = [right.to(backend) for right in rights[:2]]
+    sums = [rights[0].new_zeros(each.shape[1]) for each in dense]
+    factors = torch.empty_like(expected, device=backend)
+    ops.clip_outer_(sums, lefts, rights, factors, 3, 0.5, automatic=True, group=group)
+    assert_close(factors.cpu(), expected, rtol=TOLERANCES[torch.float32], atol=0)
+    for total, each in zip(sums, dense, strict=True):
+        assert_near(total, expected @ each, torch.float32)
+
+
+@pytest.mark.parametrize("group", [2, 18])
+@pytest.mark.parametrize("gap", [0, 1e-7, 1e-5, 1e-3, 1e-1])
+def test_a_group_that_cancels_stays_within_the_bound(backend, group, gap):
+    signs = torch.tensor([1.0, -1.0]).repeat(group // 2)[:, None]
+    left = (signs * 1e4 * torch.randn(7)).to(backend)
+    right = (torch.randn(300) + gap * torch.randn(group, 300)).to(backend)
+    total, factors = left.new_zeros(2100), left.new_empty(group, dtype=torch.float64)
+    ops.clip_outer_([total], [left], [right], factors, 1, automatic=True, group=group)
+    assert total.norm() <= 1.001
+    with pytest.raises(ValueError, match="group must divide"):
+        ops.clip_outer_([total], [left], [right], factors, 1, group=4)
+
+
 def test_a_long_row_keeps_its_digits_and_a_tiny_one_is_not_lost(backend):
     rows = (1 << 23, 0.1), (9, 1e-24), (4, 1e18)
     long, tiny, huge = (torch.full((1, size), value, device=backend) for size, value in rows)

@@ -61,6 +61,6 @@ for _schema in (
     "gram_matrices(Tensor input) -> Tensor",
     "clip_outer_(Tensor(a!)[] sums, Tensor?[] lefts, Tensor[] rights, Tensor(b!) factors, "
     "float bound, float scale=1, Tensor? others=None, bool accumulate=True, "
-    "bool automatic=False) -> ()",
+    "bool automatic=False, int group=1) -> ()",
 ):
     LIBRARY.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))

@@ -107,12 +107,15 @@ def whittaker(y: Array, sigma: float, weights: Array, order: int) -> Array:
     return np.asarray(np.linalg.solve(matrix, weights * np.nan_to_num(y)), np.float64)
 
 
-def clipped_sums(samples: Sequence[Array], bound: float, mechanism: str) -> list[Array]:
+def clipped_sums(
+    samples: Sequence[Array], bound: float, mechanism: str, automatic: bool = False
+) -> list[Array]:
     """Each tensor's sum over the examples, clipped jointly. A non-finite example is left out."""
     power = 1 if mechanism == "laplace" else 2
     norms = (np.abs(np.concatenate(samples, axis=1)) ** power).sum(axis=1) ** (1 / power)
     kept = np.isfinite(norms)
-    factors = np.minimum(1, bound / (norms[kept] + 1e-6))
+    norms = norms[kept]
+    factors = bound / (norms + 0.01) if automatic else np.minimum(1, bound / (norms + 1e-6))
     return [(factors[:, None] * tensor[kept]).sum(axis=0) for tensor in samples]
 
 

@@ -194,6 +194,7 @@ def clip(
     sizes: tuple[int, ...],
     per_layer: bool = False,
     accumulate: bool = False,
+    automatic: bool = False,
 ) -> Results:
     inputs = _Inputs(device)
     scales = np.logspace(1, -5, batch)[:, None]  # some examples are clipped, and some are not
@@ -208,9 +209,9 @@ def clip(
         pairs = zip(values, bounds, strict=True)
         expected = [answers.clipped_sums([own], limit, mechanism)[0] for own, limit in pairs]
     else:
-        expected = answers.clipped_sums(values, bound, mechanism)
+        expected = answers.clipped_sums(values, bound, mechanism, automatic)
     limits = torch.tensor(bounds if per_layer else bound, dtype=torch.float64, device="cpu")
-    torch.ops.lsops.clip_sum_(sums, samples, limits, mechanism, accumulate)
+    torch.ops.lsops.clip_sum_(sums, samples, limits, mechanism, accumulate, automatic)
     for total, old, new in zip(sums, before, expected, strict=True):
         yield "the clipped sum", total, old * accumulate + new
 
@@ -335,6 +336,7 @@ def private_parts() -> dict[str, list[Case]]:
             *on_layers(dtype=_DTYPES, mechanism=mechanisms, batch=[9]),
             *on_layers(dtype=_WIDE, mechanism=mechanisms[:1], batch=[0, 3], accumulate=[True]),
             *on_layers(dtype=_WIDE, mechanism=mechanisms[:1], batch=[9], per_layer=[True]),
+            *on_layers(dtype=_WIDE, mechanism=mechanisms[:1], batch=[9], automatic=[True]),
             *_cases(clip, dtype=_WIDE, mechanism=mechanisms[:1], batch=[300], sizes=[(50, 3)]),
             *_cases(clip, dtype=_WIDE[:1], mechanism=mechanisms[:1], batch=[3], sizes=[_MANY]),
         ],

@@ -12,7 +12,7 @@ from .._ops import staging
 from .._smoothing import Smoothing
 from ._clipping.bounds import Bounds
 from ._clipping.one_pass.terms import Gradient
-from ._clipping.one_pass.weighing import by_bound, weigh
+from ._clipping.one_pass.weighing import by_bound, of_units, takes_groups, weigh
 
 _ALIGNMENT = 16  # elements, so that each sum starts a cache line
 _LARGE = 1 << 22  # elements
@@ -140,15 +140,23 @@ class ClippedSum:
             torch.ops.lsops.clip_sum_(totals, chunk, bounds, *options)
             self.note(chunk[0].shape[0], self.bounds.sensitivity)
 
-    def add_terms(self, found: dict[Tensor, Gradient], scale: float, size: int) -> None:
-        """Clip and add ``scale`` times the gradients of ``size`` examples. It empties ``found``."""
-        gradients = {param: own.settled() for param, own in found.items() if param in self.of}
+    def add_terms(
+        self, found: dict[Tensor, Gradient], scale: float, size: int, rows: int = 1
+    ) -> None:
+        """Clip and add ``scale`` times the gradients of ``size`` examples of ``rows`` rows each.
+
+        It empties ``found``.
+        """
+        gradients = {param: own for param, own in found.items() if param in self.of}
         found.clear()
+        is_weighted = self.mechanism == "gaussian" and self.strategy == "noise_then_smooth"
+        group = rows if rows > 1 and is_weighted and takes_groups(gradients, rows) else 1
+        gradients = of_units(gradients, size, rows // group)
         if not gradients:
             self.open_with_zeros()
             self.note(size, self.bounds.sensitivity)
-        elif self.mechanism == "gaussian" and self.strategy == "noise_then_smooth":
-            self._add_weighted(gradients, scale, size)
+        elif is_weighted:
+            self._add_weighted(gradients, scale, size * group, group)
             self.note(size, self.bounds.sensitivity)
         else:
             step = max(1, _DENSE_ELEMENTS // max(self.elements, 1))
@@ -157,14 +165,16 @@ class ClippedSum:
                 samples = [gradient.examples(some) * scale for gradient in gradients.values()]
                 self.add_examples(list(gradients), samples)
 
-    def _add_weighted(self, gradients: dict[Tensor, Gradient], scale: float, size: int) -> None:
+    def _add_weighted(
+        self, gradients: dict[Tensor, Gradient], scale: float, size: int, group: int
+    ) -> None:
         is_first = not self.is_open
         if is_first and len(gradients) < len(self.params):
             for param in self.of.keys() - gradients.keys():
                 self.of[param].zero_()
         settings = self.bounds.is_automatic, scale, size, self.buffers[0], self.of, is_first
         for together, bound in by_bound(gradients, self.bounds):
-            weights = weigh(together, bound, *settings)
+            weights = weigh(together, bound, *settings, group)
             while together:  # each one's memory is freed as soon as it is added
                 param, gradient = together.popitem()
                 gradient.add_to(self.of[param], weights, is_first)

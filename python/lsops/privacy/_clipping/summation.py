@@ -187,13 +187,12 @@ class Summation:
         with torch.no_grad(), without_autocast(total.buffers[0]):
             for count, alike in itertools.groupby(counts):
                 units = len(list(alike))
-                rows, group = slice(start, start + units * count), gradients
-                if count > 1 or units < len(counts):
-                    group = {param: own.of_units(rows, units) for param, own in gradients.items()}
-                start = rows.stop
-                if start == sum(counts) and group is not gradients:
-                    gradients.clear()  # so that each term is freed once it is added
-                total.add_terms(group, 1 / count, units)
+                size, group = units * count, gradients
+                if units < len(counts):
+                    rows = slice(start, start + size)
+                    group = {param: own.of_units(rows, size) for param, own in gradients.items()}
+                total.add_terms(group, 1 / count, units, count)
+                start += size
         gradients.clear()
 
     def _add_pieces(self, pieces: Iterator[Piece], source: Source) -> _Pass | None:

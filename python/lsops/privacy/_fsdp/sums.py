@@ -10,7 +10,7 @@ from ..._ops import staging
 from ..._sharding import layout
 from .._clipped_sum import ClippedSum
 from .._clipping.one_pass.terms import Dense, Gradient, Weights
-from .._clipping.one_pass.weighing import by_bound, weigh
+from .._clipping.one_pass.weighing import by_bound, of_units, weigh
 
 Part = dict[Tensor, tuple[Gradient, Weights]]  # a part of a batch, with its clipping factors
 
@@ -44,10 +44,13 @@ class ShardedSum(ClippedSum):
     def as_grad(self, param: Tensor, values: Tensor) -> Tensor:
         return layout.sharded_like(param, values.to(param.dtype))
 
-    def add_terms(self, found: dict[Tensor, Gradient], scale: float, size: int) -> None:
+    def add_terms(
+        self, found: dict[Tensor, Gradient], scale: float, size: int, rows: int = 1
+    ) -> None:
         """An example's terms are whole on its own rank, so its norm needs no exchange."""
-        gradients = {param: own.settled() for param, own in found.items() if param in self.of}
+        gradients = {param: own for param, own in found.items() if param in self.of}
         found.clear()
+        gradients = of_units(gradients, size, rows)
         part: Part = {}
         for together, bound in by_bound(gradients, self.bounds) if gradients else ():
             weights = weigh(together, bound, self.bounds.is_automatic, scale, size, self.buffers[0])

@@ -36,6 +36,8 @@ def jobs_of(step: int, draw: Draw, part_size: int, piece_size: int) -> tuple[lis
     Where a unit is cut depends on nothing but its own length.
     """
     rows, counts = draw
+    if 1 < len(counts) <= len(rows) <= part_size and counts[-1] <= piece_size:  # the usual case
+        return [Job((step, 0), rows, counts.tolist())], []
     starts = np.append(0, counts.cumsum())
     short = int(counts.searchsorted(min(part_size, piece_size), "right"))
     parts, lone, first = [], [], 0

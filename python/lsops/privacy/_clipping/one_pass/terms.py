@@ -215,6 +215,12 @@ class Gradient:
             parts.append(table.scatter_add_(1, index, values).flatten(1))
         return sum(parts[1:], parts[0]).view(len(parts[0]), *self.shape)
 
+    def is_rank_one(self) -> bool:
+        """Whether it is dense, or one outer product of two vectors."""
+        if self.rows or len(self.outers) > (self.dense is None):
+            return False
+        return all(outer.is_rank_one() for outer in self.outers)
+
     def rank_one(self) -> tuple[Tensor | None, Tensor] | None:
         """The arguments of ``clip_outer_`` that give this gradient's norms, if there are any."""
         if self.dense is not None:

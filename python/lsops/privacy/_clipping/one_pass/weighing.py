@@ -10,9 +10,7 @@ from ...._ops import outer
 from ..bounds import Bounds
 from .terms import Gradient, Weights, input_roundoff
 
-# The share of a squared norm that its rounding error may be before the norm is raised. The bound
-# then holds to half of this, and the norms of ordinary gradients are left exact.
-_TOLERANCE = 1e-3
+_LARGEST_GROUP = 16  # rows of a unit that our kernel takes as they are
 _NARROW = 16  # rows of a weight
 _SPARSE = 0.6  # the share of a result's gradient that is not zero, as it is before a ReLU
 
@@ -28,6 +26,21 @@ def by_bound(
     return (({param: gradients.pop(param)}, bound) for param, bound in pairs)
 
 
+def takes_groups(gradients: dict[Tensor, Gradient], rows: int) -> bool:
+    """Whether ``weigh`` can clip units of so many rows without ``of_units``, and does so faster."""
+    is_served = rows <= _LARGEST_GROUP and all(param.is_cpu for param in gradients)
+    return is_served and all(each.is_rank_one() for each in gradients.values())
+
+
+def of_units(gradients: dict[Tensor, Gradient], units: int, rows: int) -> dict[Tensor, Gradient]:
+    """Each unit's sum over its rows, settled. It empties ``gradients``, to free them as it goes."""
+    taken = ((param, gradients.pop(param)) for param in list(gradients))
+    return {
+        param: (own.of_units(slice(None), units) if rows > 1 else own).settled()
+        for param, own in taken
+    }
+
+
 def weigh(
     gradients: dict[Tensor, Gradient],
     bound: float,
@@ -37,6 +50,7 @@ def weigh(
     like: Tensor,
     into: Mapping[Tensor, Tensor] | None = None,
     is_first: bool = False,
+    group: int = 1,
 ) -> Weights:
     """The clipping factors. Gradients that the same pass adds ``into`` their sums are taken.
 
@@ -58,7 +72,9 @@ def weigh(
         bound /= 1 + 3 * input_roundoff(like.device, like.dtype)
     factors = torch.empty(size, dtype=torch.float64, device=like.device)
     others = _squares(factored) if factored else None
-    outer.clip_outer(sums, lefts, rights, factors, bound, scale, others, not is_first, is_automatic)
+    outer.clip_outer(
+        sums, lefts, rights, factors, bound, scale, others, not is_first, is_automatic, group
+    )
     return Weights(factors)
 
 
@@ -74,5 +90,4 @@ def _squares(gradients: Sequence[Gradient]) -> Tensor:
     """The squared norms from Gram matrices, raised where rounding could have lowered them much."""
     cache: dict[Any, Tensor] = {}
     found = torch.stack([torch.stack(gradient.squares(cache)) for gradient in gradients])
-    squares, error = found.sum(0)
-    return torch.maximum(squares, squares * (1 - _TOLERANCE) + error)
+    return outer.raised(*found.sum(0))
