@@ -35,7 +35,7 @@ TIME_TARGETS = {
     "cuda": {"bert": 1.3, "gpt2": 1.3},
 }
 MEMORY_TARGETS = {"resnet": 1.8, "lora": 1.25} | dict.fromkeys(_TRANSFORMERS, 1.25)
-# Beside the run: the same rows as people, with a loss that goes one at a time, and in a script's loop.
+# The run; its rows as people; a loss that goes one at a time; and a script's own loop.
 KINDS = ("run", "people", "alone", "engine")
 PEOPLE_TARGET, ALONE_TARGETS = 1.1, {"bert": 2.0}
 RECORDS = 4  # of each person

@@ -13,7 +13,8 @@ from bench import iteration, workloads
 def test_it_reports_every_contender(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(iteration, "TURN_SECONDS", 1e-9)
     out = tmp_path / "iteration.json"
-    flags = f"--tiny --models lenet --seconds 0 --also people alone engine --threads {torch.get_num_threads()}"
+    flags = f"--tiny --models lenet --seconds 0 --threads {torch.get_num_threads()}"
+    flags += " --also people alone engine"
     with warnings.catch_warnings():
         iteration.main([*flags.split(), "--out", str(out)])
     found = json.loads(out.read_text())["lenet"]
