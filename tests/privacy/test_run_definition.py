@@ -473,3 +473,77 @@ def test_views_are_clipped_as_one_unit():
     both = [(x * sign, y) for x, y in data for sign in (1, -1)]
     expected = definition(model, both, classify, 0.5, units=[k // 2 for k in range(10)])
     assert_close(one_step(model, Turning(data), classify, 0.5, views=2).total, expected)
+
+
+def test_a_term_that_is_switched_on_later_is_tested_then():
+    def loss(model, ids):
+        return token_losses(model, ids) + weight * pooled(model, ids)
+
+    model, records, weight = Tagger(), sentences(), 0.0
+    run, _, optimizer = start(
+        model, torch.optim.SGD, records, loss, {"collate_fn": pad_right}, noise_multiplier=0
+    )
+    optimizer.param_groups[0]["lr"], found = 0, []
+    with pytest.warns(UserWarning, match="padding"):  # noqa: PT031
+        for step in run:
+            found = torch.cat([param.grad.flatten() for param in model.parameters()]) * 10
+            assert_close(found, definition(model, records, loss, None, pad_right))
+            weight = max(step - 2, 0) / 10
+
+
+def test_a_term_that_only_low_draws_switch_on_is_tested():
+    def loss(model, ids):
+        is_masked = torch.rand(len(ids)) < 0.3
+        return token_losses(model, ids) + is_masked * pooled(model, ids)
+
+    (told,) = one_step(Tagger(), sentences(), loss, 1.0, pad_right).warnings
+    assert "padding" in told
+
+
+def test_padding_that_changes_only_some_rows_is_found():
+    def loss(model, ids):
+        is_affected = (ids > 0).sum(1) == 5
+        return token_losses(model, ids) + is_affected * pooled(model, ids)
+
+    assert check(Tagger(), sentences(), loss, pad_right)
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_bfloat16_weights_do_not_blunt_the_experiment(is_sound):
+    def loss(model, ids):
+        return token_losses(model, ids) * (1 if is_sound else 100 / (100 + ids.shape[1]))
+
+    model, records = Tagger().bfloat16(), [torch.randint(1, 20, (n,)) for n in (9, 8, 9, 8)]
+    assert len(one_step(model, records, loss, 1.0, pad_right).warnings) == (not is_sound)
+
+
+def test_a_key_that_some_records_lack():
+    def loss(model, batch):
+        return each(model(batch["x"]), batch["y"]) * batch.get("weight", 1)
+
+    records = [{"x": x, "y": y, "weight": 0.01} for x, y in table()]
+    del records[0]["weight"]
+    assert check(mlp(), records, loss)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_loss_that_fails_on_one_row(reduction):
+    def loss(model, batch):
+        logits, targets = model(batch[0])[:, :1].squeeze(), (batch[1] > 0).double()
+        return functional.binary_cross_entropy_with_logits(logits, targets, reduction=reduction)
+
+    model, data = mlp(), table()
+    found = one_step(model, data, loss, 0.5)
+    assert_close(found.total, definition(model, data, loss, 0.5, lambda r: default_collate(r * 2)))
+    assert len(found.warnings) == (reduction == "mean")
+
+
+def test_a_collator_that_draws_is_padded_on_its_own_side():
+    def collate(rows):
+        ids = pad_right(rows)
+        return ids, ids.where((torch.rand(ids.shape) < 0.3) & (ids > 0), -100)
+
+    def loss(model, batch):
+        return sequence_cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+    assert not any(one_step(Tagger(), sentences(), loss, 1, collate).warnings for _ in range(20))

@@ -10,6 +10,7 @@ from private_support import dataset, network
 from run_support import classify, counting, flat, mlp, start, table
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import random_split
 
 from lsops import NoiseStream
 from lsops.optim import LSSGD, LSAdam
@@ -169,3 +170,40 @@ def test_each_format_loads_with_its_budget(version):
     assert run.report().history == tuple(saved["privacy_accountant_state_dict"]["history"])
     assert list(run) == list(range(8, 13))
     assert 7.9 < run.report().epsilon <= 8
+
+
+def test_a_state_keeps_the_weights_that_its_budget_is_for():
+    run, model, _ = start()
+    take(run, 2)
+    state, weights = run.state_dict(), flat(model)
+    take(run, 2)
+    other, model, _ = start()
+    other.load_state_dict(state)
+    assert torch.equal(flat(model), weights)
+
+
+def test_runs_that_go_on_from_each_other_s_weights_count_each_other():
+    model, data, plan = mlp(), table(40), start()[0].plan
+
+    def new_run():
+        return PrivateRun(model, torch.optim.SGD(model.parameters()), data, classify, plan)
+
+    first, second = new_run(), new_run()
+    take(first, 2)
+    for run, total in (second, 3), (first, 4):
+        with pytest.warns(UserWarning, match="private steps before"):
+            take(run, 1)
+        assert run.report().history == ((1.5, 0.25, total),)
+    model.load_state_dict(mlp().state_dict())
+    take(third := new_run(), 1)
+    assert third.report().history == ((1.5, 0.25, 1),)
+
+
+def test_a_shuffled_epoch_does_not_go_on_with_another_split():
+    data = table(50)
+    first, second = (
+        start(data=random_split(data, [40, 10])[0], sampling="shuffle")[0] for _ in "12"
+    )
+    take(first, 1)
+    with pytest.raises(ValueError, match="same order"):
+        second.load_state_dict(first.state_dict())

@@ -280,3 +280,50 @@ def test_a_seeded_stream_repeats_a_run_with_or_without_workers(sampling, loss):
 
     assert torch.equal(weights(0), weights(0, workers=2))
     assert not torch.equal(weights(0), weights(1))
+
+
+def test_a_generator_that_is_made_at_the_first_call_is_secret_too():
+    class Lazy:
+        generator = None
+
+        def __call__(self):
+            self.generator = self.generator or np.random.default_rng(0)
+            return self.generator.random()
+
+    def shifted(draw):
+        return lambda model, batch: each(model(batch[0] + draw()), batch[1])
+
+    model, data = mlp(), Jitter(None)
+    for is_in_loss in False, True:
+        totals = []
+        for _ in range(2):
+            data.draw, loss = (float, shifted(Lazy())) if is_in_loss else (Lazy(), classify)
+            totals.append(one_step(model, data, loss, 1).total)
+        assert not torch.allclose(*totals)
+
+
+@pytest.mark.parametrize("place", ["attribute", "closure", "list"])
+def test_a_running_maximum_is_refused(place):
+    def loss(model, batch):
+        nonlocal largest
+        own = int(10 * batch[0].abs().max())
+        if place == "attribute":
+            found = model.largest = max(model.largest, own)
+        elif place == "closure":
+            found = largest = max(largest, own)
+        else:
+            seen.append(own)
+            found = max(seen)
+        return classify(model, batch) / found
+
+    model, data, largest, seen = mlp(), table(10), 1, []
+    model.largest, data.tensors[0][3, 0] = 1, 9
+    with pytest.raises(ValueError, match="carries values"):
+        list(start(model, data=data, loss=loss)[0])
+
+
+def test_no_activation_and_no_statistic_stays_behind(loss):
+    model, teacher = mlp(HARMLESS["a look at activations"]()), mlp(nn.BatchNorm1d(24))
+    list(start(model, loss=lambda m, b: loss(m, (b[0], teacher(b[0]).argmax(1))), steps=2)[0])
+    assert not hasattr(model[2], "last")
+    assert not teacher[2].running_mean.any()

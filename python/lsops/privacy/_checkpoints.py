@@ -57,7 +57,7 @@ def write(checkpoint: Mapping[str, Any], path: FileLike, options: Mapping[str, A
         except (pickle.PickleError, AttributeError, TypeError) as error:
             found = re.search(r"GLOBAL (\S+)", str(error))
             raise ValueError(
-                f"the checkpoint was not saved, since load_checkpoint could not read it "
+                f"the checkpoint was not saved, since it could not be loaded again "
                 f"({found[1] if found else error}); store tensors, numbers, strings, lists and "
                 "dicts, or allow a class with torch.serialization.add_safe_globals"
             ) from error

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import random
 import secrets
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,11 +12,10 @@ import numpy as np
 import torch
 
 from .._noise import NoiseStream
+from ._reach import reachable
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _NUMPY: Any = np.random  # whose type stubs lack set_bit_generator
-_METHODS = ("__getitem__", "__call__", "forward")
-_DEPTH, _WIDTH = 8, 256  # of the search for generators
 # torch's CPU generator keeps 32 bits of a seed, so its state is written instead: a header that
 # holds the seed and says that the words are to be twisted, and then the Mersenne Twister's words.
 _STATE_BYTES, _HEADER, _WORDS = 5056, 3, 624
@@ -35,9 +33,18 @@ class Generators:
 
     def __init__(self, *owners: Any) -> None:
         self._device: torch.device | None = None
-        self._own = [each for each in _reachable(owners) if type(each) is not random.SystemRandom]
+        self._owners, self._own = owners, list[Any]()
+        self.search()
         self._numpy = np.random.MT19937(0)
         self._state = torch.Generator().manual_seed(0).get_state()
+
+    def search(self) -> bool:
+        """Whether the objects have made a generator since the last search, as at a first call."""
+        known = {*map(id, self._own), id(torch.default_generator)}
+        found = (each for each in reachable(self._owners) if isinstance(each, _GENERATORS))
+        new = [g for g in found if id(g) not in known and type(g) is not random.SystemRandom]
+        self._own += new
+        return bool(new)
 
     def _torch(self) -> list[torch.Generator]:
         own = [each for each in self._own if isinstance(each, torch.Generator)]
@@ -100,48 +107,3 @@ def _saved(generator: Any) -> tuple[Any, Any]:
     if isinstance(generator, np.random.RandomState):
         return generator.set_state, generator.get_state(legacy=False)
     return generator.setstate, generator.getstate()
-
-
-def _reachable(owners: Any) -> list[Any]:
-    """The generators among attributes, closures and the globals that functions name."""
-    found, seen, level = [], {id(torch.default_generator): None}, list(owners)
-    for _ in range(_DEPTH):
-        fresh = {id(each): each for each in level if id(each) not in seen}
-        seen |= fresh
-        found += [each for each in fresh.values() if isinstance(each, _GENERATORS)]
-        level = [child for each in fresh.values() for child in _named_by(each)]
-    return found
-
-
-def _named_by(value: Any) -> list[Any]:
-    if isinstance(value, (type, types.ModuleType, torch.Tensor, *_GENERATORS)):
-        return []
-    if isinstance(value, torch.nn.Module):  # however deep its layers are
-        own = (
-            each
-            for layer in value.modules()
-            for each in (*vars(layer).values(), type(layer).forward)
-        )
-        return [each for each in own if not isinstance(each, (dict, set))]
-    if isinstance(value, (list, tuple, dict)):
-        return (
-            []
-            if len(value) > _WIDTH
-            else list(value.values() if isinstance(value, dict) else value)
-        )
-    if isinstance(value, types.FunctionType):
-        named = [value.__globals__.get(name) for name in _names_in(value.__code__)]
-        return [*named, value.__closure__, value.__defaults__]
-    if isinstance(value, types.CellType):
-        return [] if value == types.CellType() else [value.cell_contents]
-    if isinstance(value, (types.MethodType, types.BuiltinMethodType)):
-        return [value.__self__, getattr(value, "__func__", None)]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    methods = [getattr(type(value), name, None) for name in _METHODS]
-    return [*getattr(value, "__dict__", {}).values(), *methods]
-
-
-def _names_in(code: types.CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]

@@ -75,7 +75,7 @@ class Ranks:
         """Refuse, on every rank, data or settings that differ. Return rank 0's id for the run."""
         if self.size == 1:
             return run
-        own = {"dataset": _structure(dataset), **settings}
+        own = {"dataset": structure(dataset), **settings}
         shared, probes, runs = zip(*self.gather((own, _probes(dataset), run)), strict=True)
         differing = [name for name in own if any(each[name] != own[name] for each in shared)]
         # Examples that are augmented at random cannot be compared.
@@ -176,11 +176,11 @@ def _call_inner(inner: nn.Module, call: Any, args: tuple[Any, ...], kwargs: Any)
     return inner(*args, **kwargs)
 
 
-def _structure(dataset: Dataset[Any]) -> Any:
+def structure(dataset: Dataset[Any]) -> Any:
     if isinstance(dataset, Subset):
-        return _digest(np.asarray(dataset.indices)), _structure(dataset.dataset)
+        return _digest(np.asarray(dataset.indices)), structure(dataset.dataset)
     if isinstance(dataset, ConcatDataset):
-        return [_structure(part) for part in dataset.datasets]
+        return [structure(part) for part in dataset.datasets]
     return len(cast(Sized, dataset))
 
 

@@ -1,19 +1,43 @@
 """The definition of a unit's gradient: its batch alone, and plain autograd."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .one_pass.probe import nodes
-from .passes import Passes, grads_set_aside
+from .one_pass.probe import has_reentrant, nodes
+from .passes import Passes, grads_set_aside, is_out_of_memory
+
+_Result = TypeVar("_Result")
+_ALONE = (
+    "lsops ran the loss on one unit alone, which may be one row. Use squeeze(-1) for squeeze(), "
+    "and GroupNorm for a BatchNorm without stored statistics."
+)
 
 
 def loss_of(passes: Passes, batch: Any) -> Tensor:
     with _Alone(passes):
         return passes.losses(batch).mean()
+
+
+def with_two_rows(
+    passes: Passes, work: Callable[[Any], _Result], batch: Any, twice: Callable[[], Any] | None
+) -> _Result:
+    """``work`` on a unit, or on its one row twice if a loss fails on one, as ``squeeze()`` may."""
+    try:
+        return work(batch)
+    except (ValueError, IndexError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        is_statistic = "more than 1 value" in str(error)  # of one row twice, it would be zero
+        if twice is not None and not (is_statistic or passes.pace.is_sharded):
+            with contextlib.suppress(ValueError, IndexError, RuntimeError):
+                return work(twice())
+        error.__notes__ = [*getattr(error, "__notes__", ()), _ALONE]
+        raise
 
 
 def gradient_of(passes: Passes, batch: Any) -> tuple[Tensor, dict[Tensor, Tensor]]:
@@ -23,7 +47,7 @@ def gradient_of(passes: Passes, batch: Any) -> tuple[Tensor, dict[Tensor, Tensor
     if not (loss.requires_grad and owners):
         return loss.detach(), {}
     graph, grads = list(nodes([loss])), list[Tensor | None]()
-    if all(node.name() != "CheckpointFunctionBackward" for node in graph):
+    if not has_reentrant(graph):
         grads += torch.autograd.grad(loss, list(owners), allow_unused=True)
     elif passes.pace.is_sharded:
         raise NotImplementedError("under FSDP, checkpoint with use_reentrant=False")

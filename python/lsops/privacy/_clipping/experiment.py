@@ -1,7 +1,9 @@
 """Tests by experiment what the tracker cannot see: what shapes and padding do to a gradient."""
 
-import itertools
+import dataclasses
+import functools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,20 +12,24 @@ from torch import Tensor
 
 from ... import _torch_compat
 from .._randomness import drawn_state
-from . import alone, batches, lines, together
+from . import alone, lines, together
 from .one_pass.terms import input_roundoff, widened, without_autocast
 from .parts import Part
 from .passes import TRIAL, Passes
-from .steady import steady
+from .steady import HALVES, in_float32, steady
 from .unproven import Unproven
 
-_MOST_PADDED = 2  # units in the experiment on a new shape
-_FIRST_REPEAT = 64  # parts, after which all is tested again; then four times as many, and so on
-_DIFFERS = "a unit's gradient in its batch is {:.2%} off its gradient alone"
+_PADDED = 16  # units that an experiment compares, if a part has so many padded ones
+_FIRST_REPEAT, _LONGEST_GAP = 32, 256  # parts between two experiments, at first and at most
+_LARGEST_COPY = 1 << 29  # half-precision weights that an experiment turns into float32
+_FAINT = 1e-6  # a gradient's norm that may be rounding alone
+_DIFFERS = "a unit's gradient in its batch is not its gradient alone"
 _PADDING = (
-    "; if padding does that, pad on the right and mask it in the model and the loss, or pad all "
-    "records to one length. Use neither the batch's size nor a draw that its rows share"
+    "; if padding does that, pad on the right, mask it in the model, and average over each row's "
+    "own tokens, as sequence_cross_entropy does. Or pad all records to one length. Use neither the "
+    "batch's size nor a draw that its rows share"
 )
+_BLANK = "no unit has a gradient to compare with itself alone; give the units targets"
 _SIZE = (
     "; use neither the batch's size nor a row's place in it, and draw each row's random numbers "
     "with torch's own generator"
@@ -60,60 +66,101 @@ class Prover:
     def __init__(self, passes: Passes) -> None:
         self._passes = passes
         self._parts, self._repeat_at = 0, _FIRST_REPEAT
+        self._may_widen = True  # until the loss fails in float32
+        self._writes = False  # whether the loss has been seen to change its batch
         self.forget()
 
     def forget(self) -> None:
         self._most_rows = 0
         self._most_padding: dict[Any, int] = {}  # by the part's shapes
-        self._branches: set[Any] = set()
+        self._seen: set[Any] = set()  # branches and programs
 
     def rows_of(self, part: Part) -> together.Rows:
         passes, pace = self._passes, self._passes.pace
+        kind = _kind(part)
+        padding = sum(max(field.padded()) for field in part.fields.values() if field.shapes)
         self._parts += 1
-        if self._parts == self._repeat_at:  # trained weights may show what fresh ones did not
-            self._repeat_at *= 4
-            self.forget()
-        padded = [field.padded() for field in part.fields.values() if field.shapes]
-        kind, padding = _kind(part), sum(map(max, padded))
-        is_larger = pace.any(sum(part.counts) > self._most_rows)
-        if is_larger or pace.any(padding > self._most_padding.get(kind, -1)):
-            # A few units, padded as in the part, show what its shape does at little cost.
-            if is_larger or pace.any(not self._passes_test(part.of(_few(part, padded)))):
-                self._test_whole(part)
+        is_due = self._parts >= self._repeat_at  # trained weights may show what fresh ones did not
+        is_whole = pace.any(sum(part.counts) > self._most_rows)
+        is_tested = is_whole or pace.any(is_due or padding > self._most_padding.get(kind, -1))
+        if is_tested:
+            self._test(part, is_whole)
             self._most_padding[kind] = max(padding, self._most_padding.get(kind, -1))
+            self._repeat_at = self._parts + min(max(self._parts // 4, _FIRST_REPEAT), _LONGEST_GAP)
         versions = _versions(part)
         with passes.one():
-            rows = together.rows_of(passes, part, self._branches)
-        if pace.any(bool(rows.branches)):
-            is_intact = versions == _versions(part)
-            pace.agree(None if is_intact else Unproven(_WRITES, lines.of_function(passes.loss)))
-            self._test_whole(part)
-            line, _ = next(iter(rows.branches.keys() - self._branches), ("", None))
+            rows = together.rows_of(passes, _copy(part) if self._writes else part, self._seen)
+        has_branches = pace.any(bool(rows.branches))
+        if has_branches or (not is_tested and pace.any(rows.program not in self._seen)):
+            if pace.any(versions != _versions(part)):
+                self._writes = True
+                raise Unproven(_WRITES, lines.of_function(passes.loss), is_mild=True)
+            self._test(part, has_branches)
+            line, _ = next(iter(rows.branches.keys() - self._seen), ("", None))
             pace.agree(Unproven("a branch depends on the whole batch", line) if line else None)
+        self._seen.add(rows.program)
         return rows
 
-    def _test_whole(self, part: Part) -> None:
-        is_shown = self._passes_test(part)
-        self._most_rows = max(self._most_rows, sum(part.counts)) if is_shown else 0
+    def _test(self, part: Part, is_whole: bool) -> None:
+        """A few units, padded as in the part, show what its shape does at little cost."""
+        pace = self._passes.pace
+        if is_whole or pace.any(not self._experiment(part.of(_few(part))).is_shown):
+            search = self._experiment(part)
+            line = lines.of_function(self._passes.loss)
+            pace.agree(None if search.has_gradient else Unproven(_BLANK, line, is_mild=True))
+            self._most_rows = max(self._most_rows, sum(part.counts)) if search.is_shown else 0
 
-    def _passes_test(self, part: Part) -> bool:
-        """Compare some units with themselves alone. False if none has a gradient to compare."""
-        passes, pace = self._passes, self._passes.pace
-        may_widen = _roundoff(passes, part) < 2.0**-11
-        with passes.one(TRIAL), steady(sum(part.counts), passes.device, may_widen):
+    def _experiment(self, part: Part) -> "_Search":
+        """In float32 where the model allows, since half precision would hide a small effect."""
+        passes = self._passes
+        tensors = [*passes.model.parameters(), *passes.model.buffers()]
+        halves = sum(tensor.numel() for tensor in tensors if tensor.dtype in HALVES)
+        is_fixed = passes.pace.is_sharded or passes.expected is not None
+        if self._may_widen and not (halves and (is_fixed or halves > _LARGEST_COPY)):
+            passes.start.by_memory()  # so that a write to a copy is not taken for the model's
+            try:
+                with in_float32(tensors):
+                    return self._at_both_ends(_widened(part), True)
+            except Exception as error:
+                if not re.search(
+                    "half|b?float16|[bf][fp]16", getattr(error, "reason", str(error)), re.I
+                ):
+                    raise
+                self._may_widen = False  # the model insists on half precision somewhere
+        return self._at_both_ends(part, False)
+
+    def _at_both_ends(self, part: Part, is_wide: bool) -> "_Search":
+        """With each row's draws high, and if there are any, low."""
+        search, has_drawn = self._compare_some(part, is_wide, is_low=False)
+        if self._passes.pace.any(has_drawn):
+            low, _ = self._compare_some(part, is_wide, is_low=True)
+            return max(search, low, key=lambda each: (each.is_shown, each.has_gradient))
+        return search
+
+    def _compare_some(self, part: Part, is_wide: bool, is_low: bool) -> tuple["_Search", bool]:
+        passes, pace, device = self._passes, self._passes.pace, self._passes.device
+        copy = _copy(part)
+        versions = _versions(copy)
+        with passes.one(TRIAL), steady(sum(part.counts), device, is_wide, is_low) as draws:
             drawn = drawn_state()
-            rows = together.rows_of(passes, part.of(range(len(part.counts))), self._branches)
-            has_drawn = drawn != drawn_state()
-        pace.agree(Unproven(_OTHER_DRAWS, lines.of_function(passes.loss)) if has_drawn else None)
+            rows = together.rows_of(passes, copy, self._seen)
+            is_drawn = drawn != drawn_state()
+        self._writes |= versions != _versions(copy)
+        pace.agree(Unproven(_OTHER_DRAWS, lines.of_function(passes.loss)) if is_drawn else None)
+
+        def work(batch: Any) -> tuple[Tensor, dict[Tensor, Tensor]]:
+            with passes.one(TRIAL), steady(1, device, is_wide, is_low):
+                return alone.gradient_of(passes, batch)
+
         search, failure = _Search(part, rows), None
         for unit in pace.in_turn(search):
-            with passes.one(TRIAL), steady(1, passes.device, may_widen):
-                found = alone.gradient_of(passes, part.batch(passes.device, unit or 0)[0])
+            twice = functools.partial(part.alone, unit or 0, device, 2)
+            found = alone.with_two_rows(passes, work, part.alone(unit or 0, device), twice)
             if unit is not None and (failure := self._compare(part, rows, search, unit, *found)):
                 search.stop()
         pace.agree(failure)
-        self._branches.update(rows.branches)
-        return search.is_shown
+        self._seen.update(rows.branches)
+        return search, draws.has_drawn
 
     def _compare(
         self,
@@ -137,22 +184,22 @@ class Prover:
                 norms = [torch.linalg.vector_norm(each) for each in (ours, theirs, ours - theirs)]
                 squares += torch.stack([norm.double() for norm in norms]).square()
         *sizes, gap = (size if size < math.inf else 0.0 for size in squares.sqrt().tolist())
-        if not any(sizes):  # neither would add anything to the sum
+        if max(sizes) < _FAINT:
             return None
         search.note_gradient(unit)
         error = gap / max(sizes) if all(sizes) else 1.0
-        roundoff = _roundoff(self._passes, part, with_products=True)
+        roundoff = _roundoff(self._passes, part) if self._may_widen else 2.0**-8  # under autocast
         tolerance = next(each for least, each in _TOLERANCES.items() if roundoff <= least)
         is_level = math.isclose(rows.losses[own].double().mean(), loss, rel_tol=tolerance.loss)
         if error <= (tolerance.kink if is_level else tolerance.gradient):
             return None
         cure = _PADDING if any(field.shapes for field in part.fields.values()) else _SIZE
         line = lines.of_function(self._passes.loss)
-        return Unproven(_DIFFERS.format(error) + cure, line, is_final=error > tolerance.kink)
+        return Unproven(f"{_DIFFERS}, by {error:.2%}{cure}", line, is_final=error > tolerance.kink)
 
 
 class _Search:
-    """The units to compare: from each of some lists, the first that has a gradient.
+    """The units to compare: the first with a gradient from each of some lists, and padded ones.
 
     Attributes:
         is_shown: Each list has had one.
@@ -165,7 +212,8 @@ class _Search:
         self._lists += [[owners[row] for row in each] for each in rows.branches.values()]
         for field in part.fields.values():
             if padded := field.padded():
-                self._lists.append(_descending(padded, len(padded)))
+                self._lists.append(_descending(padded))
+        self._spread = _spread(part, _PADDED)
         self._tried: dict[int, bool] = {}
         self.is_shown = True
 
@@ -173,7 +221,11 @@ class _Search:
         self._tried[unit] = True
 
     def stop(self) -> None:
-        self._lists = []
+        self._lists, self._spread = [], []
+
+    @property
+    def has_gradient(self) -> bool:
+        return any(self._tried.values())
 
     def __iter__(self) -> Iterator[int]:
         while self._lists:
@@ -185,17 +237,40 @@ class _Search:
                     break
             else:
                 self.is_shown = False
+        while self._spread:  # padding may change only some rows, as under a maximum or a stride
+            if (unit := self._spread.pop()) not in self._tried:
+                yield unit
 
 
-def _descending(padded: list[int], count: int) -> list[int]:
-    """The most padded units."""
+def _descending(padded: list[int]) -> list[int]:
+    """The padded units, from the most padded on."""
     units = (unit for unit, amount in enumerate(padded) if amount)
-    return sorted(units, key=padded.__getitem__, reverse=True)[:count]
+    return sorted(units, key=padded.__getitem__, reverse=True)
 
 
-def _few(part: Part, padded: list[list[int]]) -> list[int]:
-    units = {*itertools.chain(*(_descending(each, _MOST_PADDED) for each in padded))}
+def _spread(part: Part, count: int) -> list[int]:
+    """For each padded field, about so many units, from the most padded to the least."""
+    orders = (_descending(field.padded()) for field in part.fields.values())
+    return sorted(
+        {order[k * len(order) // count] for order in orders if order for k in range(count)}
+    )
+
+
+def _few(part: Part) -> list[int]:
+    units = set(_spread(part, 3))
     return sorted(units if len(units) > 1 else units | {0, len(part.counts) - 1})
+
+
+def _copy(part: Part) -> Part:
+    return part.of(range(len(part.counts)))
+
+
+def _widened(part: Part) -> Part:
+    fields = {
+        path: field._replace(values=field.values.float()) if field.values.dtype in HALVES else field
+        for path, field in part.fields.items()
+    }
+    return dataclasses.replace(part, fields=fields)
 
 
 def _kind(part: Part) -> tuple[Any, ...]:
@@ -215,14 +290,13 @@ def _versions(part: Part) -> list[int]:
     return [_torch_compat.version_or_zero(field.values) for field in part.fields.values()]
 
 
-def _roundoff(passes: Passes, part: Part, with_products: bool = False) -> float:
-    """That of the coarsest weights, or of half-precision inputs."""
+def _roundoff(passes: Passes, part: Part) -> float:
+    """That of the coarsest weights or products, or of half-precision inputs."""
     weights = [*passes.model.parameters(), *passes.pace.stand_for(passes.params)]
     dtypes = {tensor.dtype for tensor in weights if tensor.is_floating_point()}
-    inputs = (leaf for leaf in batches.leaves(part.template).values() if isinstance(leaf, Tensor))
-    dtypes |= {tensor.dtype for tensor in inputs} & {torch.float16, torch.bfloat16}
+    dtypes |= {field.values.dtype for field in part.fields.values()} & set(HALVES)
     found = [min(torch.finfo(dtype).eps / 2, 2.0**-8) for dtype in dtypes]
-    if with_products and torch.float32 in dtypes:
+    if torch.float32 in dtypes:
         found.append(input_roundoff(passes.device, torch.float32))
         if passes.device.type == "cuda" and any(tensor.ndim > 2 for tensor in weights):
             found.append(2.0**-10)  # cuDNN's convolutions take TF32 unless told otherwise

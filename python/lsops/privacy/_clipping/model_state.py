@@ -43,7 +43,7 @@ class Snapshot:
         self._layers = layers
         self._tables = [(vars(m).copy(), _torch_compat.buffers_of(m)[0].copy()) for m in layers]
         self._values: dict[Tensor, Tensor] = {}
-        self._params: dict[int, list[Tensor]] | None = None  # by the id of their memory
+        self._params: dict[int, list[Tensor]] | None = None
         for attributes, buffers in self._tables:
             for value in (*attributes.values(), *buffers.values()):
                 if isinstance(value, Tensor) and value.is_leaf:
@@ -67,15 +67,19 @@ class Snapshot:
         """Copy the parameters that a torch function is about to write to."""
         renormalizes = kwargs.get("max_norm") is not None  # a table, in the rows that it gives
         if _writes(func) or "out" in kwargs or renormalizes:
-            if self._params is None:
-                self._params = {}
-                for param in (p for m in self._layers for p in m.parameters(recurse=False)):
-                    self._params.setdefault(id(memory_of(param)), []).append(param)
             for target in _torch_compat.tensors_in(kwargs.get("out", args[: 1 + renormalizes])):
-                for written in self._params.get(id(memory_of(target)), ()):
+                for written in self.by_memory().get(id(memory_of(target)), ()):
                     self._keep(written)
 
-    def differing(self, written: Sequence[Tensor] = ()) -> Tensor | None:
+    def by_memory(self) -> dict[int, list[Tensor]]:
+        """The parameters by the id of their memory, as of the first call."""
+        if self._params is None:
+            self._params = {}
+            for param in (p for m in self._layers for p in m.parameters(recurse=False)):
+                self._params.setdefault(id(memory_of(param)), []).append(param)
+        return self._params
+
+    def differing(self) -> Tensor | None:
         """A parameter or a saved buffer of the model that is not as it was."""
         for layer, (_, buffers) in zip(self._layers, self._tables, strict=True):
             present, unsaved = _torch_compat.buffers_of(layer)
@@ -89,12 +93,19 @@ class Snapshot:
 
     def restore(self, is_whole: bool = True) -> None:
         """Unless ``is_whole``, leave the layers that have only changed counters and flags."""
+        self.drop_new_tensors(is_whole)
+        self._restore_values()
+
+    def drop_new_tensors(self, is_whole: bool = False) -> None:
+        """Put back the attributes of each layer that has kept one, such as an activation."""
         for layer, (attributes, buffers) in zip(self._layers, self._tables, strict=True):
             tables = (vars(layer), attributes), (_torch_compat.buffers_of(layer)[0], buffers)
             if is_whole or any(_has_new_values(*pair) for pair in tables):
                 for present, earlier in tables:
                     present.clear()
                     present.update(earlier)
+
+    def _restore_values(self) -> None:
         for tensor, value in self._values.items():
             if tensor.shape != value.shape:
                 tensor.data = value.clone()
@@ -118,6 +129,6 @@ def _equal(one: Tensor, other: Tensor) -> bool:
 
 def _has_new_values(present: Mapping[str, Any], earlier: Mapping[str, Any]) -> bool:
     return any(
-        value is not earlier.get(name) and not isinstance(value, (int, str, type(None)))
+        value is not earlier.get(name) and bool(_torch_compat.tensors_in(value))
         for name, value in present.items()
     )

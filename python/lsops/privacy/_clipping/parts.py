@@ -7,6 +7,7 @@ here, so mixup or scaling by the batch's maximum cannot reach across units. Only
 import copy
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -69,26 +70,29 @@ class Part:
         fields = {path: Field(leaf) for path, leaf in found.items() if _is_dense(leaf)}
         return cls(batch, fields, found.keys() - fields.keys(), counts)
 
-    def batch(
-        self, device: torch.device, unit: int | None = None
-    ) -> tuple[Any, list[tuple[Tensor, int]]]:
-        """What the loss gets for the part or for one unit, and its rows with their axes."""
-        rows = []
+    def batch(self, device: torch.device) -> tuple[Any, list[tuple[Tensor, int]]]:
+        """What the loss gets, and its tensors of rows with their axes."""
+        moved = {path: field.values.to(device) for path, field in self.fields.items()}
+        rows = [(moved[path], field.axis) for path, field in self.fields.items()]
+        return self._filled(moved, device), rows
 
+    def alone(self, unit: int, device: torch.device, times: int = 1) -> Any:
+        """A copy of one unit's batch, without the padding."""
+        shares = {
+            path: torch.cat([field.share(unit, *self.span(unit))] * times, field.axis).to(device)
+            for path, field in self.fields.items()
+        }
+        return self._filled(shares, device)
+
+    def _filled(self, rows: dict[Path, Tensor], device: torch.device) -> Any:
         def fill(path: Path, leaf: Any) -> Any:
             if path in self.hidden:
                 return _Hidden(type(leaf), batches.name_of(path))
-            if (field := self.fields.get(path)) is None:
-                return leaf.to(device, copy=True) if isinstance(leaf, Tensor) else leaf
-            if unit is None:
-                values = field.values.to(device)
-            else:
-                share = field.share(unit, *self.span(unit))
-                values = share.to(device, copy=True, memory_format=torch.contiguous_format)
-            rows.append((values, field.axis))
-            return values
+            if path in rows or not isinstance(leaf, Tensor):
+                return rows.get(path, leaf)
+            return leaf.to(device, copy=True)
 
-        return batches.mapped(self.template, fill), rows
+        return batches.mapped(self.template, fill)
 
     def span(self, unit: int) -> tuple[int, int]:
         """A unit's first row, and its number of rows."""
@@ -186,18 +190,20 @@ class Joiner:
     def _learn_paddings(self, short: list[Any], long: list[Any]) -> None:
         """A wrong guess costs only speed, since an experiment decides whether padding matters."""
         alone, both = (batches.leaves(self.collate(each)) for each in (short, [*short, *long]))
-        found = {}
+        found, votes = {}, Counter[torch.Size]()  # fields of one shape are padded alike
         for path, own in alone.items():
             axis = self._axes.get(path)
             if axis is not None and axis >= 0:
                 rows = both[path].narrow(axis, 0, len(short))
                 if rows.shape != own.shape and all(map(int.__ge__, rows.shape, own.shape)):
                     sides = (rows[_corner(own.shape, is_left)] for is_left in (False, True))
-                    found[path] = rows.flatten(), [int((side != own).sum()) for side in sides]
-        leans_left = sum(right - left for _, (right, left) in found.values()) > 0
-        for path, (flat, (right, left)) in found.items():
-            is_left = left == 0 if (left == 0) != (right == 0) else leans_left
-            self._paddings.setdefault(path, Padding(flat[0 if is_left else -1].item(), is_left))
+                    right, left = (int((side != own).sum()) for side in sides)
+                    found[path] = rows
+                    votes[rows.shape] += right - left
+        for path, rows in found.items():
+            is_left = votes[rows.shape] > 0
+            value = rows.flatten()[0 if is_left else -1].item()
+            self._paddings.setdefault(path, Padding(value, is_left))
 
     def _give_up(self, reason: str) -> NoReturn:
         raise Unproven(reason, lines.of_function(self._collate))

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..._sharding import layout
 from .._randomness import Generators
 from .model_state import Snapshot
+from .one_pass import tracking
 from .one_pass.recorder import Recorder
 from .one_pass.state import stores_data
 
@@ -121,6 +123,11 @@ class Passes:
         """To be shown each torch function that a forward pass calls."""
         if not self.pace.is_sharded:  # where a write reaches only a passing copy
             self.start.before(func, args, kwargs)
+        elif _differentiates_shard(func, args):  # which would start collectives of its own
+            raise NotImplementedError(
+                "the loss uses a weight outside its layer, where FSDP has only a shard of it; for "
+                "a penalty, use weight_decay"
+            )
 
     def losses(self, batch: Any) -> Tensor:
         losses = self.loss(self.model, batch)
@@ -143,6 +150,13 @@ def grads_set_aside(leaves: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for leaf, grad in kept:
             leaf.grad = grad
+
+
+def _differentiates_shard(func: Any, args: Sequence[Any]) -> bool:
+    is_followed = torch.is_grad_enabled() and any(map(layout.is_sharded, args))
+    is_known = is_followed and tracking.rule_for(func) is not tracking.unknown
+    is_cast = tracking.name_of(func) in {*tracking.CASTS, "data"}
+    return is_known and not is_cast and any(layout.is_sharded(a) and a.requires_grad for a in args)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,28 +11,52 @@ from torch.overrides import TorchFunctionMode
 
 from ... import _torch_compat
 
+HALVES = (torch.float16, torch.bfloat16)
 _OFF = {"dropout_p": 0.0, "dropout": 0.0}
 _UNIFORM = {"rand": (0.0, 1.0), "bernoulli": (0.0, 1.0), "exponential": (0.5, 1.5)}
 _UNIFORM |= dict.fromkeys(("randn", "normal"), (-0.5, 0.5))
 
 
 @contextlib.contextmanager
-def steady(rows: int, device: torch.device, may_widen: bool) -> Iterator[None]:
+def steady(
+    rows: int, device: torch.device, may_widen: bool, is_low: bool = False
+) -> Iterator["FixedDraws"]:
     """Put constants in place of torch's draws, and if ``may_widen``, switch autocast off."""
-    with _FixedDraws(rows), _NoAutocast(device.type) if may_widen else contextlib.nullcontext():
+    draws = FixedDraws(rows, is_low)
+    with draws, _NoAutocast(device.type) if may_widen else contextlib.nullcontext():
+        yield draws
+
+
+@contextlib.contextmanager
+def in_float32(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Give half-precision weights a float32 copy of their values for a while."""
+    halves = [(each, each.data) for each in tensors if each.dtype in HALVES]
+    try:
+        for tensor, values in halves:
+            tensor.data = values.float()
         yield
+    finally:
+        for tensor, values in halves:
+            tensor.data = values
 
 
-class _FixedDraws(_torch_compat.TorchDispatchMode):  # type: ignore[misc]
+class FixedDraws(_torch_compat.TorchDispatchMode):  # type: ignore[misc]
     """Dropout keeps everything. Unlike a function mode, this also reaches a checkpoint's rerun.
 
     A draw that is not made for each of the rows gets another constant, so that a comparison fails
     if it matters: alone, each unit would have had its own. One from a generator or a seed that the
     loss has chosen is left as it is, to the same end.
+
+    Args:
+        is_low: Take the low end of each range, so that a mask such as ``rand < p`` is all true.
+
+    Attributes:
+        has_drawn: The rows have had draws, other than dropout's.
     """
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, is_low: bool) -> None:
         super().__init__()
+        self._is_low, self.has_drawn = is_low, False
         self._rows, self._seed = rows, torch.initial_seed()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,8 +73,10 @@ class _FixedDraws(_torch_compat.TorchDispatchMode):  # type: ignore[misc]
         is_ours = given.get("generator") is None and torch.initial_seed() == self._seed
         if is_ours and isinstance(out, Tensor) and (ends := _ends(kind, given)):
             low, high = ends
-            usual = high if kind == "bernoulli" else low + 0.99 * (high - low)
-            out.fill_(low if out.numel() % self._rows else usual)
+            high = high if kind == "bernoulli" else low + 0.99 * (high - low)
+            is_shared, may_be_low = bool(out.numel() % self._rows), kind != "bernoulli"
+            self.has_drawn |= may_be_low and not is_shared
+            out.fill_(low if is_shared != (self._is_low and may_be_low) else high)
         return out
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -11,19 +12,22 @@ from torch import Tensor, nn
 
 from ... import _torch_compat
 from .._clipped_sum import ClippedSum
+from .._reach import reachable
 from . import alone, batches, lines
 from .experiment import Prover
 from .model_state import Snapshot, stored_statistics
 from .one_pass.state import StoresDataError
 from .one_pass.terms import Gradient, widened, without_autocast
 from .parts import Part
-from .passes import TRIAL, Passes, is_out_of_memory
+from .passes import TRIAL, Passes, grads_set_aside, is_out_of_memory
 from .unproven import Unproven
+from .variables import Variables
 
 _CARRIES = (
     "the same unit got another loss the second time, so the model or the loss at {} carries "
     "values from call to call, by which one unit would change others' gradients; start each call "
-    "from a fresh state, change counters and schedules between steps, and draw with torch"
+    "from a fresh state, change counters and schedules between steps, and draw from the global "
+    "generator of torch, NumPy or Python"
 )
 _NO_GRADIENT = (
     "the loss has no gradient for any of the optimizer's parameters; return it without detach(), "
@@ -62,11 +66,14 @@ class Source(Protocol):
 class Summation:
     """Fills ``total``. An attempt that fails adds nothing, and the next starts from the beginning.
 
+    Args:
+        patience: The number of units after which one must have had a gradient.
+
     Attributes:
         part_size: The most rows in one pass. It falls when memory runs out.
     """
 
-    def __init__(self, passes: Passes, total: ClippedSum, part_size: int) -> None:
+    def __init__(self, passes: Passes, total: ClippedSum, part_size: int, patience: int) -> None:
         self._passes, self._pace, self._total = passes, passes.pace, total
         self._prover = Prover(passes)
         self.part_size = part_size
@@ -74,23 +81,39 @@ class Summation:
         self._written: list[Tensor] | None = None  # the parameters, if passes change the model
         self._rest, self._next_rest = 0.0, 1.0  # steps before one pass is tried again
         self._untold: Unproven | None = None
-        self._has_told = self._has_gradient = False
+        self._has_told, self._patience = False, float(patience)
+        self._steps, self._reached = 0, list[Any]()  # what the model and the loss hold or name
+        self._variables = Variables(())
 
     def fill(self, source: Source) -> None:
         passes = self._passes
         layers = list(passes.model.modules())
         self._fit(layers)
-        generators = passes.generators.borrowed(passes.device)
-        with generators, stored_statistics(layers), self._pace.stepping(), torch.enable_grad():
+        self._steps += 1
+        if self._steps.bit_count() == 1:
+            self._reached = reachable([passes.model, passes.loss])
+        others = (each for each in self._reached if isinstance(each, nn.Module))  # as a teacher is
+        norms = stored_statistics(
+            [*layers, *(m for o in others if o is not passes.model for m in o.modules())]
+        )
+        self._variables = Variables(self._reached if self._rest or self._steps == 1 else ())
+        with (
+            passes.generators.borrowed(passes.device),
+            norms,
+            self._pace.stepping(),
+            torch.enable_grad(),
+        ):
             is_filled = False
             while not is_filled:
                 start = Snapshot(layers, self._written or ())
                 try:
                     with passes.attempt(start):
                         is_filled = self._attempt(source, layers)
-                except BaseException:
+                except BaseException as error:
                     self._total.discard()
                     start.restore(is_whole=start.differing() is not None)
+                    if isinstance(error, StoresDataError):
+                        self._variables.restore()
                     raise
         self._rest = max(self._rest - 1, 0)
         if self._untold is not None and not self._has_told:
@@ -128,6 +151,8 @@ class Summation:
             self._written = start.written
             start.restore()
             return False
+        if self._steps.bit_count() == 1 and pace.any(passes.generators.search()):
+            return False  # it has drawn from a generator that it made under a known seed
         if isinstance(outcome, Exception):
             self._retreat(outcome)
             start.restore(is_whole=False)
@@ -136,16 +161,19 @@ class Summation:
             self._repeat(outcome)
         if passes.expected is not None:
             passes.expected.restore()
+        else:
+            start.drop_new_tensors()
         return True
 
     def _retreat(self, error: Exception) -> None:
         if isinstance(error, Unproven):
-            self._untold = self._untold or error
-            self._rest = float("inf") if error.is_final else self._next_rest
+            if not error.is_mild or self._next_rest > 4:
+                self._untold = self._untold or error
+            self._rest = math.inf if error.is_final else self._next_rest
             self._next_rest *= 4
             self._prover.forget()
         else:
-            self.part_size = error.args[0] // 2
+            self.part_size, self._variables = error.args[0] // 2, Variables(())
             warnings.warn(
                 f"memory ran out, so the run goes on with part_size={max(self.part_size, 1)}",
                 stacklevel=6,
@@ -174,7 +202,8 @@ class Summation:
                 raise
             return MemoryError(rows or self.part_size)
         self._next_rest = 1.0 if rows else self._next_rest
-        last = self._add_pieces(pieces, source)
+        with grads_set_aside(self._passes.model.parameters() if self._rest else ()):
+            last = self._add_pieces(pieces, source)
         total.prepare()
         total.open_with_zeros()
         return None if rows else last
@@ -183,7 +212,7 @@ class Summation:
         """Clip the mean of each unit's rows. Units with equally many are clipped in one go."""
         total, start = self._total, 0
         total.prepare()
-        self._has_gradient = True
+        self._patience = math.inf
         with torch.no_grad(), without_autocast(total.buffers[0]):
             for count, alike in itertools.groupby(counts):
                 units = len(list(alike))
@@ -205,31 +234,32 @@ class Summation:
                 total.prepare()
                 total.add_examples(list(unit), [unit.pop(param)[None] for param in list(unit)])
             pace.after_round()
-        if last is not None and not pace.any(self._has_gradient):
+        if last is not None and pace.any(self._patience <= 0):
             raise ValueError(_NO_GRADIENT)
         return last
 
     def _add_piece(self, piece: Piece, source: Source, unit: dict[Tensor, Tensor]) -> _Pass:
         """Add its share to a unit's gradient, in halves if memory runs out."""
         passes = self._passes
-        try:
+
+        def work(batch: Any) -> tuple[_Pass, dict[Tensor, Tensor]]:
             with passes.one() as seed:
-                loss, found = alone.gradient_of(
-                    passes, batches.copied_to(piece.batch, passes.device)
-                )
+                loss, found = alone.gradient_of(passes, batches.copied_to(batch, passes.device))
+            return _Pass(batch, seed, loss), found
+
+        twice = (lambda: source.piece([*piece.rows] * 2)) if len(piece.rows) == 1 else None
+        try:
+            done, found = alone.with_two_rows(passes, work, piece.batch, twice)
         except (RuntimeError, MemoryError) as error:
             if len(piece.rows) < 2 or self._pace.is_sharded or not is_out_of_memory(error):
                 raise
         else:
-            self._has_gradient = self._has_gradient or bool(found)
-            for param in list(found):
-                grad = (
-                    found.pop(param)
-                    if piece.share == 1
-                    else widened(found.pop(param)) * piece.share
-                )
+            self._patience = math.inf if found else self._patience - 1
+            while found:
+                param, grad = found.popitem()
+                grad = grad if piece.share == 1 else widened(grad) * piece.share
                 unit[param] = unit[param].add_(grad) if param in unit else grad
-            return _Pass(piece.batch, seed, loss)
+            return done
         middle = len(piece.rows) // 2
         for rows in piece.rows[:middle], piece.rows[middle:]:
             half = Piece(source.piece(rows), rows, piece.share * len(rows) / len(piece.rows))
@@ -244,7 +274,8 @@ class Summation:
         """Require the last unit's loss again, as if it had been the first."""
         passes = self._passes
         passes.start.restore(is_whole=False)
-        again = self._loss_of(batches.copied_to(last.batch, passes.device), last.seed)
+        with self._variables.restore():
+            again = self._loss_of(batches.copied_to(last.batch, passes.device), last.seed)
         passes.start.restore(is_whole=False)
         tolerance = max(16 * torch.finfo(again.dtype).eps, 0 if again.is_cpu else 1e-3)
         is_same = torch.allclose(again, last.loss, tolerance, tolerance**2, equal_nan=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import lines
 from .one_pass.axes import Axis, Lost, by_example
-from .one_pass.probe import nodes
+from .one_pass.probe import has_reentrant, nodes
 from .one_pass.reads import Branch, Reading
 from .one_pass.state import StoresDataError
 from .one_pass.terms import Gradient
@@ -20,7 +20,8 @@ _SCALAR = (
     "the loss is one number for the whole batch; return one for each row, as reduction='none' and "
     "lsops.privacy.sequence_cross_entropy(..., reduction='none') do"
 )
-_SEVERAL = "; have the loss work on a batch of any size, with no backward pass of its own"
+_SEVERAL = "; have the loss work on a batch of any size, and without torch.func"
+_REENTRANT = "a checkpoint is reentrant; give it use_reentrant=False"
 _NO_ROWS = (
     "the loss has no gradient that comes from the rows of the batch; compute it from the batch's "
     "tensors, with torch functions"
@@ -33,6 +34,7 @@ class Rows(NamedTuple):
     losses: Tensor
     gradients: dict[Tensor, Gradient]
     branches: dict[Branch, list[int]]
+    program: int
 
 
 def rows_of(passes: Passes, part: Part, known: Container[Any]) -> Rows:
@@ -56,7 +58,12 @@ def rows_of(passes: Passes, part: Part, known: Container[Any]) -> Rows:
             recorder.parts.pop().drop()
     owners = passes.pace.stand_for(passes.params)
     gradients = {owners[param]: own for param, own in found.items() if param in owners}
-    return Rows(by_example(losses.detach(), axis, size), gradients, reading.branches)
+    return Rows(
+        by_example(losses.detach(), axis, size),
+        gradients,
+        reading.branches,
+        hash(tuple(reading.program)),
+    )
 
 
 def _checked(passes: Passes, reading: Reading, losses: Tensor) -> tuple[Axis, list[Tensor]]:
@@ -75,7 +82,10 @@ def _checked(passes: Passes, reading: Reading, losses: Tensor) -> tuple[Axis, li
         raise Unproven(_NO_ROWS, lines.of_function(passes.loss))
     if reading.taps.fault is not None:
         raise reading.taps.fault
-    leaves = [node.variable for node in nodes([losses]) if hasattr(node, "variable")]
+    graph = list(nodes([losses]))
+    if has_reentrant(graph):
+        raise Unproven(_REENTRANT, lines.of_function(passes.loss))
+    leaves = [node.variable for node in graph if hasattr(node, "variable")]
     for leaf in leaves:
         if id(leaf) in recorder.params:
             raise recorder.unseen_use(leaf)

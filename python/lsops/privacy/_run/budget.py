@@ -26,11 +26,12 @@ class Budget:
         order: Names the orders of shuffled epochs, so that a resumed run goes on within its epoch.
     """
 
-    def __init__(self, plan: Plan, schedule: Schedule, units: int, has_owners: bool) -> None:
+    def __init__(self, plan: Plan, schedule: Schedule, dealt: str, has_owners: bool) -> None:
+        """``dealt`` is what is public of the units' order, which a shuffled epoch must keep."""
         self._plan, self._schedule = plan, schedule
         self.account = Account.of(accountants.create("prv", plan.mechanism))
         self.name = self.order = secrets.token_hex(8)
-        self._dealing = [units, plan.batch_size, schedule.period] * (plan.sampling == "shuffle")
+        self._dealing = [dealt, plan.batch_size, schedule.period] * (plan.sampling == "shuffle")
         self._has_owners = has_owners
         self._taken: dict[str, int] = {}
         self._paid = -1, 0.0  # the last epoch that was counted, and at what noise
@@ -131,7 +132,7 @@ class Budget:
         if steps and dealing != self._dealing:
             raise ValueError(
                 "the saved run drew its batches in another way; resume with its sampling, and "
-                "under 'shuffle' with its batch_size and its number of units"
+                "under 'shuffle' with its batch_size and the same records in the same order"
             )
         if self._dealing and _is_ahead(steps, self._taken) and _is_ahead(self._taken, steps):
             raise ValueError(

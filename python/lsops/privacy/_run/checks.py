@@ -16,6 +16,8 @@ from .._plan import Plan
 from .._ranks import REPLICAS
 from .._release import check_optimizer
 
+_OF_OUTPUTS = (nn.MSELoss.__module__, nn.functional.__name__)  # the homes of torch's losses
+
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside the wrappers of DDP and ``torch.compile``."""
@@ -28,7 +30,7 @@ def check(
 ) -> None:
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be a lsops.privacy.Plan, got {type(plan).__name__}")
-    if not callable(loss) or type(loss).__module__ == nn.MSELoss.__module__:
+    if not callable(loss) or getattr(loss, "__module__", None) in _OF_OUTPUTS:
         raise TypeError(
             f"loss must be a function of (model, batch), got {type(loss).__name__}; for example, "
             "lambda model, batch: cross_entropy(model(batch[0]), batch[1], reduction='none')"
@@ -58,6 +60,10 @@ def _check_dataset(dataset: Any) -> None:
         )
     if isinstance(dataset, Mapping) and 0 not in dataset:
         raise TypeError(f"dataset has the keys {list(dataset)[:8]}; give a sequence of records")
+    if hasattr(dataset, "iloc"):
+        raise TypeError("dataset is a table of pandas; give table.to_dict('records'), or tensors")
+    if type(dataset) is tuple and len(dataset) == 2 and all(hasattr(x, "shape") for x in dataset):
+        raise TypeError("dataset is a pair of arrays; give TensorDataset(x, y), or list(zip(x, y))")
     if not len(dataset):
         raise ValueError("dataset has no records")
 

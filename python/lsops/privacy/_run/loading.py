@@ -1,7 +1,7 @@
 """Fetches and collates a step's records, here or in workers."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -66,25 +66,37 @@ class Fetcher(Dataset[Any]):
         self._is_default = collate is None or collate is default_collate
         self._joiner = Joiner(collate or default_collate)
         self._table = _table_of(dataset) if self._is_default else None
-        self._generators = Generators(dataset, collate)
+        self._generators, self._jobs = Generators(dataset, collate), 0
 
     def __getitem__(self, job: Job) -> Part | Piece | Unproven:
         if self._table is not None:
             batch = self._table(torch.from_numpy(job.rows))
-        else:
-            with self._generators.borrowed():
-                self._generators.seed(new_seed(self._noise, ("records", job.label)))
-                if job.counts is not None:
-                    return self._part(job.rows.tolist(), job.counts)
-                batch = self._joiner.collate([self._dataset[row] for row in job.rows.tolist()])
-        if job.counts is None:
-            return Piece(batch, job.rows.tolist(), job.share, job.is_last)
-        return Part.stacked(batch, job.counts)
+            return _piece(job, batch) if job.counts is None else Part.stacked(batch, job.counts)
+        self._jobs += 1
+        found = self._fetch(job)
+        if self._jobs.bit_count() == 1 and self._generators.search():
+            return self._fetch(job)  # it drew from a generator that it made under a known seed
+        return found
+
+    def _fetch(self, job: Job) -> Part | Piece | Unproven:
+        with self._generators.borrowed():
+            self._generators.seed(new_seed(self._noise, ("records", job.label)))
+            if job.counts is not None:
+                return self._part(job.rows.tolist(), job.counts)
+            records = [self._dataset[row] for row in job.rows.tolist()]
+            try:
+                return _piece(job, self._joiner.collate(records))
+            except RuntimeError as error:
+                if not self._is_default:
+                    raise
+                raise ValueError(f"{_UNEVEN} ({error})") from error
 
     def _part(self, rows: list[int], counts: list[int]) -> Part | Unproven:
         records = (self._dataset[row] for row in rows)
         if self._is_default:
             fetched = list(records)
+            if not _have_same_keys(fetched):  # it would take the first one's
+                return Unproven("the records have different keys; give each the same")
             try:
                 return Part.stacked(default_collate(fetched), counts)
             except (RuntimeError, TypeError, KeyError) as error:
@@ -99,6 +111,20 @@ class Fetcher(Dataset[Any]):
             return Unproven(*error.args)
         except Exception as error:  # each unit alone is all that the collator has to serve
             return Unproven(f"collate_fn fails on several units: {error!r}; have it pad them")
+
+
+def _piece(job: Job, batch: Any) -> Piece:
+    return Piece(batch, job.rows.tolist(), job.share, job.is_last)
+
+
+def _have_same_keys(records: Sequence[Any]) -> bool:
+    first = records[0]
+    if isinstance(first, Mapping):
+        is_same = all(isinstance(each, Mapping) and each.keys() == first.keys() for each in records)
+        return is_same and all(_have_same_keys([each[key] for each in records]) for key in first)
+    if isinstance(first, (tuple, list)) and all(isinstance(r, (tuple, list)) for r in records):
+        return all(map(_have_same_keys, zip(*records, strict=False)))
+    return True
 
 
 def _table_of(dataset: Any) -> Callable[[Tensor], Any] | None:

@@ -16,7 +16,6 @@ from ... import _checks
 from ..._noise import NoiseStream
 from .. import _checkpoints, _release
 from .._accounting import budget
-from .._accounting.account import steps_in
 from .._clipping.bounds import Bounds, is_per_layer
 from .._clipping.one_pass.recorder import Recorder
 from .._clipping.parts import Collate
@@ -28,14 +27,17 @@ from .._fsdp.sums import ShardedSum
 from .._noise_source import NoiseSource, check_noise
 from .._plan import Plan
 from .._randomness import new_seed
+from .._ranks import structure
 from .._report import PrivacyReport, make_report
 from .._sampling import draws
 from . import checks, saving
 from .budget import Budget
+from .lineage import Lineage
 from .loading import Fetcher, Loader
 
 _PIECE_ROWS = 64  # of one unit, unless part_size says otherwise
 _USUAL_ROWS = 8  # the most of each unit for which the default part has room
+_PATIENCE = 32  # units without a gradient, after which the loss is taken to have none
 _BLOCKS_PER_STEP = 1 << 34  # of a seeded stream of noise
 _ASSUMPTIONS = (
     "each record was prepared without regard to other units' records",
@@ -110,16 +112,25 @@ class PrivateRun:
         root = checks.unwrapped(model)
         is_sharded = isinstance(total, ShardedSum)
         pace = ShardedPace(root, total) if is_sharded else Pace(Recorder(root, True))  # type: ignore[arg-type]
+        patience = min(_PATIENCE, len(self._units), -(-len(self) * plan.batch_size // 2))
         self._summation = Summation(
-            Passes(model, loss, pace, self._seed_of), total, part_size or self._usual_rows()
+            Passes(model, loss, pace, self._seed_of),
+            total,
+            part_size or self._usual_rows(),
+            patience,
         )
         fetcher = Fetcher(dataset, collate_fn, noise)
         self._loader = Loader(fetcher, self._draw, len(self), part_size or _PIECE_ROWS, workers)
+        self._lineage = Lineage(root, optimizer, dataset, self._budget.account)
+        if earlier := saving.account_of(optimizer):
+            self._lineage.take(earlier)
         saving.carry(optimizer, self._budget, self._source)
 
     def _open_budget(self, dataset: Any, views: int) -> Budget:
-        plan, owners, optimizer = self._plan, self._units.owners, self._total.optimizer
-        opened = Budget(plan, self._schedule, len(self._units), owners is not None)
+        plan, owners = self._plan, self._units.owners
+        opened = Budget(
+            plan, self._schedule, f"{len(self._units)} of {structure(dataset)}", owners is not None
+        )
         opened.note_elements(sum(param.numel() for param in self._total.everything()))
         opened.account.seeded = self._noise._is_seeded
         shared = {"plan": plan, "views": views}
@@ -129,15 +140,6 @@ class PrivateRun:
             opened.order = self._ranks.gather(new_seed(self._noise, "order").hex())[0]
         _release.check_update(self._total, opened.noise_multiplier())
         budget.warn_of_large_delta(plan.delta, plan.size or len(self._units))
-        if (earlier := saving.account_of(optimizer)) and steps_in(earlier):
-            opened.account.check(earlier)
-            warnings.warn(
-                "the optimizer has taken private steps before, which this run's report counts on "
-                "top of its plan; to go on with that run, load it, and for an unrelated one, make "
-                "a new optimizer",
-                stacklevel=3,
-            )
-            opened.account.merge(earlier)
         return opened
 
     def _usual_rows(self) -> int:
@@ -188,6 +190,8 @@ class PrivateRun:
         total, multiplier = self._total, self._budget.noise_multiplier()
         _release.check_update(total, multiplier)
         self._ranks.warn_if_apart()
+        if self._lineage.before_step():
+            saving.carry(total.optimizer, self._budget, self._source)
         with self._ranks.unsynchronized(self._model):
             self._summation.fill(self._loader.at(self.steps))
 
@@ -196,6 +200,7 @@ class PrivateRun:
         self._budget.count()
         scale = self._ranks.release(total, self._source, multiplier * total.release(), None)
         _release.update(total, self._source, scale, 1 / self._plan.batch_size)
+        self._lineage.after_step()
 
     def _draw(self, step: int) -> draws.Draw:
         """This rank's share of a step's units."""
@@ -246,10 +251,9 @@ class PrivateRun:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """The weights, the optimizer's state and the spent budget. Under FSDP all ranks call it."""
-        return saving.gather(
-            checks.unwrapped(self._model), self._total.optimizer, self._budget, True
-        )
+        """A copy of the weights, the optimizer's state and the budget. Under FSDP all call it."""
+        model, optimizer = checks.unwrapped(self._model), self._total.optimizer
+        return saving.copied(saving.gather(model, optimizer, self._budget, is_kept=True))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume, on every rank, or change nothing. Steps that were taken here stay counted."""

@@ -49,6 +49,11 @@ def carry(optimizer: Optimizer, budget: Budget, source: NoiseSource) -> None:
     _optimizer_state.watch(optimizer, carried, source)
 
 
+def copied(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Or later steps would change the weights, and not the budget beside them."""
+    return dict(sharded.mapped(state, lambda _, tensor: tensor.clone()))
+
+
 def gather(model: nn.Module, optimizer: Optimizer, budget: Budget, is_kept: bool) -> dict[str, Any]:
     """Sharded tensors come together one at a time, in the host memory of those that keep them."""
 

@@ -91,9 +91,10 @@ class Units:
 
 
 def _numbered(owners: Any, records: int) -> Indices:
-    if isinstance(owners, (str, bytes, dict, set)) or not isinstance(owners, Iterable):
+    is_table = isinstance(owners, (dict, set)) or hasattr(owners, "columns")
+    if is_table or isinstance(owners, (str, bytes)) or not isinstance(owners, Iterable):
         raise TypeError(
-            "units must be a sequence with each record's owner, such as a column of ids, "
+            "units must be a sequence with each record's owner, such as one column of ids, "
             f"got {type(owners).__name__}"
         )
     numbers: dict[Any, int] = {}

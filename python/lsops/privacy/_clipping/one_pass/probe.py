@@ -91,6 +91,10 @@ def nodes(outputs: Sequence[Tensor]) -> Iterator[Any]:
                 stack.append(child)
 
 
+def has_reentrant(graph: Sequence[Any]) -> bool:
+    return any(node.name() == "CheckpointFunctionBackward" for node in graph)
+
+
 def users_of_leaves(outputs: Sequence[Tensor]) -> dict[int, str]:
     """By its id, a function that uses each leaf of the graph, to be named in an error."""
     users: dict[int, str] = {}

@@ -1,5 +1,6 @@
 """A recording with the loss inside, which also sees values leave torch for Python."""
 
+import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,12 @@ _READS = set(_NAMES.split())
 _SIZES = {Tensor.size, Tensor.numel, Tensor.__len__, torch.numel, Tensor.shape.__get__}  # type: ignore[attr-defined]
 _VARY_IN_SIZE = {"masked_select", "nonzero", "argwhere", "unique", "unique_consecutive", "bincount"}
 _HOLDS_FOR_EACH = {("all", True), ("is_all_true", True), ("any", False), ("is_any_true", False)}
+_ARITHMETIC = {"mul", "rmul", "imul", "div", "truediv", "itruediv", "rdiv", "pow", "lerp"}
+_BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+_GOES_BACK = (
+    "the loss takes a gradient of its own, as a gradient penalty or an adversarial example does; "
+    "one pass serves only a loss without one"
+)
 _LEAVES = (
     "a value of the whole batch goes to Python, where it could change every unit's gradient; keep "
     "it a tensor with a row for each record, and branch with torch.where"
@@ -44,6 +51,8 @@ class Reading(Recording):
     Attributes:
         fault: The first read that is not sound. The pass goes on, as other ranks may need.
         branches: For each branch that is not known, the rows that alone would have gone otherwise.
+        program: The calls on the batch, with the rough size of their constant factors. It changes
+            when a script switches a term of its loss on, or raises its weight.
         summed_at: The line of the last sum or mean over the batch.
     """
 
@@ -62,6 +71,7 @@ class Reading(Recording):
         self.fault: Unproven | None = None
         self.branches: dict[Branch, list[int]] = {}
         self.summed_at = ""
+        self.program: list[Any] = []
 
     def forget(self) -> None:
         """Free what was kept for reads, once the forward pass is over."""
@@ -73,6 +83,8 @@ class Reading(Recording):
             self._end()
         elif func is Tensor.__getitem__ or func is Tensor.__setitem__:
             self._read_slices(args[1])
+        elif func in _BACKWARD:
+            self.fault = self.fault or Unproven(_GOES_BACK, lines.here())
         return super()._dispatch(func, args, kwargs)
 
     def _read_slices(self, index: Any) -> None:
@@ -87,6 +99,9 @@ class Reading(Recording):
                 self._read(call, out)
             elif type(tag) in OF_THE_BATCH:
                 self._note(call, out, tag)
+        self.program.append(call.name)
+        if call.name.strip("_") in _ARITHMETIC:
+            self.program += (_magnitude(each) for each in call.args if call.tag(each) is None)
         return super()._tagged(call, out, tag)
 
     def _note(self, call: Call, out: Any, tag: Any) -> None:
@@ -137,6 +152,12 @@ class Reading(Recording):
 
     def _end(self) -> None:
         self.fault = self.fault or Unproven(_LEAVES, lines.here())
+
+
+def _magnitude(value: Any) -> int | None:
+    if isinstance(value, Tensor) and value.is_cpu and value.numel() == 1:
+        value = value.item()
+    return math.frexp(value)[1] if isinstance(value, (int, float)) and value else None
 
 
 def _varies(call: Call) -> bool:
