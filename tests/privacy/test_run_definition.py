@@ -547,3 +547,20 @@ def test_a_collator_that_draws_is_padded_on_its_own_side():
         return sequence_cross_entropy(model(batch[0]), batch[1], reduction="none")
 
     assert not any(one_step(Tagger(), sentences(), loss, 1, collate).warnings for _ in range(20))
+
+
+def test_a_maximum_that_padding_wins_in_one_late_row_is_found():
+    class Pooling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words = nn.Embedding(20, 3, dtype=torch.float64)
+            self.words.weight.data = torch.arange(20.0).double()[:, None].repeat(1, 3)
+            self.words.weight.data[19] = -1
+
+        def forward(self, ids):
+            return self.words(ids).amax(1)
+
+    records = [torch.randint(1, 19, (2 + place % 4,)) for place in range(80)]
+    records[-6] = torch.full((4,), 19)
+    (told,) = check(Pooling(), records, lambda m, x: m(x).sum(1), pad_right, part_size=40)
+    assert "padding" in told

@@ -19,7 +19,7 @@ _ALONE = (
 
 
 def loss_of(passes: Passes, batch: Any) -> Tensor:
-    with _Alone(passes):
+    with grads_set_aside(passes.model.parameters()), _Alone(passes):  # the loss may go backward
         return passes.losses(batch).mean()
 
 

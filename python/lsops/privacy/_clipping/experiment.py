@@ -29,6 +29,7 @@ _PADDING = (
     "own tokens, as sequence_cross_entropy does. Or pad all records to one length. Use neither the "
     "batch's size nor a draw that its rows share"
 )
+_UNREPEATED = "the pass takes a course that the experiment does not; draw nothing that decides it"
 _BLANK = "no unit has a gradient to compare with itself alone; give the units targets"
 _SIZE = (
     "; use neither the batch's size nor a row's place in it, and draw each row's random numbers "
@@ -97,7 +98,7 @@ class Prover:
                 raise Unproven(_WRITES, lines.of_function(passes.loss), is_mild=True)
             self._test(part, has_branches)
             line, _ = next(iter(rows.branches.keys() - self._seen), ("", None))
-            pace.agree(Unproven("a branch depends on the whole batch", line) if line else None)
+            pace.agree(Unproven(_UNREPEATED, line, is_mild=True) if line else None)
         self._seen.add(rows.program)
         return rows
 

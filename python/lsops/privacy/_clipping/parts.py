@@ -94,6 +94,18 @@ class Part:
 
         return batches.mapped(self.template, fill)
 
+    def padded_places(self) -> dict[int, Tensor]:
+        """By the length of a padded axis, which of each row's places on it are padding."""
+        found, counts = {}, torch.tensor(self.counts)
+        for values, axis, shapes, padding in self.fields.values():
+            for dim, length in enumerate(values.shape) if shapes and padding else ():
+                own = [shape[dim] for shape in shapes or ()]
+                if dim != axis and min(own) < length:
+                    places = torch.arange(length) >= torch.tensor(own)[:, None]
+                    places = places.flip(1) if padding and padding.is_left else places
+                    found[length] = places.repeat_interleave(counts, 0)
+        return found
+
     def span(self, unit: int) -> tuple[int, int]:
         """A unit's first row, and its number of rows."""
         return sum(self.counts[:unit]), self.counts[unit]

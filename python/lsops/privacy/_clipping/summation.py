@@ -19,7 +19,7 @@ from .model_state import Snapshot, stored_statistics
 from .one_pass.state import StoresDataError
 from .one_pass.terms import Gradient, widened, without_autocast
 from .parts import Part
-from .passes import TRIAL, Passes, grads_set_aside, is_out_of_memory
+from .passes import TRIAL, Passes, is_out_of_memory
 from .unproven import Unproven
 from .variables import Variables
 
@@ -202,8 +202,7 @@ class Summation:
                 raise
             return MemoryError(rows or self.part_size)
         self._next_rest = 1.0 if rows else self._next_rest
-        with grads_set_aside(self._passes.model.parameters() if self._rest else ()):
-            last = self._add_pieces(pieces, source)
+        last = self._add_pieces(pieces, source)
         total.prepare()
         total.open_with_zeros()
         return None if rows else last

@@ -1,5 +1,6 @@
 """A part's gradients from one pass, for which the tracker follows the rows through the loss."""
 
+import functools
 from collections.abc import Container
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from .parts import Part
 from .passes import Passes, grads_set_aside, is_out_of_memory
 from .unproven import Unproven
 
+_WATCHED = 4  # layers, in which padding is looked for
 _SCALAR = (
     "the loss is one number for the whole batch; return one for each row, as reduction='none' and "
     "lsops.privacy.sequence_cross_entropy(..., reduction='none') do"
@@ -45,17 +47,22 @@ def rows_of(passes: Passes, part: Part, known: Container[Any]) -> Rows:
     for tensor, dim in fields:
         recorder.enter(reading, tensor, Axis(dim))
     del fields
+    reading.keeps = _WATCHED * any(field.shapes for field in part.fields.values())
     try:
-        with _Agreed(passes):
+        with _Agreed(passes, reading):
             losses = recorder.run(reading, lambda: passes.losses(batch))
+            reached = _watch_padding(reading, part, known)
             reading.forget()
             axis, leaves = _checked(passes, reading, losses)
-        with _Agreed(passes), grads_set_aside(leaves):
+        with _Agreed(passes, reading), grads_set_aside(leaves):
             losses.backward(torch.full_like(losses, size / losses.numel()))
             found = recorder.parts.pop().close() if recorder.parts else {}
     finally:
         while recorder.parts:
             recorder.parts.pop().drop()
+    for branch, flags in reached.items():
+        if rows := flags.nonzero().flatten().tolist():
+            reading.branches[branch] = rows
     owners = passes.pace.stand_for(passes.params)
     gradients = {owners[param]: own for param, own in found.items() if param in owners}
     return Rows(
@@ -64,6 +71,28 @@ def rows_of(passes: Passes, part: Part, known: Container[Any]) -> Rows:
         reading.branches,
         hash(tuple(reading.program)),
     )
+
+
+def _watch_padding(reading: Reading, part: Part, known: Container[Any]) -> dict[Branch, Tensor]:
+    """For the first layers, the rows whose gradient will have reached a padded place.
+
+    Padding that matters to only a few rows, as under a maximum, matters to those. So like a branch,
+    it has them compared with themselves alone.
+    """
+    reached: dict[Branch, Tensor] = {}
+    padded = part.padded_places() if reading.layers else {}
+
+    def note(branch: Branch, axis: Axis, grad: Tensor | None) -> None:
+        if grad is not None:
+            rows = by_example(grad, axis, reading.taps.size)
+            if dim := next((dim for dim in range(1, rows.ndim) if rows.shape[dim] in padded), 0):
+                is_reached = rows.movedim(dim, 1).ne(0).flatten(2).any(2).cpu()
+                reached[branch] = (is_reached & padded[rows.shape[dim]]).any(1)
+
+    for place, (out, axis) in enumerate(reading.layers):
+        if out.requires_grad and (branch := ("a padded place", place)) not in known:
+            out.register_hook(functools.partial(note, branch, axis))
+    return reached
 
 
 def _checked(passes: Passes, reading: Reading, losses: Tensor) -> tuple[Axis, list[Tensor]]:
@@ -95,8 +124,8 @@ def _checked(passes: Passes, reading: Reading, losses: Tensor) -> tuple[Axis, li
 class _Agreed:
     """Turns an error into ``Unproven``. If it is the script's own, a unit alone will raise it."""
 
-    def __init__(self, passes: Passes) -> None:
-        self._passes = passes
+    def __init__(self, passes: Passes, reading: Reading) -> None:
+        self._passes, self._reading = passes, reading
 
     def __enter__(self) -> None:
         pass
@@ -107,6 +136,8 @@ class _Agreed:
                 error = Unproven(error.reason, lines.of_error(error))
         elif not isinstance(error, Exception) or is_out_of_memory(error):
             return
+        elif self._reading.fault is not None:  # the error's likely cause
+            error = self._reading.fault
         else:
             line = lines.of_error(error) or lines.of_function(self._passes.loss)
             cure = "" if "; " in str(error) else _SEVERAL

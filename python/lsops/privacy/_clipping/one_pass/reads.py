@@ -51,6 +51,7 @@ class Reading(Recording):
     Attributes:
         fault: The first read that is not sound. The pass goes on, as other ranks may need.
         branches: For each branch that is not known, the rows that alone would have gone otherwise.
+        layers: The results of the first ``keeps`` layers that have more than features in a row.
         program: The calls on the batch, with the rough size of their constant factors. It changes
             when a script switches a term of its loss on, or raises its weight.
         summed_at: The line of the last sum or mean over the batch.
@@ -72,10 +73,11 @@ class Reading(Recording):
         self.branches: dict[Branch, list[int]] = {}
         self.summed_at = ""
         self.program: list[Any] = []
+        self.keeps, self.layers = 0, list[tuple[Tensor, Axis]]()
 
     def forget(self) -> None:
         """Free what was kept for reads, once the forward pass is over."""
-        self._recipes, self._sized = {}, {}
+        self._recipes, self._sized, self.keeps, self.layers = {}, {}, 0, []
 
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self._before(func, args, kwargs)
@@ -99,6 +101,8 @@ class Reading(Recording):
                 self._read(call, out)
             elif type(tag) in OF_THE_BATCH:
                 self._note(call, out, tag)
+        if len(self.layers) < self.keeps and type(tag) is Axis and getattr(out, "ndim", 0) > 2:
+            self.layers += [(out, tag)] * any(type(each) is Shared for each in call.tags.values())
         self.program.append(call.name)
         if call.name.strip("_") in _ARITHMETIC:
             self.program += (_magnitude(each) for each in call.args if call.tag(each) is None)
