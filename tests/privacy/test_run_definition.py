@@ -564,3 +564,12 @@ def test_a_maximum_that_padding_wins_in_one_late_row_is_found():
     records[-6] = torch.full((4,), 19)
     (told,) = check(Pooling(), records, lambda m, x: m(x).sum(1), pad_right, part_size=40)
     assert "padding" in told
+
+
+@pytest.mark.parametrize(("side", "stride"), [(2, 1), (3, 2), (5, 1), (9, 1)])
+def test_a_unit_s_images_under_each_form_of_a_convolution_s_gradient(side, stride):
+    layers = nn.Conv2d(16, 48, 3, stride, 1), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    data = TensorDataset(torch.randn(8, 16, side, side + 1).double(), torch.arange(8))
+    assert not check(
+        nn.Sequential(*layers).double(), data, classify, units=[0, 0, 1, 1, 2, 2, 2, 3]
+    )

@@ -57,24 +57,26 @@ class Patches(Outer):
         return False  # its factors are not at hand
 
     def dense(self) -> Tensor:
+        each, is_large = self._grad.shape[1], self.m > self._places.numel()
+        if each > 1 and is_large and self._geometry.groups == 1:  # patches take less memory
+            return super().dense()
         rows = (tensor.flatten(0, 1) for tensor in (self._grad, self._x))
         found: Tensor = torch.ops.lsops.conv_grad_samples(*rows, *self._geometry)
-        each = self._grad.shape[1]
         return found if each == 1 else found.unflatten(0, (-1, each)).sum(1)
 
     def grams(self, dtype: torch.dtype, cache: dict[Any, Tensor]) -> list[Tensor]:
-        pixels = self._x.shape[3:].numel()
-        if self._x.shape[1] > 1 or pixels**2 > 4 * self._taps * self.positions**2:
+        each, sizes = self._x.shape[1], self._x.shape[3:]
+        if sizes.numel() ** 2 > 4 * self._taps * self._places.numel() ** 2:
             return [gram(factor.to(dtype)) for factor in self.factors()]
         # Two patches' inner product sums that of two pixels over the taps.
-        sizes = self._x.shape[3:]
-        pairs = gram(self._x.flatten(3)[:, 0].mT.to(dtype)).view(-1, *sizes, *sizes)
-        pairs = functional.pad(pairs, 2 * self._geometry.margins(sizes, self._places))
-        strides = pairs.stride()[1:]
-        first, second = self._steps(strides[: len(sizes)]), self._steps(strides[len(sizes) :])
-        shape = (*self._geometry.kernel, len(pairs), *self._places, *self._places)
-        taps = map(operator.add, first[1], second[1])
-        shifted = pairs.as_strided(shape, (*taps, pairs.stride(0), *first[0], *second[0]))
+        pairs = gram(self._x.flatten(3).mT.flatten(1, 2).to(dtype))
+        margins = self._geometry.margins(sizes, self._places)
+        pairs = functional.pad(pairs.view(-1, *(each, *sizes) * 2), [*margins, 0, 0, *margins])
+        first, second = pairs.stride()[1 : 2 + len(sizes)], pairs.stride()[2 + len(sizes) :]
+        (places, taps), (other_places, other_taps) = self._steps(first[1:]), self._steps(second[1:])
+        shape = (*self._geometry.kernel, len(pairs), *(each, *self._places) * 2)
+        strides = pairs.stride(0), first[0], *places, second[0], *other_places
+        shifted = pairs.as_strided(shape, (*map(operator.add, taps, other_taps), *strides))
         patches = shifted.sum(tuple(range(len(sizes)))).view(-1, self.positions, self.positions)
         return [gram(self._left().to(dtype)), patches]
 
