@@ -48,7 +48,7 @@ dev: $(VENV)/.dev $(VENV)/.lsops
 
 $(VENV)/.base: requirements-dev.txt
 	$(PYTHON) -m venv "$(VENV)"
-	$(PIP) --constraint requirements-dev.txt torch numpy scipy opacus dp-accounting \
+	$(PIP) --constraint requirements-dev.txt torch numpy scipy dp-accounting \
 		build scikit-build-core pybind11 cmake ninja mlxtend matplotlib tqdm
 	touch $@
 

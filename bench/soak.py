@@ -85,7 +85,7 @@ def soak(steps: int, resume_every: int | None) -> tuple[dict[str, object], float
             successor = Run(steps)
             run.hand_over(successor)
             run = successor
-            gc.collect()  # Opacus's hooks and their model refer to each other
+            gc.collect()  # a private model and its recorder refer to each other
         if done == steps // 10:
             settled = peak_mib()
     weights = nn.utils.parameters_to_vector(run.model.parameters()).detach()

@@ -15,7 +15,7 @@ MODELS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Full backward hook")
+@pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Full backward hook", "ignore:from here on")
 @pytest.mark.parametrize("contender", ["lsops", "Opacus", "not private"])
 @pytest.mark.parametrize("mode", ["hooks", "ghost"])
 @pytest.mark.parametrize("name", MODELS)

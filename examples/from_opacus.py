@@ -1,4 +1,4 @@
-"""An Opacus script, moved over: the three marked lines are all that changed.
+"""An Opacus script, moved over: the two marked lines are all that changed.
 
 python examples/from_opacus.py
 """
@@ -35,7 +35,6 @@ def main() -> None:
         target_delta=DELTA,
         epochs=EPOCHS,
         max_grad_norm=1.0,
-        grad_sample_mode="one_pass",  # optional: clips without per-example gradients
     )
     for _ in range(EPOCHS):
         for images, labels in loader:

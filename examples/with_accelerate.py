@@ -32,7 +32,6 @@ def train(checkpoint: Path, until_epoch: int) -> None:
         target_delta=DELTA,
         epochs=EPOCHS,
         max_grad_norm=1.0,
-        grad_sample_mode="one_pass",
         wrap_model=False,
     )
     optimizer = accelerator.prepare(optimizer)  # not the loader, which is sharded already

@@ -36,7 +36,6 @@ class Classifier(lightning.LightningModule):
             target_delta=DELTA,
             epochs=EPOCHS,
             max_grad_norm=1.0,
-            grad_sample_mode="one_pass",
             wrap_model=False,
         )
         return optimizer

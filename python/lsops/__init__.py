@@ -29,6 +29,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("privacy", "ntk"):  # on first use, because they import Opacus
+    if name in ("privacy", "ntk"):  # on first use, because they take a while to import
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import importlib
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -64,6 +64,7 @@ _has_storage = _find("torch._C:_has_storage", lambda x: False)
 _is_lazy_zero = _find("torch:Tensor._is_zerotensor", _always)
 _transforms = _require("torch._C:_functorch.get_interpreter_stack", "noise under torch.func")
 without_modes = _find("torch._C:DisableTorchFunction", contextlib.nullcontext)
+without_subclasses = _require("torch._C:DisableTorchFunctionSubclass", "PrivacyEngine")
 _disable_dynamo = _find("torch._compile:_disable_dynamo", torch.compiler.disable)
 
 
@@ -157,7 +158,7 @@ _saved_tensor_hooks = _require(
 base_of: Callable[[Tensor], Tensor | None] = _getter("torch:Tensor._base", _ENGINE)
 version_of: Callable[[Tensor], int] = _getter("torch:Tensor._version", _ENGINE)
 _tensor_hooks = [
-    _getter(f"torch:Tensor.{name}", "ghost and one-pass clipping")
+    _getter(f"torch:Tensor.{name}", "one-pass clipping")
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
 ]
 foreach_mul: Callable[[list[Tensor], float], list[Tensor]] = _find(
@@ -243,6 +244,7 @@ class Interceptor:
         if "torch.nn:Module._call_impl" in MISSING:
             _call_module()
         self.module, self.around = module, around
+        self._compiled = vars(module).pop("_compiled_call_impl", None)  # it would go around this
         vars(module)["_call_impl"] = self
 
     @classmethod
@@ -255,14 +257,18 @@ class Interceptor:
     def remove(self) -> None:
         if self.on(self.module) is self:
             del vars(self.module)["_call_impl"]
+            if self._compiled is not None:
+                vars(self.module)["_compiled_call_impl"] = self._compiled
 
 
-def module_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
-    """A module's forward hooks and its backward hooks, by their handles' ids."""
-    tables = [vars(module).get(name) for name in ("_forward_hooks", "_backward_hooks")]
-    if None in tables:
-        _require("torch.nn:Module._forward_hooks", _ENGINE)()
-    return tables[0], tables[1]  # type: ignore[return-value]
+def without_interceptor(state: Mapping[str, Any], others: Sequence[str]) -> dict[str, Any]:
+    """A module's attributes, less its ``Interceptor`` and some others."""
+    return {name: value for name, value in state.items() if name not in ("_call_impl", *others)}
+
+
+def replace_forward_hooks(module: nn.Module) -> None:
+    """Give a module an empty table of forward hooks. Its earlier one stays as it is."""
+    vars(module)["_forward_hooks"] = {}
 
 
 def remove_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> bool:

@@ -20,10 +20,10 @@ FIRST_USE = """
 import json, sys, lsops
 
 lsops.solve([1.0, 2.0])
-seen = {"cuda": lsops._native._cuda.cache_info().misses, "opacus": ["opacus" in sys.modules]}
+seen = {"cuda": lsops._native._cuda.cache_info().misses, "loaded": ["lsops.privacy" in sys.modules]}
 seen["instruction_set"] = lsops.build_info()["instruction_set"]
 lsops.privacy.DPLSSGD
-seen["opacus"].append("opacus" in sys.modules)
+seen["loaded"] += ["lsops.privacy" in sys.modules, "opacus" in sys.modules]
 print(json.dumps(seen))
 """
 
@@ -33,8 +33,8 @@ def first_use():
     return json.loads(run_python("-c", FIRST_USE, LSOPS_ISA="").stdout)
 
 
-def test_opacus_is_imported_on_first_use(first_use):
-    assert first_use["opacus"] == [False, True]
+def test_privacy_is_imported_on_first_use_and_opacus_never(first_use):
+    assert first_use["loaded"] == [False, True, False]
 
 
 def test_cpu_work_never_looks_for_the_cuda_module(first_use):

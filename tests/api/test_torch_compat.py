@@ -1,4 +1,4 @@
-"""Private names of torch and Opacus each stay in one place, and imports run one way."""
+"""Private names of torch stay in one place, and imports run one way."""
 
 import ast
 import graphlib
@@ -6,7 +6,6 @@ import importlib.util
 import re
 from pathlib import Path
 
-import opacus
 import pytest
 import torch
 
@@ -27,13 +26,8 @@ OF_TRAINER = {  # Hugging Face's; every run of PrivateTrainer looks them up
     "_load_optimizer_and_scheduler",
     "_prepare_inputs",
 }
-SET_BY_NAME = {
-    "_lsops_one_pass",
-    "_lsops_account",
-    "_is_private",
-    "_bounds",
-    "_elements",
-}  # ours, or release 0.1's
+SET_BY_NAME = {"_lsops_account"}
+OF_OPACUS = {f"_prepare_{part}" for part in ("model", "optimizer", "data_loader", "criterion")}
 
 
 def test_this_torch_has_every_name():
@@ -81,13 +75,6 @@ def test_a_lost_name_that_a_feature_needs_is_an_error(bare, use):
         use(bare)
 
 
-def test_a_module_without_its_hook_tables_is_an_error(bare):
-    layer = torch.nn.Tanh()
-    del layer._backward_hooks
-    with pytest.raises(RuntimeError, match="lsops needs"):
-        bare.module_hooks(layer)
-
-
 def private_names(tree, *kinds):
     """The names with an underscore in attributes, imports and strings, less the dunders."""
     for node in ast.walk(tree):
@@ -109,23 +96,17 @@ def private_names(tree, *kinds):
 
 def test_a_private_name_that_lsops_does_not_define_is_used_only_in_its_place():
     files = {part.split(".")[0] for path in PACKAGE.rglob("*") for part in path.parts}
-    of_opacus = set()
-    for path in Path(opacus.__file__).parent.rglob("*.py"):
-        of_opacus.update(re.findall(r"\b_[a-z]\w+", path.read_text("utf-8")))
-    of_torch = {*dir(torch.Tensor), *dir(torch.nn.Tanh()), *dir(torch.optim.SGD([torch.ones(1)]))}
-    places = ("_torch_compat.py", "privacy/_opacus/names.py", "privacy/_legacy.py")
-    own = {*files, *OF_PYTHON, *SET_BY_NAME}
+    own = {*files, *OF_PYTHON, *SET_BY_NAME, *OF_OPACUS}
     for path, tree in TREES.items():
-        if path not in places:
+        if path != "_torch_compat.py":
             own.update(private_names(tree, ast.Store))
     strays = {
         (path, name)
         for path, tree in TREES.items()
-        if path not in ("_torch_compat.py", "privacy/_legacy.py")
+        if path != "_torch_compat.py"
         for name in private_names(tree, ast.Load)
         if name not in own
         and path != "privacy/_migrations.py"  # it reads what earlier releases stored
-        and not (path.startswith("privacy/_opacus/") and name in of_opacus - of_torch)
         and not (path.startswith("integrations/transformers/") and name in OF_TRAINER)
     }
     assert strays == set()
@@ -154,5 +135,12 @@ def imports(path, tree):
 
 def test_no_import_cycle():
     graph = {path: set(imports(path, tree)) for path, tree in TREES.items()}
-    assert "privacy/_optimizer.py" in graph["privacy/_engine.py"]
+    assert "privacy/_engine/optimizer.py" in graph["privacy/_engine/engine.py"]
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
+
+
+def test_clipping_imports_no_sampling_accounting_or_engine():
+    clipping = [path for path in TREES if path.startswith("privacy/_clipping/")]
+    used = {each for path in clipping for each in imports(path, TREES[path])}
+    assert "privacy/_clipped_sum.py" in used
+    assert not [each for each in used if re.search("_sampling|_accounting|_engine|_run/", each)]

@@ -12,20 +12,15 @@ from lsops import NoiseStream
 from lsops.optim import LSSGD
 from lsops.privacy import PrivacyEngine
 
-MODES = ["hooks", "functorch", "ew", "ghost", "no_op", "one_pass"]
-
-
-class Total(nn.Module):
-    reduction = "sum"
-
-    def forward(self, outputs):
-        return outputs.flatten() if self.reduction == "none" else outputs.sum()
+MODES = ["one_pass", "hooks", "no_op"]
 
 
 class Counting:
     """``copies`` hands the model a copy of each input, as a move to a GPU does."""
 
-    def __init__(self, mode="hooks", copies=False, size=60, batch=10, seed=0, loader=(), **options):
+    def __init__(
+        self, mode="one_pass", copies=False, size=60, batch=10, seed=0, loader=(), **options
+    ):
         self.mode, self.copies, self.releases = mode, copies, []
         self.data = torch.eye(size)
         self.net = nn.Linear(size, 1, bias=False)
@@ -33,29 +28,28 @@ class Counting:
         self.inner = LSSGD(self.net.parameters(), 0.1, sigma=0)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "poisson_sampling=False|the sampling rate is")
-            self.model, self.optimizer, *criterion, self.loader = self.engine.make_private(
+            self.model, self.optimizer, self.loader = self.engine.make_private(
                 module=self.net,
                 optimizer=self.inner,
                 data_loader=DataLoader(self.data, batch, **dict(loader)),
-                criterion=Total(),
                 loss_reduction="sum",
                 grad_sample_mode=mode,
                 noise=None if seed is None else NoiseStream(seed),
                 **{"noise_multiplier": 1.0, "max_grad_norm": 1.0, **options},
             )
-        self.criterion = criterion[0] if criterion else Total()
-        self.optimizer.attach_step_hook(self._note_release)
+        self.optimizer.attach_step_hook(self.note_release)
 
-    def _note_release(self, optimizer):
+    def note_release(self, optimizer):
         self.releases.append(optimizer.params[0].summed_grad.flatten().round())
 
     def forward(self, x):
         return self.model(x.clone() if self.copies else x)
 
     def backward(self, x):
-        self.criterion(self.forward(x)).backward()
+        self.forward(x).sum().backward()
         if self.mode == "no_op":
-            self.optimizer.params[0].grad_sample = x[:, None].clone()
+            weight = self.optimizer.params[0]
+            weight.grad_sample = [*(getattr(weight, "grad_sample", None) or ()), x[:, None].clone()]
 
     def step(self, x):
         self.optimizer.zero_grad()
@@ -98,10 +92,10 @@ def doubts(engine):
 
 @contextlib.contextmanager
 def no_warnings():
-    """Make errors of the warnings that lsops and Opacus give."""
+    """Make errors of the warnings that lsops gives."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        warnings.filterwarnings("ignore", "Full backward hook|This DataLoader will create")
+        warnings.filterwarnings("ignore", "This DataLoader will create")
         yield
 
 

@@ -9,7 +9,16 @@ import torch
 from counting import doubts, no_warnings
 from opacus.distributed import DifferentiallyPrivateDistributedDataParallel as DPDDP
 from opacus.utils.batch_memory_manager import BatchMemoryManager
-from private_support import dataset, network, opacus_engine, setup, steps_counted, train, weights
+from private_support import (
+    dataset,
+    flat,
+    network,
+    opacus_engine,
+    setup,
+    steps_counted,
+    train,
+    weights,
+)
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -93,7 +102,7 @@ def uneven(options):
         loader = DataLoader(dataset(), batch_size=2)
         return setup(model=model, loader=loader, noise=NoiseStream(0), **options)
 
-    batches = list(start(DDP(seeded_network())).loader.batch_sampler)
+    batches = list(map(list, start(DDP(seeded_network())).loader.batch_sampler))
     replica = DDP(seeded_network())
     run = start(replica)
     manager = BatchMemoryManager(
@@ -108,7 +117,7 @@ def uneven(options):
 
 def masks():
     run = setup(model=DDP(network()), loader=DataLoader(range(4000), 2000), noise=NoiseStream(0))
-    return list(run.loader.batch_sampler)
+    return list(map(list, run.loader.batch_sampler))
 
 
 def refusal(**options):
@@ -164,6 +173,27 @@ def accounts(rank):
     return {**result, "doubts": doubts(second.engine), "flagged": doubts(first.engine)}
 
 
+def across_wrappers(rank, directory):
+    """A sharded model's checkpoint under DDP, whose own is then left for one process."""
+    sharded = setup(model=fully_shard(seeded_network(), mesh=init_device_mesh("cpu", (2,))))
+    train(sharded, sharded.loader)
+    parts = {"module": sharded.model, "optimizer": sharded.optimizer}
+    sharded.engine.save_checkpoint(path=directory / "sharded", **parts)
+    run = setup(model=DDP(network()))
+    parts = {"module": run.model, "optimizer": run.optimizer}
+    run.engine.load_checkpoint(path=directory / "sharded", **parts)
+    loaded = weights(run)
+    train(run, run.loader)
+    if rank == 0:
+        run.engine.save_checkpoint(path=directory / "replicated.ckpt", **parts)
+    return {
+        "saved": flat(param.full_tensor() for param in sharded.model.parameters()),
+        "loaded": loaded,
+        "last": weights(run),
+        "path": str(directory / "replicated.ckpt"),
+    }
+
+
 def main(rank, directory):
     torch.distributed.init_process_group(
         "gloo", f"file://{directory}/store", timedelta(minutes=5), world_size=2, rank=rank
@@ -177,10 +207,11 @@ def main(rank, directory):
         "masks": masks(),
         "differences": differences(rank),
         "accounts": accounts(rank),
+        "wrappers": across_wrappers(rank, directory),
         "refusals": {
-            "FSDP": refusal(model=sharded),
+            "FSDP": refusal(model=sharded, grad_sample_mode="hooks"),
             "static_graph": refusal(model=DDP(network(), static_graph=True)),
-            "before make_private": warning_without_ddp(),
+            "in DDP first": warning_without_ddp(),
             "subgroup": refusal(model=DDP(network(), process_group=alone)),
             "DistributedSampler": refusal(model=DDP(network()), poisson_sampling=False),
         },

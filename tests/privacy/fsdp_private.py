@@ -33,7 +33,7 @@ from lsops import NoiseStream
 from lsops.optim import LSSGD, LSAdamW
 from lsops.privacy import DPLSSGD, PrivacyEngine
 from lsops.privacy._accounting.account import Account
-from lsops.privacy._fsdp import sums
+from lsops.privacy._distributed.fsdp import sums
 
 BATCH, BOUND = 3, 2.0  # an epoch is 10 steps
 SGD = functools.partial(LSSGD, lr=0.1, momentum=0.9, sigma=3)
@@ -133,7 +133,7 @@ CASES = {2: list(PARITY), 3: ["LSSGD", "LSAdamW", "BatchMemoryManager"]}  # by t
 
 
 def batches():
-    return list(private(shard(build())).loader.batch_sampler)
+    return list(map(list, private(shard(build())).loader.batch_sampler))
 
 
 class Wide(nn.Module):
@@ -187,7 +187,6 @@ def refusals():
     shard(inside.module)
     cases = {
         "grad_sample_mode='hooks'": (good, {"grad_sample_mode": "hooks"}),
-        "grad_sample_mode='ghost'": (good, {"grad_sample_mode": "ghost"}),
         "mechanism='laplace'": (good, {"mechanism": "laplace"}),
         "strategy='smooth_then_noise'": (good, {"strategy": "smooth_then_noise"}),
         "need a gather": (good, {"optimizer": functools.partial(LSSGD, dim=0)}),

@@ -111,7 +111,7 @@ def die(directory):
     before = [param.to_local().clone() for param in run.network.parameters()]
     if distributed.get_rank() == distributed.get_world_size() - 1:
         kill = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
-        mock.patch("lsops.privacy._fsdp.sums._reduce_scatter", kill).start()
+        mock.patch("lsops.privacy._distributed.fsdp.sums._reduce_scatter", kill).start()
     error, _ = refusal(advance, run, 1)
     after = [param.to_local() for param in run.network.parameters()]
     is_changed = not all(map(torch.equal, before, after))

@@ -12,7 +12,7 @@ import lsops
 import reference
 from lsops.privacy import PrivacyEngine, PrivateOptimizer
 
-MODES = ["hooks", "functorch", "ew", "ghost"]
+MODES = ["one_pass", "hooks"]
 MECHANISMS = ["gaussian", "laplace"]
 STRATEGIES = ["noise_then_smooth", "smooth_then_noise"]
 

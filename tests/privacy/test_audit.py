@@ -9,6 +9,7 @@ from lsops import NoiseStream
 from lsops.optim import LSSGD, LSAdam
 from lsops.privacy import DPLSSGD, PrivateOptimizer, audit, gaussian_std
 from lsops.privacy._classic.audit import epsilon_lower_bound
+from lsops.privacy._distributed.ranks import Ranks
 
 # One unsampled step with these spends epsilon 1.
 MULTIPLIERS = {"gaussian": gaussian_std(sensitivity=1, epsilon=1, delta=1e-5), "laplace": 1.0}
@@ -31,8 +32,8 @@ def run(*, inner=None, audit_options=(), **options):
 
 
 def sabotage_noise(monkeypatch):
-    release = PrivateOptimizer._release
-    monkeypatch.setattr(PrivateOptimizer, "_release", lambda self: release(self) / 10)
+    release = Ranks.release
+    monkeypatch.setattr(Ranks, "release", lambda *args: release(*args) / 10)
 
 
 def sabotage_clipping(monkeypatch, change):

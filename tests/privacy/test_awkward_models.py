@@ -1,15 +1,14 @@
-"""Models that Opacus's hooks need help with, against one backward pass for each example."""
+"""Models that Opacus's hooks get wrong, against one backward pass for each example."""
 
 import copy
 
 import pytest
 import torch
 from counting import doubts, no_warnings
-from opacus.layers import DPLSTM
-from private_support import clipped_sum, flat, setup, train
+from opacus.layers import DPLSTM, DPMultiheadAttention
+from private_support import MODES, clipped_sum, flat, setup, train
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -39,45 +38,44 @@ def check_the_sum(model, inputs, before=lambda run: None, **options):
     for x, y in zip(inputs.split(1), LABELS.split(1), strict=True):
         plain.zero_grad()
         cross_entropy(plain(x), y).backward()
-        rows.append(flat(param.grad for param in plain.parameters()))
+        rows.append(flat(param.grad for param in plain.parameters() if param.requires_grad))
     run = setup(model=model, loader=whole_batches(inputs), max_grad_norm=0.1, **options)
     before(run)
     with no_warnings():
         train(run, run.loader)
-    total = flat(param.summed_grad for param in model.parameters())
+    total = flat(param.summed_grad for param in run.optimizer.params)
     assert_close(total, clipped_sum([torch.stack(rows)], 0.1), rtol=1e-4, atol=1e-6)
     assert doubts(run.engine) == []
 
 
-def checkpointed(reentrant):
+def checkpointed():
     def forward(x, first, block):
-        return checkpoint(block, first(x), use_reentrant=reentrant)
+        return checkpoint(block, first(x), use_reentrant=False)
 
     block = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
     return Net(forward, first=nn.Linear(4, 4), block=block)
 
 
-@pytest.mark.parametrize("mode", ["hooks", "functorch"])
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointed_layers(reentrant, mode):
-    check_the_sum(checkpointed(reentrant), torch.randn(6, 4), grad_sample_mode=mode)
+@pytest.mark.parametrize("mode", MODES)
+def test_checkpointed_layers(mode):
+    check_the_sum(checkpointed(), torch.randn(6, 4), grad_sample_mode=mode)
 
 
-def test_packed_sequences_of_unequal_lengths():
-    def forward(x, table, lstm, head):
-        packed = pack_padded_sequence(table(x), (x > 0).sum(1), batch_first=True)
-        return head(lstm(packed)[1][0][-1])
-
-    lengths = torch.tensor([4, 4, 3, 2, 2, 1])
-    layers = {"table": nn.Embedding(9, 3), "lstm": DPLSTM(3, 3, batch_first=True)}
-    model = Net(forward, **layers, head=nn.Linear(3, 2))
-    check_the_sum(model, TOKENS * (torch.arange(4) < lengths[:, None]))
-
-
-@pytest.mark.parametrize("mode", ["hooks", "ghost"])
+@pytest.mark.parametrize("mode", MODES)
 def test_layer_norm_without_a_bias(mode):
     model = nn.Sequential(nn.LayerNorm(4, bias=False), nn.Linear(4, 2))
     check_the_sum(model, torch.randn(6, 4), grad_sample_mode=mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_opacus_s_layers(mode):
+    def forward(x, table, lstm, attention, head):
+        h = lstm(table(x))[0].transpose(0, 1)
+        return head(attention(h, h, h)[0].mean(0))
+
+    layers = {"lstm": DPLSTM(4, 4, batch_first=True), "attention": DPMultiheadAttention(4, 2)}
+    model = Net(forward, table=nn.Embedding(9, 4), **layers, head=nn.Linear(4, 2))
+    check_the_sum(model, TOKENS, grad_sample_mode=mode)
 
 
 def with_positions(positions):
@@ -87,30 +85,14 @@ def with_positions(positions):
     return Net(forward, words=nn.Embedding(9, 3), places=nn.Embedding(4, 3), head=nn.Linear(3, 2))
 
 
-@pytest.mark.parametrize("mode", ["hooks", "ghost"])
-def test_positions_expanded_over_the_batch(mode):
-    model = with_positions(lambda x: torch.arange(4).expand_as(x))
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("rows", [1, 6])
+def test_positions_computed_once_or_for_each_row(rows, mode):
+    model = with_positions(lambda x: torch.arange(4).expand(min(rows, len(x)), 4))
     check_the_sum(model, TOKENS, grad_sample_mode=mode)
 
 
-def test_positions_computed_once_are_named_with_the_cure():
-    run = setup(model=with_positions(lambda x: torch.arange(4)[None]), loader=whole_batches(TOKENS))
-    with pytest.raises(ValueError, match=r"'layers.places.weight' has batch size 1.*position_ids"):
-        train(run, run.loader)
-
-
-def test_an_activation_in_place_is_named_with_the_cure():
-    run = setup(model=nn.Sequential(nn.Linear(4, 2), nn.ReLU(inplace=True)))
-    with pytest.raises(RuntimeError, match=r"'0.weight' is changed in place.*inplace=False"):
-        train(run, [(torch.randn(6, 4), LABELS)])
-
-
-def test_a_bag_that_takes_the_maximum_is_refused():
-    with pytest.raises(ValueError, match="EmbeddingBag with mode='max'"):
-        setup(model=nn.EmbeddingBag(9, 2, mode="max"))
-
-
-@pytest.mark.parametrize("mode", ["hooks", "functorch", "ghost"])
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_training_goes_on_after_an_interrupted_pass(in_backward, mode):
     model, inputs = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(6, 4)
@@ -126,16 +108,6 @@ def test_training_goes_on_after_an_interrupted_pass(in_backward, mode):
             train(run, run.loader)
 
     check_the_sum(model, inputs, interrupt, grad_sample_mode=mode)
-
-
-def test_a_sparse_input():
-    def collate(rows):
-        return torch.stack(rows).to_sparse(), LABELS
-
-    model = Net(lambda x, head: head(x.to_dense()), head=nn.Linear(4, 2))
-    run = setup(model=model, loader=DataLoader(torch.randn(6, 4), 6, collate_fn=collate))
-    train(run, run.loader)
-    assert (run.engine.steps, doubts(run.engine)) == (1, [])
 
 
 def test_a_compiled_model_draws_no_doubt():
@@ -162,9 +134,7 @@ def test_hugging_face_s_gradient_checkpointing(llama):
     check_the_sum(last_logits(llama), TOKENS)
 
 
-def test_a_prompt_that_is_computed_once_and_repeated_is_refused(llama):
+def test_a_prompt_that_is_computed_once_and_repeated(llama):
     peft = require("peft")
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    run = setup(model=last_logits(peft.get_peft_model(llama, config)), loader=whole_batches(TOKENS))
-    with pytest.raises(ValueError, match="several examples would be clipped as one"):
-        train(run, run.loader)
+    check_the_sum(last_logits(peft.get_peft_model(llama, config)), TOKENS, grad_sample_mode="hooks")

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from lsops import NoiseStream
 from lsops.privacy._accounting import accountants, budget, gaussian, loss_distribution
-from lsops.privacy._sampling import loaders
+from lsops.privacy._engine import loaders, tickets
 from reference import googles_epsilon
 
 
@@ -123,7 +123,9 @@ def test_extreme_targets_take_few_evaluations_on_small_grids(target, monkeypatch
 def batches(size, rate):
     loader = DataLoader(range(size), 256)
     plan = loaders.plan(loader, poisson=True, world_size=1, sample_rate=rate)
-    return loaders.private_loader(loader, plan, range(size), NoiseStream(0), False).batch_sampler
+    return loaders.private_loader(
+        loader, plan, range(size), NoiseStream(0), tickets.TicketBook(), True
+    ).batch_sampler
 
 
 def test_a_batch_of_1e8_rows_takes_the_memory_of_the_batch():
@@ -151,6 +153,5 @@ def test_tickets_do_not_pile_up():
     for _ in range(30):
         list(run.loader)
         run.train(run.loader)
-    epochs = run.loader.batch_sampler.book.epochs
-    assert len(epochs) <= 2
-    assert sum(len(epoch.queue) for epoch in epochs) <= 2
+    assert not run.loader.batch_sampler.book._waiting
+    assert (run.engine.steps, run.doubts) == (60, [])

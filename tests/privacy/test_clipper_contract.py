@@ -12,7 +12,7 @@ IMAGES = torch.randn(7, 2, 6, 6, generator=torch.Generator().manual_seed(1), dty
 LABELS = torch.arange(7) % 3
 
 
-@pytest.fixture(params=[*MODES, "one_pass"])
+@pytest.fixture(params=MODES)
 def mode(request):
     return request.param
 
@@ -138,7 +138,6 @@ def test_a_step_without_a_backward_pass_releases_nothing(mode):
     assert run.engine.steps == 0
 
 
-@pytest.mark.parametrize("mode", ["hooks", "functorch", "ew", "one_pass"])  # ghost mode cannot
 def test_an_example_that_is_not_finite_is_dropped(mode):
     images = IMAGES.clone()
     images[6, 0, 0, 0] = torch.nan

@@ -1,4 +1,4 @@
-"""Every Opacus mode, against Opacus."""
+"""Every mode, against Opacus."""
 
 import contextlib
 import copy
@@ -41,9 +41,12 @@ def _without_tf32():
 pytestmark = pytest.mark.filterwarnings("ignore:poisson_sampling")
 
 PER_LAYER = {"clipping": "per_layer", "max_grad_norm": [0.5, 0.1, 9.0, 0.3]}
+OPACUS_S = ["hooks", "functorch", "ew", "ghost"]
 SETTINGS = [
-    *({"grad_sample_mode": mode} for mode in MODES),
-    *({"grad_sample_mode": mode, **PER_LAYER} for mode in MODES if mode != "ghost"),
+    *({"grad_sample_mode": mode} for mode in OPACUS_S),
+    {},
+    *({"grad_sample_mode": mode, **PER_LAYER} for mode in OPACUS_S[:1]),
+    PER_LAYER,
     *({"grad_sample_mode": mode, "wrap_model": False} for mode in ("hooks", "ghost")),
     *({"grad_sample_mode": mode, "loss_reduction": "sum"} for mode in ("hooks", "ghost")),
 ]
@@ -65,7 +68,7 @@ def name(options):
     ("options", "twins", "physical"),
     [
         *((options, "LSSGD", physical) for options in SETTINGS for physical in (None, 4)),
-        *((options, "LSAdam", None) for options in SETTINGS[:4]),
+        *((options, "LSAdam", None) for options in SETTINGS[3:5]),
         *((options, "RMSprop", 4) for options in (SETTINGS[0], SETTINGS[3])),
     ],
     ids=name,
@@ -152,7 +155,7 @@ def test_schedulers_move_clipping_and_noise_together(options):
     assert_close(update(scheduled=True), update(scheduled=False))
 
 
-@pytest.mark.parametrize("mode", ["hooks", "ghost"])
+@pytest.mark.parametrize("mode", MODES)
 def test_channels_last_inputs_give_the_right_gradients(device, mode):
     images, labels = dataset()[:6]
     torch.manual_seed(0)
@@ -168,7 +171,7 @@ def test_channels_last_inputs_give_the_right_gradients(device, mode):
     assert (flat(param.summed_grad for param in run.model.parameters()) - expected).norm() < 1e-5
 
 
-@pytest.mark.parametrize("mode", ["hooks", "functorch", "ew"])
+@pytest.mark.parametrize("mode", MODES)
 def test_an_example_with_a_nan_input_drops_out_alone(mode):
     images, labels = dataset()[:5]
     images[4, 0, 0, 0] = torch.nan
@@ -178,7 +181,7 @@ def test_an_example_with_a_nan_input_drops_out_alone(mode):
     assert_close(*map(weights, runs), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("mode", ["hooks", "ghost"])
+@pytest.mark.parametrize("mode", MODES)
 def test_a_compiled_training_step_equals_the_eager_one(mode):
     compiled, eager = (setup(grad_sample_mode=mode, noise=NoiseStream(0)) for _ in range(2))
     torch.compiler.reset()
@@ -274,10 +277,44 @@ def test_accumulated_batches_without_poisson_sampling_equal_opacus():
         run = setup(engine, optimizer=optimizer, noise_multiplier=0.0, poisson_sampling=False)
         backward(run, dataset()[:8])
         run.criterion(run.model(dataset()[8:13][0]), dataset()[8:13][1]).backward()
-        assert run.optimizer.accumulated_iterations == 2
         run.optimizer.step()
         results.append(weights(run))
     assert_close(*results, rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("mode", ["hooks", "functorch", "ew"])
+def test_grad_sample_is_opacus_s_and_a_change_to_it_counts(mode):
+    results = []
+    for engine in PrivacyEngine(), opacus_engine():
+        run = setup(engine, optimizer=torch.optim.SGD, noise_multiplier=0.0, grad_sample_mode=mode)
+        backward(run, dataset()[:5])
+        results.append([param.grad_sample.clone() for param in run.model.parameters()])
+        run.optimizer.params[0].grad_sample.zero_()
+        run.optimizer.step()
+        results[-1] += [param.grad for param in run.model.parameters()]
+    assert_close(*results)
+
+
+def test_ghost_mode_returns_the_criterion_as_given():
+    criterion = nn.CrossEntropyLoss()
+    assert setup(grad_sample_mode="ghost", criterion=criterion).criterion is criterion
+
+
+def test_a_step_past_the_plan_is_an_error_that_says_how_to_go_on():
+    target = {"target_epsilon": 2.0, "target_delta": 1e-5, "epochs": 2}
+    first = setup(PrivacyEngine(accountant="rdp"), **target)
+    train(first, first.loader)
+    run = setup(PrivacyEngine(accountant="rdp"), **target)
+    run.optimizer.load_state_dict(first.optimizer.state_dict())
+    train(run, run.loader)
+    before = weights(run)
+    with pytest.raises(RuntimeError, match=r"10 planned steps.*make_private again"):
+        train(run, run.loader)
+    assert torch.equal(weights(run), before)
+    assert 1.99 <= run.engine.get_epsilon(1e-5) <= 2
+    more = setup(run.engine, run.model, lambda _: run.optimizer, run.loader)
+    train(more, more.loader)
+    assert run.engine.steps == 15
 
 
 def test_sequence_first_batches():
@@ -290,5 +327,5 @@ def test_sequence_first_batches():
         run.model(batch).mean().backward()
         run.optimizer.step()
         sizes.add(batch.shape)
-    assert {(6, 0, 3), (6, 2, 3)} <= sizes
+    assert {(6, 1, 3), (6, 2, 3)} <= sizes
     assert weights(run).isfinite().all()

@@ -1,13 +1,9 @@
 """What the engine refuses at set-up, and that a refusal changes nothing."""
 
-import warnings
-
 import pytest
 import torch
-from opacus.layers import DPLSTM
-from private_support import backward, dataset, flat, network, setup, train
+from private_support import network, setup, train
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence
 
 from lsops import NoiseStream
 from lsops.optim import LSSGD
@@ -32,12 +28,8 @@ WEIGHTS = torch.tensor([1.0, 1.0, 100.0])
         ({"max_grad_norm": [1.0] * 4}, ValueError, "must be a list with clipping='per_layer'"),
         ({"noise_multiplier": float("nan")}, ValueError, "noise_multiplier must be finite"),
         ({"rand_on_empty": True}, ValueError, "twice the bound"),
-        ({**GHOST, "mechanism": "laplace"}, ValueError, "ghost.*got 'laplace'"),
-        ({**GHOST, "strategy": "smooth_then_noise"}, ValueError, "ghost.*got 'smooth_then_noise'"),
-        ({**GHOST, "clipping": "per_layer", "max_grad_norm": [1] * 4}, ValueError, "ghost.*layer"),
         ({"criterion": nn.CrossEntropyLoss(WEIGHTS)}, ValueError, "class weights"),
         ({**GHOST, "criterion": nn.NLLLoss(WEIGHTS)}, ValueError, "class weights"),
-        ({"criterion": nn.CrossEntropyLoss(ignore_index=0)}, ValueError, "count of targets"),
         ({"criterion": nn.MSELoss(reduction="sum")}, ValueError, "must be loss_reduction"),
         ({"criterion": nn.MSELoss(), "loss_reduction": "sum"}, ValueError, "be loss_reduction"),
         ({"noise": NoiseStream(), "noise_generator": torch.Generator()}, ValueError, "with noise"),
@@ -55,16 +47,10 @@ def test_bad_arguments_leave_the_model_and_the_engine_usable(options, error, mes
     engine, model = PrivacyEngine(), network()
     with pytest.raises(error, match=message):
         setup(engine, model, **options)
-    assert not any(layer._forward_hooks for layer in model.modules())
+    assert vars(model).keys() == vars(network()).keys()
     run = setup(engine, model)
     train(run, run.loader)
     assert engine.accountant.history == [(1.0, 0.2, 5)]
-
-
-def patched():
-    layer = nn.Linear(2, 2)
-    layer.forward = lambda x: 10 * nn.Linear.forward(layer, x)
-    return layer
 
 
 @pytest.mark.parametrize(
@@ -76,11 +62,6 @@ def patched():
         (nn.BatchNorm1d(2, affine=False, track_running_stats=False), {}, "over the batch"),
         (nn.InstanceNorm1d(2, track_running_stats=True), {}, "statistics over the batch"),
         (nn.Embedding(2, 2, max_norm=1.0), {}, "max_norm"),
-        (nn.Linear(2, 2).bfloat16(), GHOST, "half precision"),
-        (nn.Conv1d(2, 2, 3, padding=1, padding_mode="reflect"), GHOST, "padding_mode='reflect'"),
-        (nn.Embedding(2, 2, scale_grad_by_freq=True), GHOST, "scale_grad_by_freq"),
-        (patched(), GHOST, "a replaced forward"),
-        (nn.EmbeddingBag(2, 2), GHOST, "EmbeddingBag"),
     ],
 )
 def test_layers_that_break_the_guarantee(layer, options, message):
@@ -96,29 +77,6 @@ def test_frozen_batch_norm_in_eval_mode_is_accepted_while_it_stays_so():
     with pytest.raises(ValueError, match="statistics over the batch"):
         train(run, run.loader)
     assert not norm.running_mean.any()
-
-
-@pytest.mark.parametrize("mode", ["hooks", "ghost"])
-@pytest.mark.parametrize("kind", [LSSGD, torch.optim.SGD])
-def test_stepping_the_original_optimizer_warns(kind, mode):
-    run = setup(optimizer=kind, grad_sample_mode=mode)
-    inner = run.optimizer.original_optimizer
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "this step applies raw")
-        train(run, run.loader)
-        backward(run, dataset()[:4])
-        run.optimizer.pre_step()
-        inner.step()
-    backward(run, dataset()[:4])
-    with pytest.warns(UserWarning, match="raw gradients, with no privacy"):
-        inner.step()
-
-
-def test_a_packed_sequence_must_keep_the_batch_s_order():
-    run = setup(model=DPLSTM(2, 2, batch_first=True))
-    run.model(pack_padded_sequence(torch.ones(2, 3, 2), [3, 1], batch_first=True))
-    with pytest.raises(ValueError, match="enforce_sorted=False"):
-        run.model(pack_padded_sequence(torch.ones(2, 3, 2), [1, 3], True, enforce_sorted=False))
 
 
 def test_parameters_left_to_another_optimizer_warn():
@@ -152,35 +110,14 @@ def test_one_engine_counts_one_mechanism():
         setup(setup().engine, mechanism="laplace")
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_why_a_weighted_mean_is_refused(reduction):
-    """One example of a heavy class rescales all others' gradients, unless the loss is a sum."""
-    criterion = nn.CrossEntropyLoss(WEIGHTS, reduction=reduction)
-    images, labels = torch.ones(33, 2, 4, 4), torch.tensor([0] * 32 + [2])
-    totals = []
-    for size in 32, 33:
-        options = {"criterion": criterion} if reduction == "sum" else {}
-        run = setup(loss_reduction=reduction, max_grad_norm=10.0, **options)
-        run.criterion = criterion
-        train(run, [(images[:size], labels[:size])])
-        totals.append(flat(param.summed_grad for param in run.model.parameters()))
-    moved = (totals[0] - totals[1]).norm() / 10
-    assert moved > 4 if reduction == "mean" else moved <= 1 + 1e-5
-
-
 @pytest.mark.parametrize(
-    "name", ["_prepare_optimizer", "_prepare_data_loader", "_prepare_criterion"]
+    "name", ["_prepare_model", "_prepare_optimizer", "_prepare_data_loader", "_prepare_criterion"]
 )
 def test_an_override_that_would_not_be_called_is_refused(name):
     with pytest.raises(NotImplementedError, match=f"overrides {name}"):
         setup(type("Engine", (PrivacyEngine,), {name: lambda *args, **kwargs: None})())
 
 
-def test_an_override_of_prepare_model_is_called():
-    class Engine(PrivacyEngine):
-        def _prepare_model(self, module, **options):
-            self.prepared = module
-            return super()._prepare_model(module, **options)
-
-    model = nn.Linear(2, 2)
-    assert setup(Engine(), model).engine.prepared is model
+def test_a_loss_without_the_hooks_is_refused():
+    with pytest.raises(RuntimeError, match=r"no_grad.*PrivateRun"):
+        setup().model.disable_hooks()

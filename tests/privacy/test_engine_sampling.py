@@ -11,7 +11,6 @@ from opacus.data_loader import DPDataLoader
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 from private_support import backward, dataset, flat, setup, steps_counted, train, weights
 from scipy import stats
-from torch import nn
 from torch.testing import assert_close
 from torch.utils import data
 from torch.utils.data import DataLoader
@@ -106,12 +105,6 @@ def test_batches_do_not_come_from_the_noise_s_bits():
     assert first != np.flatnonzero(stream._words(400) < 0).tolist()
 
 
-def test_an_empty_first_batch_has_the_shape_of_the_others():
-    rows = [{"x": torch.ones(3, dtype=torch.float64), "y": 1}] * 50
-    batch = setup(loader=DataLoader(rows, batch_size=1)).loader.collate_fn([])
-    assert (batch["x"].shape, batch["x"].dtype, batch["y"].shape) == ((0, 3), torch.float64, (0,))
-
-
 class Stream(data.IterableDataset):
     def __iter__(self):
         return iter(range(40))
@@ -147,18 +140,18 @@ def test_fixed_batches_are_accounted_without_amplification():
     assert 1.99 <= run.engine.get_epsilon(1e-5) <= 2
 
 
-def accumulate(run, count):
+def accumulate(run, batches, count):
     run.optimizer.zero_grad()
-    for _ in range(count):
-        for param in run.optimizer.params:
-            param.grad_sample = [*(param.grad_sample or []), torch.ones(1, *param.shape)]
+    for images, labels in itertools.islice(batches, count):
+        run.criterion(run.model(images), labels).backward()
     run.optimizer.step()
 
 
 def test_fixed_batches_accumulated_over_the_end_of_a_pass_count_double():
-    run = setup(poisson_sampling=False, grad_sample_mode="no_op")
+    run = setup(poisson_sampling=False)
+    batches = itertools.chain(run.loader, run.loader)
     for _ in range(5):
-        accumulate(run, 2)
+        accumulate(run, batches, 2)
     assert run.engine.accountant.history == [(1.0, 1.0, 2), (0.5, 1.0, 1), (1.0, 1.0, 2)]
 
 
@@ -172,18 +165,15 @@ def test_skipped_steps_over_three_passes_count_triple():
 
 def test_accumulated_batches_of_an_opacus_loader_may_all_hold_an_example():
     loader = DPDataLoader(dataset(), sample_rate=0.2)
-    run = setup(loader=loader, poisson_sampling=False, grad_sample_mode="no_op")
-    accumulate(run, 4)
+    run = setup(loader=loader, poisson_sampling=False)
+    accumulate(run, run.loader, 4)
     assert run.engine.accountant.history == [(0.25, 1.0, 1)]
 
 
 def test_poisson_batches_cannot_be_accumulated():
-    with pytest.raises(ValueError, match="one batch in a step"):
-        accumulate(setup(grad_sample_mode="no_op"), 2)
     run = setup()
-    backward(run, dataset()[:3])
-    with pytest.raises(ValueError, match="not compatible with grad accumulation"):
-        run.model(dataset()[:3][0]).sum().backward()
+    with pytest.raises(ValueError, match="one batch in a step"):
+        accumulate(run, run.loader, 2)
 
 
 @pytest.mark.parametrize("signals_last", [False, True])
@@ -194,8 +184,10 @@ def test_skipped_steps_cannot_join_two_poisson_batches(signals_last):
     run.optimizer.signal_skip_step(True)
     train(run, [first])
     backward(run, next(batches))
+    if signals_last:
+        run.optimizer.signal_skip_step(False)
     with pytest.raises(ValueError, match="would join two batches"):
-        run.optimizer.signal_skip_step(False) if signals_last else run.optimizer.step()
+        run.optimizer.step()
     assert steps_counted(run) == 0
 
 
@@ -216,7 +208,7 @@ def parts(run, size=2):
         return loader
 
 
-@pytest.mark.parametrize(("mode", "workers"), [("hooks", 0), ("hooks", 1), ("ghost", 0)])
+@pytest.mark.parametrize(("mode", "workers"), [("one_pass", 0), ("one_pass", 1), ("hooks", 0)])
 def test_the_memory_manager_takes_the_same_noisy_steps(mode, workers):
     def start():
         loader = DataLoader(dataset(), batch_size=2, num_workers=workers)
@@ -224,7 +216,7 @@ def test_the_memory_manager_takes_the_same_noisy_steps(mode, workers):
 
     whole, split = start(), start()
     batches = list(whole.loader)
-    assert {0, 3} <= {len(labels) for _, labels in batches}
+    assert {1, 3} <= {len(labels) for _, labels in batches}
     train(whole, batches)
     train(split, parts(split))
     assert_close(weights(split), weights(whole), rtol=0, atol=1e-5)
@@ -256,16 +248,6 @@ def test_a_look_at_the_loader_does_not_disturb_split_batches(workers):
     assert steps_counted(run) == 5
 
 
-def test_more_gradients_than_examples_are_refused():
-    tokens = nn.Sequential(
-        nn.Flatten(0, 2), nn.Linear(4, 3), nn.Unflatten(0, (-1, 8)), nn.Flatten()
-    )
-    run = setup(model=tokens, noise=NoiseStream(0))
-    with pytest.raises(ValueError, match="one example would count several times"):
-        train(run, run.loader)
-    assert steps_counted(run) == 0
-
-
 def test_training_on_the_original_loader_is_noticed():
     loader = DataLoader(dataset(), batch_size=8)
     run = setup(loader=loader, mechanism="laplace")
@@ -274,7 +256,7 @@ def test_training_on_the_original_loader_is_noticed():
         warnings.simplefilter("error")
         run.engine.get_epsilon(0)
     train(run, loader)
-    with pytest.warns(UserWarning, match="more steps than batches"):
+    with pytest.warns(UserWarning, match="other rows than a new batch"):
         run.engine.get_epsilon(0)
 
 

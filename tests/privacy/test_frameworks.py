@@ -12,13 +12,14 @@ from lsops.privacy import PrivacyEngine
 from optional import require
 
 
-def classifier():
+def classifier(in_parts=False):
     """The recipe of docs/accelerate-lightning.md."""
 
     class Classifier(require("lightning").LightningModule):
         def __init__(self):
             super().__init__()
             self.net, self.engine = network(), PrivacyEngine()
+            self.automatic_optimization = not in_parts
 
         def configure_optimizers(self):
             _, optimizer, self.loader = self.engine.make_private(
@@ -35,17 +36,25 @@ def classifier():
             return self.loader
 
         def training_step(self, batch, index):
-            return cross_entropy(self.net(batch[0].clone()), batch[1])
+            if not in_parts:
+                loss = cross_entropy(self.net(batch[0].clone()), batch[1])
+                self.log("loss", loss)
+                return loss
+            self.optimizers().zero_grad()
+            for x, y in zip(*(tensor.split(3) for tensor in batch), strict=True):
+                self.manual_backward(cross_entropy(self.net(x), y))
+            self.optimizers().step()
+            return None
 
     return Classifier()
 
 
-def fit(epochs, resume=None):
+def fit(epochs, resume=None, in_parts=False):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = require("lightning").Trainer(
         max_epochs=epochs, accelerator="cpu", enable_checkpointing=False, **quiet
     )
-    module = classifier()
+    module = classifier(in_parts)
     trainer.fit(module, ckpt_path=resume)
     return trainer, module.engine
 
@@ -55,6 +64,11 @@ def test_lightning_counts_each_step_once_across_a_resume(tmp_path):
     assert (engine.steps, doubts(engine)) == (10, [])
     trainer.save_checkpoint(tmp_path / "run.ckpt")
     _, engine = fit(3, tmp_path / "run.ckpt")
+    assert (engine.steps, doubts(engine)) == (15, [])
+
+
+def test_lightning_takes_every_step_of_batches_that_are_worked_in_parts():
+    _, engine = fit(3, in_parts=True)
     assert (engine.steps, doubts(engine)) == (15, [])
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Subset
 
 from lsops.privacy import DPLSSGD, PrivacyEngine, check_independence
 
-pytestmark = pytest.mark.filterwarnings("ignore:poisson_sampling=False|Full backward hook")
+pytestmark = pytest.mark.filterwarnings("ignore:poisson_sampling=False")
 NOISE = {"noise_multiplier": 1.0, "max_grad_norm": 1.0}
 
 
@@ -36,7 +36,7 @@ def doubts(run):
     return " ".join(run.engine.report(1e-5).doubts)
 
 
-@pytest.mark.parametrize("mode", ["hooks", "functorch", "ew"])
+@pytest.mark.parametrize("mode", ["one_pass", "hooks"])
 def test_stepping_the_private_optimizer_that_was_passed_in_is_refused(mode):
     model = network()
     given = DPLSSGD(model.parameters(), lr=0.1, expected_batch_size=8, **NOISE)
@@ -65,8 +65,8 @@ def test_a_failed_make_private_leaves_the_budget_in_the_inner_optimizer_s_state(
     model = network()
     run, resumed = trained(model=model), fresh()
     inner = run.optimizer.original_optimizer
-    with pytest.raises(ValueError, match="hooks twice"):
-        PrivacyEngine().make_private(module=model, optimizer=inner, data_loader=run.loader, **NOISE)
+    with pytest.raises(ValueError, match="noise_multiplier must be"):
+        setup(None, model, lambda _: inner, run.loader, noise_multiplier=-1.0)
     train(run, run.loader)
     resumed.optimizer.load_state_dict(inner.state_dict())
     assert resumed.engine.steps == 10
@@ -83,7 +83,7 @@ def test_the_sampling_rate_cannot_be_assigned():
     sampler = fresh().loader.batch_sampler
     with pytest.raises(AttributeError, match="call make_private again"):
         sampler.sample_rate = 0.8
-    assert sampler.sample_rate == pickle.loads(pickle.dumps(sampler)).sample_rate == 0.2
+    assert sampler.sample_rate == copy.deepcopy(sampler).sample_rate == 0.2
 
 
 def test_an_instance_norm_that_kept_its_buffers_is_refused():
@@ -108,13 +108,11 @@ def test_a_mean_over_the_batch_by_another_name():
     assert fresh(criterion=criterion).optimizer.loss_reduction == "mean"
 
 
-@pytest.mark.parametrize("mode", ["hooks", "ghost"])
-def test_raw_gradients_in_the_memory_of_private_ones_are_refused(mode):
-    run = trained(optimizer=sgd, grad_sample_mode=mode)
+def test_raw_gradients_in_the_memory_of_private_ones_are_refused():
+    run = trained(optimizer=sgd)
     batches = iter(run.loader)
     x, y = next(batches)
-    run.model.eval().zero_grad()
-    nn.functional.cross_entropy(run.model(x), y).backward()
+    nn.functional.cross_entropy(run.model._module.forward(x), y).backward()
     with pytest.raises(RuntimeError, match="applies raw gradients"):
         sgd(run.model.parameters()).step()
 
@@ -124,16 +122,8 @@ def test_raw_steps_on_a_new_head_are_refused():
     run = fresh(model=model)
     model[3], batches = nn.Linear(12, 3), iter(run.loader)
     backward(run, next(batches))
-    with pytest.raises(RuntimeError, match="applies raw gradients"):
+    with pytest.raises(RuntimeError, match="nothing to apply"):
         sgd(model[3].parameters()).step()
-
-
-def test_the_inner_optimizer_does_not_smooth_a_second_time():
-    run = fresh(strategy="smooth_then_noise")
-    backward(run, next(iter(run.loader)))
-    run.optimizer.pre_step()
-    with pytest.raises(RuntimeError, match="a second time"):
-        run.optimizer.original_optimizer.step()
 
 
 @dataclasses.dataclass
@@ -149,9 +139,9 @@ class Wrapped(nn.Sequential):
 def test_two_batches_in_one_backward_pass_are_seen_through_a_dataclass():
     run = fresh(model=Wrapped(*network()), poisson_sampling=False)
     batches = iter(run.loader)
-    sum(run.criterion(run.model(x).logits, y) for x, y in (next(batches), next(batches))).backward()
-    with pytest.raises(ValueError, match="losses of several batches"):
-        run.optimizer.step()
+    loss = sum(run.criterion(run.model(x).logits, y) for x, y in (next(batches), next(batches)))
+    with pytest.raises(ValueError, match="different batches"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("mode", ["hooks", "one_pass"])
@@ -202,7 +192,7 @@ def test_the_accountant_s_state_carries_doubts_and_adds_to_other_steps():
     for _ in range(2):
         other.engine.accountant.load_state_dict(doubted.engine.accountant.state_dict())
     assert other.engine.steps == 10
-    assert "more steps than batches" in doubts(other)
+    assert "other rows than a new batch" in doubts(other)
 
 
 def test_steps_that_a_script_adds_to_the_accountant_s_state_count():

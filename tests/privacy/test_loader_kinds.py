@@ -1,6 +1,4 @@
-"""The loader's rate and divisor, its subclasses, and the empty batches of any kind of example."""
-
-import dataclasses
+"""The loader's rate and divisor, its data set, and its subclasses."""
 
 import pytest
 import torch
@@ -12,34 +10,12 @@ from lsops import NoiseStream
 from lsops.privacy import PrivacyEngine
 
 
-@dataclasses.dataclass
-class Record:
-    x: torch.Tensor
-
-
-def first_empty(loader, size, **options):
-    loader = setup(loader=loader, noise=NoiseStream(0), **options).loader
-    return next(batch for batch in loader if size(batch) == 0)
-
-
-def test_an_empty_batch_with_a_text_field():
-    loader = DataLoader([{"x": torch.ones(5), "id": "a"}] * 20)
-    batch = first_empty(loader, lambda batch: len(batch["x"]))
-    assert (batch["x"].shape, batch["id"]) == ((0, 5), [])
-
-
-def test_an_empty_batch_of_a_dataclass():
-    loader = DataLoader([torch.ones(5)] * 20, collate_fn=lambda rows: Record(torch.stack(rows)))
-    assert first_empty(loader, lambda batch: len(batch.x)).x.shape == (0, 5)
-
-
-def test_an_empty_batch_of_time_first_inputs_with_labels():
-    def collate(rows):
-        return torch.stack(rows, 1), torch.zeros(len(rows))
-
-    loader = DataLoader([torch.ones(7, 5)] * 20, collate_fn=collate)
-    inputs, labels = first_empty(loader, lambda batch: len(batch[1]), batch_first=False)
-    assert (inputs.shape, labels.shape) == ((7, 0, 5), (0,))
+def test_the_loader_s_data_set_passes_for_the_given_one():
+    data = dataset()
+    own = setup(loader=DataLoader(data, 8)).loader.dataset
+    own.name = "given"
+    assert (len(own), own.tensors, data.name) == (40, data.tensors, "given")
+    assert torch.equal(next(iter(DataLoader(own, 40)))[0], data.tensors[0])
 
 
 def test_public_constants_hide_the_number_of_examples():
@@ -48,8 +24,7 @@ def test_public_constants_hide_the_number_of_examples():
         constants = {"sample_rate": 0.5, "expected_batch_size": 10}
         run = setup(loader=DataLoader(dataset(size), 10), noise=NoiseStream(0), **constants)
         next(iter(run.loader))
-        with pytest.warns(UserWarning, match="from here on"):
-            train(run, [dataset()[:0]])
+        train(run, [dataset()[:0]])
         results.append((weights(run).tolist(), run.engine.accountant.history, len(run.loader)))
     assert results[0] == results[1] == results[2]
 

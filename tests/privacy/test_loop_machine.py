@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from counting import MODES, Counting
+from counting import MODES, Counting, ahead
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -20,7 +20,7 @@ class Interrupt(KeyboardInterrupt):
 class SoundLoop(RuleBasedStateMachine):
     """Only sound moves: nothing may be refused, and no doubt may arise."""
 
-    mode = "hooks"
+    mode = "one_pass"
 
     @initialize(
         copies=st.booleans(),
@@ -33,7 +33,6 @@ class SoundLoop(RuleBasedStateMachine):
         self.options = {"size": 12, "poisson_sampling": poisson, **options}
         self.run = Counting(self.mode, **self.options)
         self.batches, self.held, self.files = iter(self.run.loader), [], []
-        self.sizes = []  # of all the batches that were drawn
         self.earlier = 0  # releases before the last resume
 
     @rule()
@@ -41,7 +40,6 @@ class SoundLoop(RuleBasedStateMachine):
         for _ in range(2):
             if (x := next(self.batches, None)) is not None:
                 self.held.append(x)
-                self.sizes.append(len(x))
                 return
             self.batches = iter(self.run.loader)
 
@@ -58,6 +56,21 @@ class SoundLoop(RuleBasedStateMachine):
     def split(self, size):
         self.run.step_in_parts(self.take().split(size))
 
+    @rule(size=st.integers(1, 3))
+    def accumulate_parts(self, size):
+        self.run.optimizer.zero_grad()
+        for part in self.take().split(size):
+            self.run.backward(part)
+        self.run.optimizer.step()
+
+    @rule(size=st.integers(1, 3), lead=st.integers(0, 2))
+    def managed_epoch(self, size, lead):
+        self.run.train(ahead(self.run.split_loader(size), lead))
+
+    @rule()
+    def reorder(self):
+        self.held.reverse()
+
     @rule()
     def skip(self):
         self.take()
@@ -72,7 +85,6 @@ class SoundLoop(RuleBasedStateMachine):
         with torch.set_grad_enabled(with_grad):
             for x in self.run.loader:
                 self.run.forward(x)
-                self.sizes.append(len(x))
 
     @precondition(lambda self: self.mode != "no_op")  # which runs none of the model's hooks
     @rule(in_backward=st.booleans())
@@ -112,8 +124,8 @@ class SoundLoop(RuleBasedStateMachine):
     def go_on_with_a_copy(self):
         run = self.run
         run.optimizer.zero_grad()
-        parts = run.net, run.model, run.optimizer, run.criterion
-        run.net, run.model, run.optimizer, run.criterion = copy.deepcopy(parts, {id(run): run})
+        parts = run.net, run.model, run.optimizer
+        run.net, run.model, run.optimizer = copy.deepcopy(parts, {id(run): run})
 
     @invariant()
     def each_release_is_counted_once(self):
@@ -129,8 +141,7 @@ def may_be_refused(move):
     def attempt(self, **arguments):
         try:
             move(self, **arguments)
-        except (ValueError, RuntimeError) as error:
-            assert isinstance(error, ValueError) or self.mode == "ew"  # noqa: PT017
+        except ValueError:
             self.run.optimizer.zero_grad()
 
     attempt.__name__ = move.__name__
@@ -142,10 +153,6 @@ class AnyLoop(SoundLoop):
 
     must_doubt = False
 
-    @property
-    def has_only_sizes(self):
-        return self.run.copies or self.mode == "no_op"
-
     @rule()
     @may_be_refused
     def step(self):
@@ -156,13 +163,22 @@ class AnyLoop(SoundLoop):
     def split(self):
         self.run.step_in_parts(self.take().split(2))
 
+    @rule(size=st.integers(1, 3))
+    @may_be_refused
+    def accumulate_parts(self, size):
+        SoundLoop.accumulate_parts(self, size)
+
+    @rule(size=st.integers(1, 3), skipped=st.integers(0, 9))
+    @may_be_refused
+    def managed_epoch(self, size, skipped):
+        self.run.train(x for i, x in enumerate(self.run.split_loader(size)) if i != skipped)
+
     @rule()
     @may_be_refused
     def step_twice(self):
         x = self.take()
         self.run.train([x, x])
-        # Copies can be told apart only by their sizes, and fixed batches need no amplification.
-        self.must_doubt |= not self.has_only_sizes and self.options["poisson_sampling"]
+        self.must_doubt |= self.options["poisson_sampling"]  # fixed ones need no amplification
 
     @rule()
     @may_be_refused
@@ -198,18 +214,13 @@ class AnyLoop(SoundLoop):
         multipliers = [z for z, _, steps in run.engine.accountant.history for _ in range(steps)]
         pairs = zip(reversed(run.releases), reversed(multipliers), strict=False)
         broken = [release for release, z in pairs if release.max() * z > 1 + 1e-6]
-        if self.has_only_sizes:  # the limit that docs/privacy.md states
-            broken = [release for release in broken if int(release.sum()) not in self.sizes]
-            rows = sum(release.sum() for release in run.releases)
-            if not self.options["poisson_sampling"] and rows <= sum(self.sizes):
-                broken = []  # several fixed batches may make up a step
         assert run.doubts or not (broken or self.must_doubt)
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("machine", [SoundLoop, AnyLoop])
 def test_any_sequence(machine, mode):
-    examples = 30 if mode in ("hooks", "one_pass") else 10
+    examples = 60 if mode == "one_pass" else 15
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         run_machine(

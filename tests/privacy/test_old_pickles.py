@@ -1,5 +1,6 @@
 """Whole objects that each release pickled open through load_pickle, and go on training."""
 
+import functools
 import gzip
 import io
 import json
@@ -168,3 +169,12 @@ def test_a_file_that_is_cut_off(name, length, tmp_path):
     (tmp_path / "run.pt").write_bytes(STORED[name]["pickle"][:length])
     with pytest.raises(ValueError, match="cut off, or is not a pickle"):
         load_pickle(tmp_path / "run.pt")
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_plain_load_names_load_pickle(name):
+    data = STORED[name]["pickle"]
+    is_torch_s = data.startswith((b"PK", pickle.dumps(torch.serialization.MAGIC_NUMBER, 2)))
+    load = functools.partial(torch.load, weights_only=False) if is_torch_s else pickle.load
+    with pytest.raises(ImportError, match="load_pickle"):
+        load(io.BytesIO(data))

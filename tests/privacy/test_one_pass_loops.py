@@ -116,17 +116,18 @@ def test_plain_accumulation_over_the_parts_of_a_batch(name):
 @pytest.mark.parametrize("physical", [None, 1])
 @pytest.mark.parametrize("name", ["flat", "laplace", "RMSprop"])
 def test_the_stand_in_for_an_empty_batch_gets_no_weight(name, physical):
-    pair, sizes = runs(batch=1, **OPTIONS[name]), []
-    for run in pair:
-        manager = BatchMemoryManager(
-            data_loader=run.loader, optimizer=run.optimizer, max_physical_batch_size=physical
-        )
-        sizes.append(set())
-        for batch in manager.__enter__() if physical else run.loader:
-            sizes[-1].add(len(batch[0]))
-            train(run, [batch])
-    assert [0 in each for each in sizes] == [False, True]
-    assert_alike(*pair)
+    """Its twin is given the same examples, and no row at all where there is none."""
+    ours, theirs = runs(batch=1, **OPTIONS[name])
+    manager = BatchMemoryManager(
+        data_loader=ours.loader, optimizer=ours.optimizer, max_physical_batch_size=physical
+    )
+    train(ours, manager.__enter__() if physical else ours.loader)
+    drawn = list(map(list, runs(batch=1)[0].loader.batch_sampler))
+    assert {0, 1, 2} <= set(map(len, drawn))
+    images, labels = dataset().tensors
+    with own_batches():
+        train(theirs, [(images[at].double(), labels[at]) for at in drawn])
+    assert_alike(ours, theirs)
 
 
 @pytest.mark.parametrize("wrap_model", [True, False])
@@ -185,7 +186,7 @@ def test_dropout_and_drop_path_are_those_of_the_forward_pass():
     each = score(model(x))
     found = [torch.autograd.grad(loss, model.parameters(), retain_graph=True) for loss in each]
     expected = clipped_sum([torch.stack(column) for column in zip(*found, strict=True)], 1.0)
-    run = private(model)
+    run = private(model, noise=NoiseStream(0))
     torch.manual_seed(1)
     assert (clipped(run, [x]) - expected).norm() < 1e-9
 
@@ -238,6 +239,11 @@ def test_copies(duplicate):
     assert all(param.grad is not None for param in alone.parameters())
     twin = copy.copy(run)
     twin.model, twin.optimizer = duplicate((run.model, run.optimizer))
+    if duplicate is pickled:
+        with pytest.raises(RuntimeError, match="give it to make_private again"):
+            twin.optimizer.step()
+        twin = private(twin.model, optimizer=lambda _: twin.optimizer)
+        assert twin.engine.steps == 1
     for each in twin, run:
         assert_goes_on(each, plain)
 
@@ -378,16 +384,18 @@ def test_after_the_first_step_no_value_is_read_off_another_device(monkeypatch):
     ids = torch.randint(50, (N, N))
     with Reads():
         run.model(ids, ids[:, 0]).backward()
-        run.optimizer.clip_and_accumulate()
+        run.optimizer.signal_skip_step()
+        run.optimizer.step()
     assert reads == []
     assert summed(run).any()
 
 
-def test_a_first_argument_that_is_not_the_batch_is_not_released_in_silence():
+def test_a_first_argument_need_not_be_the_batch():
     model = Net(lambda m, places, x: m.a(x) + m.e(places), a=nn.Linear(N, N), e=nn.Embedding(N, N))
-    run = private(model, data=torch.randn(N, N, N))
-    with own_batches():
-        for x in run.loader:
-            run.model(torch.arange(N)[None], x).mean().backward()
-            run.optimizer.step()
-    assert doubts(run.engine)
+    x, places = features(), torch.arange(N)[None]
+    samples = example_gradients(model.double(), [x], lambda m, rows: m(places, *rows).mean())
+    run = private(model, data=x)
+    run.model(places, next(iter(run.loader))).mean().backward()
+    run.optimizer.step()
+    assert (summed(run) - clipped_sum(samples, 1.0)).norm() < 1e-9
+    assert not doubts(run.engine)

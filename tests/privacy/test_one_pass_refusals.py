@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from one_pass_support import SIZE, Net, assert_exact, assert_refused, clipped, private, score
+from opacus import GradSampleModule
 from opacus.layers import DPLSTM
 from torch import nn
 from torch.nn import functional as F
@@ -231,7 +232,7 @@ def twice(m, x):
         (lambda m, x: m.b(m.a(x)).sum(), "'a.weight'.*call the model itself"),
         (lambda m, x: m(x).sum() + m(x[:2]).sum(), "passes on . and . rows"),
         (gradient_penalty, "create_graph=True"),
-        (twice, "clipped already"),
+        (twice, "different batches"),
     ],
 )
 def test_losses(loss, message):
@@ -261,7 +262,7 @@ def test_a_count_that_only_a_device_knows_becomes_a_doubt(monkeypatch):
     monkeypatch.setattr(recording, "_is_at_hand", lambda flag: False)
     for padded in False, False, True:
         for x, y in run.loader:
-            run.model(x, y.index_fill(0, torch.tensor(0), -100) if padded else y).backward()
+            run.model(x, y.where(torch.arange(N) > 0, -100) if padded else y).backward()
             run.optimizer.step()
         assert ["count of targets" in d for d in run.engine.report(1e-5).doubts] == [True] * padded
 
@@ -285,7 +286,7 @@ def test_an_evaluation_may_do_anything():
 def test_set_up():
     with pytest.raises(ValueError, match="statistics over the batch"):
         private(nn.BatchNorm1d(N))
-    with pytest.raises(ValueError, match="hooks of another"):
-        private(private(nn.Linear(N, N), "hooks").model)
+    with pytest.raises(ValueError, match="has Opacus's hooks"):
+        private(GradSampleModule(nn.Linear(N, N))._module)
     with pytest.raises(ValueError, match="no tensor among the model's arguments"):
         private(one(lambda m, rows: m.a(torch.tensor(rows)))).model([[0.0] * N])

@@ -11,9 +11,10 @@ from torch import nn
 
 from lsops import NoiseStream
 from lsops.optim import LSSGD
-from lsops.privacy import PrivateOptimizer, gaussian_std
+from lsops.privacy import gaussian_std
 from lsops.privacy._classic.audit import epsilon_lower_bound
 from lsops.privacy._clipped_sum import ClippedSum
+from lsops.privacy._distributed.ranks import Ranks
 
 WIDTH, POSITIONS = 48, 4
 PRECISIONS = ["float64", "float32", "bfloat16 weights", "bfloat16 autocast", "reduced matmul"]
@@ -170,14 +171,14 @@ def audited_epsilon(canaries=400, guesses=100):
 @pytest.mark.filterwarnings("ignore:the sampling rate is")
 @pytest.mark.parametrize("sabotage", [None, "noise", "clipping"])
 def test_an_audit_stays_under_epsilon_1_until_sabotage(sabotage, monkeypatch):
-    release, add = PrivateOptimizer._release, ClippedSum._add_weighted
+    release, add = Ranks.release, ClippedSum._add_weighted
 
     def add_too_much(self, *args):
         add(self, *args)
         self.tensors[0].mul_(10)
 
     if sabotage == "noise":
-        monkeypatch.setattr(PrivateOptimizer, "_release", lambda self: release(self) / 10)
+        monkeypatch.setattr(Ranks, "release", lambda *args: release(*args) / 10)
     elif sabotage == "clipping":
         monkeypatch.setattr(ClippedSum, "_add_weighted", add_too_much)
     assert (audited_epsilon() > 1) == (sabotage is not None)

@@ -144,7 +144,7 @@ def test_a_version_2_checkpoint_still_loads_whole_or_by_its_optimizer_alone():
 
 
 def test_a_checkpoint_holds_no_raw_gradient():
-    run = setup()
+    run = setup(grad_sample_mode="hooks")
     run.optimizer.signal_skip_step(True)
     train(run, [dataset()[:4]])
     data = saved(run, module_state_dict_kwargs={"keep_vars": True}).getvalue()
@@ -231,7 +231,9 @@ def test_other_objects_are_saved_and_loaded_only_on_request():
     run = setup()
     backward(run, dataset()[:2])
     extra = {"checkpoint_dict": {"where": Path("runs")}}
-    with pytest.raises(ValueError, match=r"could not read it \(pathlib.*Path\).*add_safe_globals"):
+    with pytest.raises(
+        ValueError, match=r"could not be loaded again \(pathlib.*Path\).*add_safe_globals"
+    ):
         saved(run, **extra)
     with torch.serialization.safe_globals([type(Path())]):
         files = saved(run, **extra), saved(run, **extra)
@@ -246,6 +248,6 @@ def test_a_short_soak(capsys, monkeypatch):
     soak.main(["--steps", "250", "--resume-every", "37"])
     straight, resumed = (line.split()[1:7] for line in capsys.readouterr().out.splitlines())
     assert straight == resumed
-    monkeypatch.setattr("lsops.privacy._sampling.samplers.PoissonSampler.seek", lambda *_: None)
+    monkeypatch.setattr("lsops.privacy._engine.samplers.PoissonSampler.seek", lambda *_: None)
     with pytest.raises(SystemExit, match="differs in its batches and weights"):
         soak.main(["--steps", "20", "--resume-every", "7"])

@@ -73,7 +73,7 @@ def test_empty_and_uneven_batches_give_one_process_s_steps(ranks, case):
 
 
 @pytest.mark.parametrize(
-    "name", ["FSDP", "static_graph", "subgroup", "DistributedSampler", "before make_private"]
+    "name", ["FSDP", "static_graph", "subgroup", "DistributedSampler", "in DDP first"]
 )
 def test_what_cannot_be_done_is_named(ranks, name):
     assert all(name in rank["refusals"][name] for rank in ranks)
@@ -104,7 +104,15 @@ def test_the_ranks_count_one_run(ranks):
 def test_one_rank_s_doubt_reaches_the_other(ranks):
     first, second = (" ".join(rank["accounts"]["doubts"]) for rank in ranks)
     assert "another rank has a doubt" in first
-    assert "more steps than batches" in second
+    assert "other rows than a new batch" in second
     (first,), (second,) = (rank["accounts"]["flagged"] for rank in ranks)
     assert "another rank has a doubt" in first
     assert "a device knows" in second
+
+
+def test_a_checkpoint_goes_from_fsdp_to_ddp_and_on_to_one_process(ranks):
+    found, run = ranks[0]["wrappers"], setup()
+    assert torch.equal(found["loaded"], found["saved"])
+    run.engine.load_checkpoint(path=found["path"], module=run.model, optimizer=run.optimizer)
+    assert torch.equal(weights(run), found["last"])
+    assert run.engine.steps == 10

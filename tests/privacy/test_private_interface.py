@@ -3,12 +3,12 @@
 import copy
 import math
 import pickle
+import re
 import warnings
 
 import pytest
 import torch
 from opacus.accountants import RDPAccountant
-from opacus.optimizers import DPOptimizer
 from private_support import (
     STRATEGIES,
     flat,
@@ -133,20 +133,43 @@ def test_a_stepped_parameter_fails_a_pending_backward():
 def test_a_second_hook_does_not_displace_the_accountant():
     run, calls = setup(), []
     run.optimizer.attach_step_hook(calls.append)
-    run.optimizer.step_hook = calls.append
     train(run, run.loader)
-    assert (steps_counted(run), len(calls)) == (5, 10)
+    assert (steps_counted(run), len(calls)) == (5, 5)
 
 
 def test_a_copy_spends_the_same_budget():
     run = setup(grad_sample_mode="no_op")
     step(copy.deepcopy(run.optimizer))
     assert steps_counted(run) == 1
-    for duplicate in copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value)):
-        counted = steps_counted(run)
-        optimizer, engine = duplicate((run.optimizer, run.engine))
-        step(optimizer)
-        assert engine.accountant.history == [(1.0, 0.2, counted + 1)]
+    optimizer, engine = copy.deepcopy((run.optimizer, run.engine))
+    step(optimizer)
+    assert engine.accountant.history == run.engine.accountant.history == [(1.0, 0.2, 2)]
+
+
+@pytest.mark.parametrize("options", [{}, {"poisson_sampling": False, "wrap_model": False}])
+@pytest.mark.filterwarnings("ignore:poisson_sampling")
+def test_a_pickle_names_public_classes_only(options):
+    run = setup(**options)
+    train(run, run.loader)
+    data = pickle.dumps(
+        (run.engine, run.hooks, run.model, run.optimizer, run.loader, run.engine.report(1e-5))
+    )
+    assert not re.search(rb"lsops\.(privacy\._|_torch)", data)
+    engine, _, model, optimizer, loader, _ = pickle.loads(data)
+    assert engine.report(1e-5) == run.engine.report(1e-5)
+    resumed = setup(engine, model, lambda _: optimizer, loader)
+    assert torch.equal(weights(resumed), weights(run))
+    train(resumed, resumed.loader)
+    assert (engine.steps, engine.report(1e-5).doubts) == (10, ())
+
+
+def test_a_pickle_of_an_optimizer_without_an_engine_goes_on():
+    optimizer = private(LSSGD(parameters((3,))), noise_multiplier=1.0, noise=NoiseStream(0))
+    step(optimizer)
+    twin = pickle.loads(pickle.dumps(optimizer))
+    for each in optimizer, twin:
+        step(each)
+    assert torch.equal(*(flat(each.params) for each in (optimizer, twin)))
 
 
 def test_opacus_s_accountant_counts_gaussian_steps_only():
@@ -154,7 +177,6 @@ def test_opacus_s_accountant_counts_gaussian_steps_only():
     optimizer = private(LSSGD(parameters((3,))), noise_multiplier=2.0)
     optimizer.attach_step_hook(accountant.get_optimizer_hook_fn(0.1))
     step(optimizer)
-    assert isinstance(optimizer, DPOptimizer)
     assert accountant.history == [(2.0, 0.1, 1)]
     laplace = private(LSSGD(parameters((3,))), mechanism="laplace")
     with pytest.raises(ValueError, match="Gaussian accountant cannot count Laplace"):

@@ -244,24 +244,6 @@ def test_per_layer_bounds_stay_with_their_parameters():
         optimizer.step()
 
 
-def test_opacus_s_separate_calls_make_the_same_step():
-    results = []
-    for calls in "step", "pre_step", "clip_and_accumulate add_noise scale_grad":
-        torch.manual_seed(0)
-        params = parameters(*SHAPES)
-        inner = torch.optim.SGD(params, lr=1)
-        optimizer = private(inner, noise_multiplier=1, expected_batch_size=3, noise=NoiseStream(0))
-        give(params, random_samples(params))
-        for call in calls.split():
-            getattr(optimizer, call)()
-        if calls != "step":
-            inner.step()
-        results.append(flat(params).float())
-        with pytest.raises(ValueError, match="no new clipped sum"):
-            optimizer.add_noise()
-    assert_close(results[1:], 2 * results[:1])
-
-
 def test_one_pass_mode_holds_no_large_sum_during_the_forward_pass():
     model = torch.nn.Linear(2048, 2048)
     run, inputs = one_pass_support.private(model), [torch.randn(3, 2048)]

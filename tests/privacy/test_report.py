@@ -87,8 +87,8 @@ def test_a_resumed_run_s_seed_and_rate_are_not_forgotten(tmp_path):
 def test_a_doubt_is_on_the_first_line():
     with pytest.warns(UserWarning, match="does not hold"):
         report = trained(extra_step=True).report(DELTA)
-    assert str(report).splitlines()[0].endswith("DOES NOT HOLD")
-    assert "more steps than batches" in report.to_dict()["doubts"][0]
+    assert str(report).startswith("epsilon inf at delta 1e-05; without the doubts, ")
+    assert "other rows than a new batch" in report.to_dict()["doubts"][0]
 
 
 def test_fixed_batches_have_other_neighbours():

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import io
-import pickle
 import sys
 
 import pytest
@@ -142,12 +141,11 @@ def test_a_version_1_optimizer_state_alone_draws_a_doubt():
     assert "does not hold the budget" in trained(0, state).doubts[0]
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda run: pickle.loads(pickle.dumps(run))])
 @pytest.mark.parametrize("poisson", [True, False])
-def test_a_whole_copy_goes_on_and_merges_back(duplicate, poisson):
+def test_a_whole_copy_goes_on_and_merges_back(poisson):
     run = trained(poisson_sampling=poisson)
     run.optimizer.zero_grad()
-    twin = duplicate(run)
+    twin = copy.deepcopy(run)
     with no_warnings():
         twin.train(twin.loader)
         run.train(run.loader)

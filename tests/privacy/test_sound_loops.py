@@ -204,13 +204,30 @@ def a_prefetching_thread(run, loader):
 
 
 @loop
-def a_noisy_gradient_changed_in_place(run, loader):
-    for x in ahead(loader):
-        run.optimizer.zero_grad()
-        run.backward(x)
-        if run.optimizer.pre_step():
-            run.net.weight.grad.mul_(0.5)
-            run.inner.step()
+def batches_out_of_order(run, loader):
+    run.train(reversed(list(run.loader)))
+
+
+@loop
+def fetching_further_ahead_than_at_first(run, loader):
+    batches = iter(loader)
+    run.step(next(batches))
+    run.train(ahead(batches, 2))
+
+
+@loop
+def the_old_loader_after_a_second_make_private(run, loader):
+    options = {"noise_multiplier": 1.0, "max_grad_norm": 1.0, "loss_reduction": "sum"}
+    run.model, run.optimizer, _ = run.engine.make_private(
+        module=run.model,
+        optimizer=run.optimizer,
+        data_loader=run.loader,
+        grad_sample_mode=run.mode,
+        expected_batch_size=1,
+        **options,
+    )
+    run.optimizer.attach_step_hook(run.note_release)
+    run.train(run.loader)
 
 
 @loop
@@ -258,11 +275,10 @@ def test_a_sound_loop(name, options):
     check(name, **options)
 
 
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "hooks"])
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "one_pass"])
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_sound_loop_in_each_mode(name, mode):
-    is_split = (name, mode) != ("a_list_and_a_kept_iterator", "no_op")  # it shows no forward pass
-    check(name, is_split, mode=mode, size=8, batch=2, seed=1)
+    check(name, is_split=True, mode=mode, size=8, batch=2, seed=1)
 
 
 @pytest.mark.parametrize(
@@ -299,3 +315,19 @@ def test_whole_batches_after_a_break_between_split_ones():
     with no_warnings():
         run.train(run.loader)
     assert (run.engine.steps, run.most_uses, run.doubts) == (7, 1, [])
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("is_split", [False, True])
+def test_batches_that_lose_their_mark_are_matched_by_size(is_split, mode):
+    run = Counting(mode, size=12, batch=2)
+    with no_warnings():
+        for x in ahead(epochs(run.split_loader(2) if is_split else run.loader, 4)):
+            run.step(torch.tensor(x.tolist()))
+    twin = Counting(mode, size=12, batch=2)
+    twin.train(epochs(twin.loader, 4))
+    assert (run.engine.steps, run.doubts) == (24, [])
+    assert not all(release.any() for release in twin.releases)
+    assert all(
+        (ours <= theirs).all() for ours, theirs in zip(run.releases, twin.releases, strict=True)
+    )

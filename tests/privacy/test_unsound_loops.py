@@ -1,6 +1,7 @@
 """A loop that would break the bound is refused, and one that voids the count draws a doubt."""
 
 import copy
+import math
 import pickle
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from counting import MODES, Counting, ahead, doubts
 from torch.utils.data import DataLoader
 
-pytestmark = pytest.mark.filterwarnings("ignore:from here on|Full backward hook")
+pytestmark = pytest.mark.filterwarnings("ignore:from here on")
 
 
 @pytest.fixture(params=[False, True], ids=["as_is", "copied"])
@@ -39,7 +40,7 @@ def test_the_script_s_own_batches_warn_once_and_draw_a_doubt(run):
     assert sum("from here on" in str(each.message) for each in seen) == 1
     assert run.engine.steps == 6
     for _ in range(2):
-        assert "more steps than batches" in run.doubts[0]
+        assert "other rows than a new batch" in run.doubts[0]
 
 
 def test_looks_at_the_private_loader_do_not_pay_for_other_batches(run):
@@ -73,33 +74,35 @@ def test_a_step_for_each_part_of_a_batch(run):
     assert run.doubts
 
 
-def test_views_of_an_example_stacked_as_rows(run):
-    with refused(run, "one example would count several times"):
-        run.train(torch.cat([x, x]) for x in run.loader)
-    check_it_recovers(run)
+def test_views_that_are_stacked_as_rows_count_once(run):
+    run.train(torch.cat([x, x]) for x in run.loader)
+    assert run.doubts if run.mode == "no_op" else (run.most_uses, run.doubts) == (1, [])
 
 
 def test_batches_joined_by_the_script(run):
     batches = list(run.loader)
-    run.step(torch.cat(batches[:3]))
-    assert run.doubts
+    if run.mode == "no_op":
+        run.step(torch.cat(batches[:3]))
+        assert run.doubts
+    else:
+        with refused(run, "joins values from different batches"):
+            run.step(torch.cat(batches[:3]))
 
 
-@pytest.mark.parametrize("mode", ["hooks", "functorch"])
+@pytest.mark.parametrize("mode", ["one_pass", "hooks"])
 def test_a_forward_pass_in_chunks(mode, copies):
     run = Counting(mode, copies, batch=60)
     (x,) = run.loader
-    torch.cat([run.forward(part) for part in x.split(30)]).sum().backward()
-    with refused(run, "several examples would be clipped as one"):
-        run.optimizer.step()
+    with refused(run, "or chunks of one"):
+        torch.cat([run.forward(part) for part in x.split(30)]).sum().backward()
 
 
 @pytest.mark.parametrize("poisson", [True, False])
 def test_the_losses_of_several_batches_in_one_backward(poisson, copies):
     run = Counting(copies=copies, poisson_sampling=poisson)
     loss = sum(run.forward(x).sum() for x in run.loader)
-    with refused(run, "losses of several batches|examples cannot be matched"):
-        loss.backward(), run.optimizer.step()
+    with refused(run, "different batches|several batches|cannot be views"):
+        loss.backward()
     check_it_recovers(run)
 
 
@@ -124,12 +127,8 @@ def test_a_skipped_part_of_a_split_batch(run, lead):
 
 def test_a_part_used_twice(run):
     parts = next(iter(run.loader)).split(4)
-    if run.copies or run.mode == "no_op":  # these could be a batch of the script's own
+    with refused(run, "used twice"):
         run.step_in_parts([*parts, parts[0]])
-        assert run.doubts
-    else:
-        with refused(run, "used twice"):
-            run.step_in_parts([*parts, parts[0]])
 
 
 @pytest.mark.parametrize("poisson", [True, False])
@@ -141,24 +140,15 @@ def test_a_split_batch_that_is_broken_off_is_dropped(poisson, copies):
     assert (run.engine.steps, run.most_uses, run.doubts) == (6, 1, [])
 
 
-def test_skipping_the_empty_batches_warns(copies):
-    run = Counting(copies=copies, batch=1)
-    with pytest.warns(UserWarning, match="skips the empty batches"):
-        run.train(x for x in run.loader if len(x))
-
-
 @pytest.mark.parametrize("is_second", [False, True])
 def test_a_raw_step_on_a_private_batch_is_refused(run, is_second):
     optimizer = torch.optim.Adam(run.net.parameters()) if is_second else run.inner
     before = run.net.weight.clone()
     batches = iter(run.loader)
     run.backward(next(batches))
-    if run.mode == "ew":  # expanded weights form no raw gradient, so there is nothing to apply
+    message = "raw gradients, with no privacy" if run.mode == "no_op" else "nothing to apply"
+    with pytest.raises(RuntimeError, match=message):
         optimizer.step()
-    else:
-        message = "nothing to apply" if run.mode == "one_pass" else "raw gradients, with no privacy"
-        with pytest.raises(RuntimeError, match=message):
-            optimizer.step()
     assert torch.equal(run.net.weight, before)
 
 
@@ -167,10 +157,21 @@ def test_a_raw_step_on_other_data_draws_a_doubt_until_cleanup():
     first.model.cleanup()
     first.net(first.data).sum().backward()
     first.inner.step()
-    second.backward(second.data)
+    second.net.forward(second.data).sum().backward()
     with pytest.warns(UserWarning, match="raw gradients, with no privacy"):
         second.inner.step()
     assert (len(first.doubts), len(second.doubts)) == (0, 1)
+
+
+def test_with_a_doubt_epsilon_is_infinite_and_the_report_has_the_figure_that_would_have_held():
+    run, sound = Counting(), Counting()
+    run.train(DataLoader(run.data, 10))
+    sound.train(sound.loader)
+    with pytest.warns(UserWarning, match="is infinite"):
+        assert run.engine.get_epsilon(1e-5) == math.inf
+    report = run.engine.report(1e-5)
+    assert (report.epsilon, len(report.doubts)) == (math.inf, 1)
+    assert report.epsilon_without_doubts == sound.engine.get_epsilon(1e-5)
 
 
 def test_lowering_the_accountant_s_history_draws_a_doubt():

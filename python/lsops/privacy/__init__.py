@@ -1,26 +1,21 @@
 """Differentially private training, and the classic mechanisms."""
 
-from . import _legacy
+import sys
+
+from . import _migrations
 from ._classic.audit import AuditResult, audit
 from ._classic.convex import LinearClassifier, objective_perturbation, output_perturbation
 from ._classic.mechanisms import gaussian_mechanism, gaussian_std, laplace_mechanism
-from ._dplssgd import DPLSSGD
-from ._engine import PrivacyEngine
+from ._engine.dplssgd import DPLSSGD
+from ._engine.engine import PrivacyEngine
+from ._engine.optimizer import PrivateOptimizer
 from ._independence import check_independence
 from ._losses import sequence_cross_entropy
 from ._migrations import load_pickle
-from ._optimizer import PrivateOptimizer
 from ._plan import Plan
 from ._planner import epsilon_for, noise_multiplier_for
 from ._report import PrivacyReport
 from ._run.run import PrivateRun
-
-_legacy.register(
-    _audit={"AuditResult": AuditResult},
-    _convex={"LinearClassifier": LinearClassifier},
-    _ghost={"GhostOptimizer": PrivateOptimizer},
-    _optimizer={"DPLSSGD": DPLSSGD},
-)
 
 __all__ = [
     "DPLSSGD",
@@ -43,3 +38,5 @@ __all__ = [
     "output_perturbation",
     "sequence_cross_entropy",
 ]
+
+_migrations.serve_plain_loads(sys.modules[__name__])

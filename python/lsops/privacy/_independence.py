@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .. import _checks, _torch_compat
-from . import _refusals
+from ._engine.installation import unwrapped
 
 _LEAST_TOLERANCE = 1e-3  # of the gradients' size; rounding can flip a ReLU
 
@@ -211,19 +211,14 @@ _DROPOUT_ARGUMENT = {
 
 def _plain_copy(model: nn.Module) -> nn.Module:
     """A copy that shares the weights' memory, and that no engine watches."""
-    model = _refusals.unwrapped(model)
+    model = unwrapped(model)
     memo: dict[int, Any] = {
         id(param): nn.Parameter(param.detach(), param.requires_grad) for param in model.parameters()
     }
     for layer in model.modules():  # such as the weight that the older weight_norm keeps
         kept = (value for value in vars(layer).values() if isinstance(value, Tensor))
         memo.update({id(value): value.detach() for value in kept if not value.is_leaf})
-    twin = copy.deepcopy(model, memo)
-    interceptor = _torch_compat.Interceptor.on(twin)
-    hooks = getattr(getattr(interceptor, "around", None), "__self__", None)
-    if hasattr(hooks, "hooks"):  # Opacus's; a copy's one-pass recorder is idle as it is
-        hooks.hooks.cleanup()  # type: ignore[union-attr]
-    return twin
+    return copy.deepcopy(model, memo)
 
 
 def _axis(tensor: Tensor, batch_first: bool) -> int:

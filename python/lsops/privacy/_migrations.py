@@ -9,6 +9,7 @@ import json
 import math
 import os
 import pickle
+import sys
 import types
 import zipfile
 from collections.abc import Callable
@@ -94,6 +95,29 @@ def load_pickle(path: str | os.PathLike[str] | IO[bytes], *, map_location: Any =
         ) from error
 
 
+class _Gone:
+    """The last of Python's finders of modules, which says why a plain load of such a file fails."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
+        if name.startswith(f"{__package__}._"):
+            raise ModuleNotFoundError(
+                f"No module named {name!r}. Open a pickle of release 0.1 or 0.2 with "
+                "lsops.privacy.load_pickle",
+                name=name,
+            )
+
+
+def serve_plain_loads(package: types.ModuleType) -> None:
+    """Have new pickles name public classes, old results open, and other old files say why not."""
+    for name in package.__all__:
+        if isinstance(kind := getattr(package, name), type):
+            kind.__module__ = package.__name__
+    for name in "_audit", "_convex":
+        sys.modules[f"{package.__name__}.{name}"] = package
+    sys.meta_path.append(_Gone)
+
+
 class _Record:
     """Stands for a private class or function. An instance keeps what was pickled, and no more."""
 
@@ -125,7 +149,7 @@ def _is_record(value: Any) -> bool:
 
 
 def _is_private(module: str, name: str) -> bool:
-    is_kept = name in _RESULTS or module.startswith("opacus.layers.")
+    is_kept = name in _RESULTS or module == __package__ or module.startswith("opacus.layers.")
     return f"{module}.".startswith(_PRIVATE) and not is_kept
 
 

@@ -68,6 +68,16 @@ def account_in(groups: list[dict[str, Any]] | None) -> dict[str, Any] | None:
     return None if text is None else dict(json.loads(text))
 
 
+def budget_text(optimizer: Optimizer) -> str | None:
+    """What an optimizer's state would carry."""
+    watcher, own = _watcher_of(optimizer), optimizer.param_groups[0].get(_IN_GROUP)
+    return own if watcher is None else _as_text(watcher.ledger, watcher.source)
+
+
+def leave_budget(optimizer: Optimizer, text: str) -> None:
+    optimizer.param_groups[0][_IN_GROUP] = text
+
+
 def without_account(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{**groups[0], _IN_GROUP: None}, *groups[1:]]
 

@@ -6,7 +6,7 @@ from .. import _checks
 from ._accounting import accountants, budget
 from ._accounting.account import Account
 from ._accounting.accountants import Accountant
-from ._engine import PrivacyEngine
+from ._engine.engine import PrivacyEngine
 from ._noise_source import MECHANISMS
 
 

@@ -5,8 +5,8 @@ import functools
 import hashlib
 import random
 import secrets
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ import torch
 from .._noise import NoiseStream
 from ._reach import reachable
 
+_Result = TypeVar("_Result")
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _NUMPY: Any = np.random  # whose type stubs lack set_bit_generator
 # torch's CPU generator keeps 32 bits of a seed, so its state is written instead: a header that
@@ -92,6 +93,42 @@ class Generators:
             generator.set_state(self._state)
         else:
             generator.manual_seed(seed)
+
+
+class SecretDraws(Generators):
+    """For a function that is called at every step, where seeding all generators would take long.
+
+    It does so at the first call and ever more rarely, and at every call once the function has drawn
+    from any but torch's. In between, torch's generators go on from where the last call left them.
+    """
+
+    def __init__(self, *owners: Any) -> None:
+        super().__init__(*owners)
+        self._calls = self._next_seed = 0
+        self._kept: list[tuple[torch.Generator, torch.Tensor]] = []
+        self._draws_others = bool(self._others())
+
+    def run(self, function: Callable[[], _Result], device: torch.device | None) -> _Result:
+        self._calls += 1
+        if self._calls < self._next_seed and device == self._device and not self._draws_others:
+            self._swap()
+            try:
+                return function()
+            finally:
+                self._swap()
+        with self.borrowed(device):
+            self.seed(new_seed(None, ""))
+            before = drawn_state()
+            result = function()
+            self._draws_others |= before != drawn_state()
+            self._kept = [(generator, generator.get_state()) for generator in self._torch()]
+        self._next_seed = 2 * self._calls
+        return result
+
+    def _swap(self) -> None:
+        kept, self._kept = self._kept, [(each, each.get_state()) for each, _ in self._kept]
+        for generator, state in kept:
+            generator.set_state(state)
 
 
 def drawn_state() -> tuple[Any, ...]:

@@ -1,12 +1,16 @@
 """From a clipped sum to the optimizer's update."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch.optim import Optimizer
 
 from .. import _torch_compat
 from ..optim._base import SmoothingOptimizer
 from ..optim._feed import Feed
+from ..optim._sgd import LSSGD
 from ._clipped_sum import ClippedSum
+from ._clipping.protocol import mark_released
 from ._noise_source import NoiseSource
 
 STRATEGIES = ("noise_then_smooth", "smooth_then_noise")
@@ -46,16 +50,33 @@ def write_grads(total: ClippedSum, source: NoiseSource, noise_scale: float, gain
         param.grad = grad.to_sparse(1) if is_sparse else grad
 
 
-def update(total: ClippedSum, source: NoiseSource, noise_scale: float, gain: float) -> None:
-    """Step along ``gain * (sum + noise)``. Our optimizers draw the noise in their own pass."""
+def update(
+    total: ClippedSum,
+    source: NoiseSource,
+    noise_scale: float,
+    gain: float,
+    keep_grad: bool = False,
+    hooks: Sequence[Callable[[], None]] = (),
+) -> None:
+    """Step along ``gain * (sum + noise)``. Our optimizers draw the noise in their own pass.
+
+    Args:
+        keep_grad: As for a ``Feed``.
+        hooks: Run before the step, and find the noisy gradient in ``.grad``, unless under LSSGD.
+    """
     optimizer, is_smooth = total.optimizer, total.strategy == "smooth_then_noise"
     for param in total.everything():
         param.grad = None
-    if isinstance(optimizer, SmoothingOptimizer) and optimizer.fuses_feed:
-        optimizer.step_from(source.feed(total, noise_scale, gain, is_smooth, keep_grad=False))
-        return
-    write_grads(total, source, noise_scale, gain)
-    if isinstance(optimizer, SmoothingOptimizer):
-        optimizer.step_from(Feed(is_smooth=is_smooth))
+    may_fuse = type(optimizer) is LSSGD or not hooks
+    if isinstance(optimizer, SmoothingOptimizer) and optimizer.fuses_feed and may_fuse:
+        feed = source.feed(total, noise_scale, gain, is_smooth, keep_grad)
     else:
-        optimizer.step()
+        feed = Feed(is_smooth=is_smooth)
+        write_grads(total, source, noise_scale, gain)
+    for hook in hooks:
+        hook()
+    if feed.sums is None:
+        mark_released(param.grad for param in total.params)
+    optimizer.step_from(feed) if isinstance(optimizer, SmoothingOptimizer) else optimizer.step()
+    if keep_grad:
+        mark_released(param.grad for param in total.params)

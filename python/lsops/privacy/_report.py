@@ -1,6 +1,5 @@
 """The guarantee of a run, as a reviewer needs it. It holds no key and nothing from the data."""
 
-import dataclasses
 import math
 import textwrap
 from collections.abc import Sequence
@@ -8,49 +7,18 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
-from .._noise import NoiseStream
 from ._accounting import history
 from ._accounting.account import Account
 from ._accounting.accountants import Accountant, mechanism_of
-from ._optimizer import PrivateOptimizer
-from ._sampling.loaders import Plan
 
 _ASSUMPTIONS = (
-    "each example's loss depends on that example and the parameters alone",
+    "no statistic of a batch reaches the loss outside torch, as through NumPy",
     "only the parameters and the optimizer's state are released: no loss, batch or timing",
     "the number of examples, the initial weights, the preprocessing and all hyperparameters are "
     "public, and tuning on the private data is counted apart",
     "nobody else can read the memory or the traffic of the training processes",
 )
 _SEEDED = {True: "YES: whoever knows the seed can remove the noise", False: "no", None: "unknown"}
-
-
-@dataclass(frozen=True)
-class Setup:
-    """The settings of one ``make_private`` that a report shows."""
-
-    grad_sample_mode: str
-    strategy: str
-    max_grad_norm: float | tuple[float, ...]
-    secure_mode: bool
-    processes: int
-    noise_multiplier: float
-    seeded: bool = dataclasses.field(compare=False)
-
-    @classmethod
-    def of(
-        cls, optimizer: PrivateOptimizer, mode: str, noise: NoiseStream | None, processes: int
-    ) -> "Setup":
-        bounds = optimizer.max_grad_norms
-        return cls(
-            grad_sample_mode=mode,
-            strategy=optimizer.strategy,
-            max_grad_norm=optimizer.max_grad_norm if bounds is None else tuple(bounds),
-            secure_mode=optimizer.secure_mode,
-            processes=processes,
-            noise_multiplier=optimizer.noise_multiplier,
-            seeded=noise is not None and noise._is_seeded,
-        )
 
 
 @dataclass(frozen=True)
@@ -63,7 +31,8 @@ class PrivacyReport:
         max_grad_norm: As given; 1 under automatic ``clipping``. Epsilon does not depend on it.
         seeded: Whether any run that is counted here had a seed; None if that is not known.
         assumptions: What epsilon rests on, and the engine cannot see.
-        doubts: Why epsilon does not hold, if the engine has seen a reason.
+        doubts: Why no epsilon holds, if the engine has seen a reason. It is then infinite.
+        epsilon_without_doubts: The figure that would have held.
     """
 
     epsilon: float
@@ -87,6 +56,7 @@ class PrivacyReport:
     secure_mode: bool | None = None
     seeded: bool | None = None
     clipping: str | None = None
+    epsilon_without_doubts: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON's types. An infinite epsilon, which JSON lacks, is None."""
@@ -106,8 +76,9 @@ class PrivacyReport:
             "accountant": self.accountant,
             "seeded": _SEEDED[self.seeded],
         }
-        verdict = " DOES NOT HOLD" if self.doubts else ""
-        lines = [f"epsilon {rounded_up(self.epsilon, 4):.4g} at delta {self.delta:g}{verdict}"]
+        lines = [f"epsilon {rounded_up(self.epsilon, 4):.4g} at delta {self.delta:g}"]
+        if self.doubts and self.epsilon_without_doubts is not None:
+            lines[0] += f"; without the doubts, {rounded_up(self.epsilon_without_doubts, 4):.4g}"
         lines += [_wrapped(f"  {name:<12}", value) for name, value in rows.items()]
         for title, items in ("assumptions", self.assumptions), ("doubts", self.doubts):
             lines += [f"{title}:{'' if items else ' none'}", *(_wrapped("  - ", i) for i in items)]
@@ -115,34 +86,26 @@ class PrivacyReport:
 
 
 def make_report(
-    epsilon: float,
-    delta: float,
-    accountant: Accountant,
-    plan: Plan | None,
-    setup: Setup | None,
-    doubts: Sequence[str],
+    epsilon: float, delta: float, accountant: Accountant, doubts: Sequence[str]
 ) -> PrivacyReport:
-    settings = {} if setup is None else dataclasses.asdict(setup)
-    planned = settings.pop("noise_multiplier", None)
-    if (seeded := Account.of(accountant).seeded) is not False:
-        settings["seeded"] = settings.get("seeded") or seeded
-    is_fixed = plan is not None and not plan.is_poisson
+    """What the accountant knows. Its owner fills in the settings."""
     return PrivacyReport(
-        epsilon=epsilon,
+        epsilon=math.inf if doubts else epsilon,
+        epsilon_without_doubts=epsilon,
         delta=float(delta),
         steps=history.count(accountant.history),
         unit="one example: one index of the dataset",
-        neighbours=f"one example {'loses its gradient' if is_fixed else 'is added or removed'}",
+        neighbours="one example is added or removed",
         mechanism=mechanism_of(accountant),
         accountant=accountant.mechanism(),
-        sampling=None if plan is None else "fixed" if is_fixed else "poisson",
-        sample_rate=plan.rate if plan else None,
-        expected_batch_size=plan.batch_size if plan else None,
-        noise_multiplier=float(accountant.history[-1][0]) if accountant.history else planned,
+        sampling=None,
+        sample_rate=None,
+        expected_batch_size=None,
+        noise_multiplier=float(accountant.history[-1][0]) if accountant.history else None,
         history=history.merged(accountant.history),
         assumptions=_ASSUMPTIONS,
         doubts=tuple(doubts),
-        **settings,
+        seeded=Account.of(accountant).seeded,
     )
 
 

@@ -10,23 +10,6 @@ Part = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Rows:
-    """A data set that is never asked for an empty batch, on which a tokenizing transform fails."""
-
-    dataset: Any
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, place: int) -> Any:
-        return self.dataset[place]
-
-    def __getitems__(self, places: Sequence[int]) -> Any:
-        fetch = getattr(self.dataset, "__getitems__", None)
-        return fetch(places) if fetch and places else [self.dataset[place] for place in places]
-
-
-@dataclass(frozen=True)
 class InParts:
     """A ``collate_fn``. Each part has at most ``size`` examples, and is padded on its own."""
 
@@ -35,9 +18,9 @@ class InParts:
 
     def __call__(self, examples: Sequence[Any]) -> list[Part]:
         starts = range(0, len(examples), self.size)
-        return [self._collate(list(examples[start : start + self.size])) for start in starts]
+        return [self._collate(examples[start : start + self.size]) for start in starts]
 
-    def _collate(self, examples: list[Any]) -> Part:
+    def _collate(self, examples: Any) -> Part:
         part = dict(self.collator(examples))
         if not rows_in(part):
             raise ValueError(

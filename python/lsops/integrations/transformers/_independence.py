@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...privacy._clipping.one_pass.terms import input_roundoff
-from ._batches import Part, Rows, rows_in
+from ._batches import Part, rows_in
 
 _EXAMPLES = 8
 _SMALL_LOSS = 0.1  # below this, the tolerance is no longer relative
@@ -35,7 +35,10 @@ def tolerance_for(model: nn.Module, is_half: bool, device: torch.device) -> floa
 
 def collated(loader: Any, places: Sequence[int]) -> Part:
     """The one part that the loader would make of these few indices."""
-    part: Part = loader.collate_fn(Rows(loader.dataset).__getitems__(places))[0]
+    fetch = getattr(loader.dataset, "__getitems__", None)
+    part: Part = loader.collate_fn(fetch(places) if fetch else [loader.dataset[p] for p in places])[
+        0
+    ]
     return part
 
 

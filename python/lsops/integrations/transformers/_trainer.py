@@ -17,10 +17,10 @@ from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 from ... import _checks
 from ...privacy import PrivacyEngine, PrivacyReport, _planner
 from ...privacy._accounting import accountants, budget
-from ...privacy._optimizer import stream_of
-from ...privacy._sampling import loaders
+from ...privacy._engine import loaders
+from ...privacy._engine.optimizer import stream_of
 from . import _checkpoints, _independence, _refusals
-from ._batches import InParts, Part, Rows, rows_in
+from ._batches import InParts, Part, rows_in
 from ._losses import ExampleLosses
 
 
@@ -210,7 +210,6 @@ class PrivateTrainer(Trainer):
             "data_loader": loader,
             "max_grad_norm": self._bound,
             "expected_batch_size": loader.batch_size,
-            "grad_sample_mode": "one_pass",
             "wrap_model": False,
         }
         if self._multiplier is not None:
@@ -222,7 +221,10 @@ class PrivateTrainer(Trainer):
                 parts = self.privacy_engine.make_private_with_epsilon(steps=steps, **options)
         self._hooks, self._private, loader = parts
         wrapper.optimizer = self._private
-        vars(loader)["dataset"] = Rows(loader.dataset)  # late, so that the engine sees the user's
+        marking: Any = loader.collate_fn  # have it mark each part, not the list of them
+        in_parts = marking.wrapped
+        marking.wrapped, marking.is_proven = in_parts.collator, True  # by _check_loss
+        loader.collate_fn = InParts(marking, in_parts.size)
         return loader
 
     def _check_budget(self, max_steps: int) -> None:

@@ -13,7 +13,7 @@ from ... import _checks
 from ..._noise import NoiseStream
 from ..._smoothing import Smoothing
 from .._accounting import accountants, budget
-from .._optimizer import PrivateOptimizer
+from .._engine.optimizer import PrivateOptimizer
 from .mechanisms import probability, stream_or_new
 
 _LOUDNESS = 100  # a canary's gradient over the clip bound, so that a missing clip shows

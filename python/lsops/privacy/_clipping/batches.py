@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import types
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -68,6 +68,14 @@ def copied_to(batch: Any, device: torch.device) -> Any:
         return copy.deepcopy(leaf).to(device) if hasattr(leaf, "to") else copy.copy(leaf)
 
     return mapped(batch, move)
+
+
+def corner(shape: Sequence[int], is_left: bool) -> tuple[slice, ...]:
+    return tuple(slice(-size, None) if is_left and size else slice(size) for size in shape)
+
+
+def is_dense(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested
 
 
 def name_of(path: Path) -> str:

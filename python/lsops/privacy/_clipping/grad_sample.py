@@ -1,39 +1,84 @@
-"""Clipping of the per-example gradients that are stored in ``p.grad_sample``."""
+"""Per-example gradients that are stored in ``p.grad_sample``, for scripts that read or set it."""
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ... import _checks
+from ... import _checks, _torch_compat
 from .._clipped_sum import ClippedSum
-from .._opacus import names as opacus_names
+from .one_pass.clipper import OnePassClipper
+from .one_pass.terms import Gradient
 
 _Batch = tuple[list[Tensor], list[Tensor]]  # parameters, and their per-example gradients
 
 
+class DenseClipper(OnePassClipper):
+    """Makes the tracker's terms dense when a backward pass ends, and clips what the step finds."""
+
+    stores_examples = True
+
+    def attach(self, total: ClippedSum, record: Callable[..., Any]) -> None:
+        super().attach(total, record)
+        self._stored = GradSampleClipper(total)
+        self._written: set[Tensor] = set()
+        self.recorder.after_backward = self._after_backward
+
+    @_torch_compat.outside_compiler
+    def _after_backward(self) -> None:
+        self._before_forward()
+
+    def _add_gradients(self, found: dict[Tensor, Gradient], scale: int, size: int) -> None:
+        if self._added == 1:
+            self._clear()
+        for param in {*self._total.params, *found}:
+            if param in found:
+                gradient = found.pop(param)
+                samples = gradient.examples(slice(None))  # new, unless the terms were dense
+                samples = samples.mul_(scale) if gradient.dense is None else samples * scale
+                samples = samples.to(param.dtype)
+            else:  # which this pass has not used
+                samples = torch.zeros_like(param).expand(size, *param.shape).clone()
+            earlier = getattr(param, "grad_sample", None)
+            pieces = [*_pieces(earlier), samples]
+            self._written.add(param)
+            param.grad_sample = pieces if len(pieces) > 1 else samples  # type: ignore[attr-defined]
+
+    def add(self) -> None:
+        super().add()
+        self._stored.add()
+
+    def discard(self) -> None:
+        self._added = 0  # the sum has nothing of them yet
+        super().discard()
+        self._clear()
+
+    def _clear(self) -> None:
+        while self._written:
+            self._written.pop().grad_sample = None  # type: ignore[attr-defined]
+
+
 class GradSampleClipper:
-    """Serves Opacus's hooks, functorch and expanded weights, and gradients set by the script."""
+    """Clips whatever is in ``grad_sample``: a tensor, or a list of them for several passes."""
 
-    works_on_batches = True
+    stores_examples = True
 
-    def __init__(self, names: Mapping[Tensor, str] | None = None) -> None:
-        self._names = names or {}
-
-    def attach(self, total: ClippedSum) -> None:
+    def __init__(self, total: ClippedSum) -> None:
         self._total = total
 
-    def count(self) -> int:
-        most = 0
+    def batches(self) -> list[Tensor]:
+        """One parameter's gradients from each backward pass that waits for a step."""
         for param in self._total.everything():
             samples = getattr(param, "grad_sample", None)
-            if isinstance(samples, list):
-                most = max(most, sum(not opacus_names.is_used(piece) for piece in samples))
-            elif not most and samples is not None and not opacus_names.is_used(samples):
-                most = 1
-        return most
+            if found := [p for p in _pieces(samples) if isinstance(p, Tensor) and not _is_used(p)]:
+                return found
+        return []
+
+    def count(self) -> int:
+        return len(self.batches())
 
     def add(self) -> None:
         total = self._total
@@ -41,7 +86,7 @@ class GradSampleClipper:
         if not batches and all(getattr(p, "grad_sample", None) is None for p in total.everything()):
             raise ValueError(
                 "no parameter has a grad_sample: run backward() on a model from "
-                "PrivacyEngine.make_private or opacus.GradSampleModule, or set p.grad_sample to "
+                "PrivacyEngine.make_private, or set p.grad_sample to "
                 "the per-example gradients, for example from torch.func"
             )
         for batch in batches if len(batches) > 1 or total.strategy == "smooth_then_noise" else ():
@@ -54,7 +99,8 @@ class GradSampleClipper:
             except (TypeError, ValueError, RuntimeError):
                 self._check(params, samples)  # the operator's error names no parameter
                 raise
-            opacus_names.mark_used(samples)
+            for piece in samples:
+                piece.lsops_is_used = True  # type: ignore[attr-defined]
 
     def discard(self) -> None:
         for param in self._total.everything():
@@ -67,7 +113,7 @@ class GradSampleClipper:
             _checks.real_dense("grad_sample", piece)
             if piece.ndim == 0 or piece.shape[1:] != param.shape:
                 raise ValueError(
-                    f"the grad_sample of {self._name(param)} must have the shape (batch size, "
+                    f"the grad_sample of {_name(param)} must have the shape (batch size, "
                     f"*parameter shape), got {tuple(piece.shape)} for {tuple(param.shape)}"
                 )
             if piece.device != param.device:
@@ -84,19 +130,21 @@ class GradSampleClipper:
         usual = max(counts, key=lambda size: (counts[size], size))
         odd = next(index for index, size in enumerate(rows) if size != usual)
         return ValueError(
-            f"the grad_sample of {self._name(params[odd])} has batch size {rows[odd]}, but other "
-            f"parameters have {usual}: its layer did not see one row for each example. Give the "
-            "layer an input with such rows (for position embeddings, pass position_ids of the "
-            "inputs' shape), freeze it, or use grad_sample_mode='one_pass'"
+            f"the grad_sample of {_name(params[odd])} has batch size {rows[odd]}, but other "
+            f"parameters have {usual}; give each parameter one gradient for each example"
         )
 
-    def _name(self, param: Tensor) -> str:
-        name = self._names.get(param)
-        return f"a parameter of shape {tuple(param.shape)}" if name is None else repr(name)
+
+def _name(param: Tensor) -> str:
+    return f"a parameter of shape {tuple(param.shape)}"
+
+
+def _is_used(samples: Tensor) -> bool:
+    return hasattr(samples, "lsops_is_used")
 
 
 def _pieces(samples: Any) -> list[Tensor]:
-    return samples if isinstance(samples, list) else [samples]
+    return [] if samples is None else samples if isinstance(samples, list) else [samples]
 
 
 def _batches(params: Sequence[Tensor]) -> list[_Batch]:
@@ -114,7 +162,7 @@ def _batches(params: Sequence[Tensor]) -> list[_Batch]:
                 )
             if piece.is_meta:  # the operators would only trace, and leave the last step's sums
                 raise ValueError("grad_sample is on the meta device, and holds no values")
-            if opacus_names.is_used(piece):
+            if _is_used(piece):
                 raise ValueError(
                     "these per-example gradients were already used in a step; "
                     "call zero_grad() and compute new ones before each step()"
@@ -123,8 +171,7 @@ def _batches(params: Sequence[Tensor]) -> list[_Batch]:
         found.append(_pieces(samples))
     if dropped and owners:
         warnings.warn(
-            "a parameter has a .grad but no grad_sample, so it is trained on noise alone; was it "
-            "unfrozen after make_private, used outside its layer, or run without a backward?",
+            "a parameter has a .grad but no grad_sample, so it is trained on noise alone",
             stacklevel=2,
         )
     counts = set(map(len, found))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from . import batches, lines
-from .batches import Path
+from .batches import Path, corner, is_dense
 from .unproven import Unproven
 
 Collate = Callable[[list[Any]], Any]
@@ -40,7 +40,7 @@ class Field(NamedTuple):
         rows = self.values.narrow(self.axis, start, count)
         if self.shapes is None or self.padding is None:
             return rows
-        return rows[_corner(self.shapes[unit], self.padding.is_left)]
+        return rows[corner(self.shapes[unit], self.padding.is_left)]
 
     def padded(self) -> list[int]:
         """How many places each unit's rows have gained."""
@@ -67,7 +67,7 @@ class Part:
     def stacked(cls, batch: Any, counts: list[int]) -> "Part":
         """From torch's default collation, which keeps records apart."""
         found = batches.leaves(batch)
-        fields = {path: Field(leaf) for path, leaf in found.items() if _is_dense(leaf)}
+        fields = {path: Field(leaf) for path, leaf in found.items() if is_dense(leaf)}
         return cls(batch, fields, found.keys() - fields.keys(), counts)
 
     def batch(self, device: torch.device) -> tuple[Any, list[tuple[Tensor, int]]]:
@@ -167,7 +167,7 @@ class Joiner:
         for path, small in one.items():
             large = two[path]
             self._axes[path] = None if _is_same(small, large) else -1
-            if _is_dense(small) and _is_dense(large) and small.ndim == large.ndim:
+            if is_dense(small) and is_dense(large) and small.ndim == large.ndim:
                 dims = [dim for dim in range(small.ndim) if small.shape[dim] != large.shape[dim]]
                 if [(small.shape[dim], large.shape[dim]) for dim in dims] == [(1, 2)]:
                     self._axes[path] = dims[0]
@@ -175,7 +175,7 @@ class Joiner:
     def _field(self, path: Path, axis: int, values: list[Any], units: list[list[Any]]) -> Field:
         first = values[0]
         for value, records in zip(values, units, strict=True):
-            is_alike = _is_dense(value) and (value.ndim, value.dtype) == (first.ndim, first.dtype)
+            is_alike = is_dense(value) and (value.ndim, value.dtype) == (first.ndim, first.dtype)
             if not is_alike or value.shape[axis] != len(records):
                 self._give_up(
                     f"{batches.name_of(path)} has not one row of one type for each record; pad "
@@ -196,7 +196,7 @@ class Joiner:
         shape[axis] = sum(counts)
         joined = first.new_full(shape, padding.value)
         for rows, value in zip(joined.split(counts, axis), values, strict=True):
-            rows[_corner(value.shape, padding.is_left)] = value
+            rows[corner(value.shape, padding.is_left)] = value
         return Field(joined, axis, shapes, padding)
 
     def _learn_paddings(self, short: list[Any], long: list[Any]) -> None:
@@ -208,7 +208,7 @@ class Joiner:
             if axis is not None and axis >= 0:
                 rows = both[path].narrow(axis, 0, len(short))
                 if rows.shape != own.shape and all(map(int.__ge__, rows.shape, own.shape)):
-                    sides = (rows[_corner(own.shape, is_left)] for is_left in (False, True))
+                    sides = (rows[corner(own.shape, is_left)] for is_left in (False, True))
                     right, left = (int((side != own).sum()) for side in sides)
                     found[path] = rows
                     votes[rows.shape] += right - left
@@ -221,16 +221,8 @@ class Joiner:
         raise Unproven(reason, lines.of_function(self._collate))
 
 
-def _corner(shape: Sequence[int], is_left: bool) -> tuple[slice, ...]:
-    return tuple(slice(-size, None) if is_left and size else slice(size) for size in shape)
-
-
-def _is_dense(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested
-
-
 def _is_same(one: Any, other: Any) -> bool:
-    if _is_dense(one) and _is_dense(other):
+    if is_dense(one) and is_dense(other):
         return one.dtype == other.dtype and torch.equal(one, other)
     return type(one) is type(other) and isinstance(one, _PLAIN) and one == other
 

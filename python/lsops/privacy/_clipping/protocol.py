@@ -1,23 +1,21 @@
 """What a private optimizer needs from a way of clipping."""
 
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Iterable
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from .._clipped_sum import ClippedSum
+from torch import Tensor
+
+from ... import _torch_compat
 
 
 class Clipper(Protocol):
     """Turns what backward passes have left into clipped examples.
 
     Attributes:
-        works_on_batches: Each backward pass is a whole batch, and the noisy gradient is left in
-            ``.grad``, as in Opacus. Otherwise backward passes are the parts of a batch.
+        stores_examples: Each example's gradient is in ``p.grad_sample``, as in Opacus.
     """
 
-    works_on_batches: bool
-
-    def attach(self, total: "ClippedSum") -> None:
-        """Be told of the sum that this clipper adds to, at the start and after being copied."""
+    stores_examples: bool
 
     def count(self) -> int:
         """How many backward passes wait for a step."""
@@ -27,3 +25,19 @@ class Clipper(Protocol):
 
     def discard(self) -> None:
         """Forget them, as ``zero_grad`` asks."""
+
+
+def mark_released(grads: Iterable[Tensor | None]) -> None:
+    """Note that these gradients hold their noise."""
+    for grad in grads:
+        if grad is not None:
+            grad.lsops_released = _torch_compat.version_or_zero(grad)  # type: ignore[attr-defined]
+
+
+def is_released(grad: Tensor) -> bool:
+    return hasattr(grad, "lsops_released")
+
+
+def is_as_released(grad: Tensor) -> bool:
+    """Whether nothing has been added to it since."""
+    return getattr(grad, "lsops_released", None) == _torch_compat.version_or_zero(grad)

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ... import _torch_compat
 from .._clipping.model_state import BATCH_NORM
-from .._fsdp import refusals as fsdp_refusals
+from .._distributed.fsdp import refusals as fsdp_refusals
+from .._distributed.ranks import is_replica
 from .._plan import Plan
-from .._ranks import REPLICAS
 from .._release import check_optimizer
 
 _OF_OUTPUTS = (nn.MSELoss.__module__, nn.functional.__name__)  # the homes of torch's losses
@@ -21,7 +21,7 @@ _OF_OUTPUTS = (nn.MSELoss.__module__, nn.functional.__name__)  # the homes of to
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside the wrappers of DDP and ``torch.compile``."""
-    inner = model.module if isinstance(model, REPLICAS) else _torch_compat.compiled_by(model)
+    inner = model.get_submodule("module") if is_replica(model) else _torch_compat.compiled_by(model)
     return model if inner is None else unwrapped(inner)
 
 

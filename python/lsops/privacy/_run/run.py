@@ -21,13 +21,13 @@ from .._clipping.one_pass.recorder import Recorder
 from .._clipping.parts import Collate
 from .._clipping.passes import Pace, Passes
 from .._clipping.summation import Summation
-from .._fsdp.pace import ShardedPace
-from .._fsdp.ranks import ranks_of
-from .._fsdp.sums import ShardedSum
+from .._distributed.fsdp.pace import ShardedPace
+from .._distributed.fsdp.ranks import ranks_of
+from .._distributed.fsdp.sums import ShardedSum
+from .._distributed.ranks import structure
 from .._noise_source import NoiseSource, check_noise
 from .._plan import Plan
 from .._randomness import new_seed
-from .._ranks import structure
 from .._report import PrivacyReport, make_report
 from .._sampling import draws
 from . import checks, saving
@@ -111,7 +111,7 @@ class PrivateRun:
 
         root = checks.unwrapped(model)
         is_sharded = isinstance(total, ShardedSum)
-        pace = ShardedPace(root, total) if is_sharded else Pace(Recorder(root, True))  # type: ignore[arg-type]
+        pace = ShardedPace(root, total) if is_sharded else Pace(Recorder(root))  # type: ignore[arg-type]
         patience = min(_PATIENCE, len(self._units), -(-len(self) * plan.batch_size // 2))
         self._summation = Summation(
             Passes(model, loss, pace, self._seed_of),
@@ -230,10 +230,9 @@ class PrivateRun:
             cap = f", of which a step uses at most {plan.max_records}" if plan.max_records else ""
             unit = f"one owner: a person or other unit with all their records{cap}"
         is_listed = is_per_layer(plan.max_grad_norm)
-        found = make_report(spent, delta, account.accountant, None, None, account.doubts)
+        found = make_report(spent, delta, account.accountant, account.doubts)
         return dataclasses.replace(
             found,
-            epsilon=math.inf if found.doubts else spent,
             steps=self.steps,
             unit=unit,
             neighbours=f"one {kind} {change}",

@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 from ..._sharding import layout
 from .. import _checkpoints, _optimizer_state
-from .._fsdp import checkpoints as sharded
-from .._fsdp import units
+from .._distributed.fsdp import checkpoints as sharded
+from .._distributed.fsdp import units
+from .._distributed.ranks import Ranks
 from .._noise_source import NoiseSource
-from .._ranks import Ranks
 from .budget import Budget
 
 _OPTIMIZER = "optimizer_state_dict"

@@ -53,8 +53,7 @@ MIXES = Lost(
     "input that all examples share, such as positions or a mask, a first axis of size 1"
 )
 UNKNOWN = Lost(
-    "is a function that one-pass clipping cannot follow; write it with other torch functions, "
-    "move it out of the model, or use grad_sample_mode='hooks'"
+    "is a function that one-pass clipping cannot follow; write it with other torch functions"
 )
 
 

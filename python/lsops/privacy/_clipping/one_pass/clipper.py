@@ -7,29 +7,28 @@ import torch
 from torch import Tensor
 
 from ..._clipped_sum import ClippedSum
-from ..._guards import is_private
+from ..protocol import is_released
 from .gathering import Gathered
 from .recorder import Recorder
+from .taps import RUN_SERVES_IT
 from .terms import Gradient, without_autocast
 
 
 class OnePassClipper:
     """Clips a backward pass's examples at the next step or forward pass, whichever comes first."""
 
-    works_on_batches = False
+    stores_examples = False
 
     def __init__(
         self, recorder: Recorder, is_mean: bool, doubt_if: Callable[[Tensor, str], None]
     ) -> None:
         self.recorder, self._is_mean, self._doubt_if = recorder, is_mean, doubt_if
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("recorder", "_is_mean", "_doubt_if")}
-
-    def attach(self, total: ClippedSum) -> None:
+    def attach(self, total: ClippedSum, record: Callable[..., Any]) -> None:
+        """``record(call, args, kwargs)`` runs each forward pass under a recording."""
         self._total, self._added = total, 0
         self._known = -1
-        self.recorder.before_forward, self.recorder.discard = self._before_forward, self.discard
+        self.recorder.before_forward, self.recorder.record = self._before_forward, record
 
     def count(self) -> int:
         return self._added + len(self.recorder.parts)
@@ -61,7 +60,7 @@ class OnePassClipper:
             self._known = len(params)
             self.recorder.find_parameters()
         for param in params:  # an earlier step's, if zero_grad was left out
-            if param.grad is not None and is_private(param.grad):
+            if param.grad is not None and is_released(param.grad):
                 param.grad = None
         self._total.free_if_large()
         if self.recorder.parts:
@@ -75,8 +74,8 @@ class OnePassClipper:
 
     def _check_no_raw_gradient(self) -> None:
         for param in self._total.params:
-            if param.grad is not None and not is_private(param.grad):
-                raise self.recorder.unseen_use(param)
+            if param.grad is not None and not is_released(param.grad):
+                raise ValueError(f"{self.recorder.unseen_use(param)}. {RUN_SERVES_IT}")
 
     def _add_parts(self) -> None:
         if not self._total.params:

@@ -73,7 +73,7 @@ def _width(item: Any) -> int:
     return 0 if item is None else item.ndim if _is_mask(item) else 1
 
 
-def _count_by_value(rows: Tensor, size: int) -> Count | None:
+def count_of(rows: Tensor, size: int) -> Count | None:
     """For a constant index that was made out of sight, as a list or a NumPy array is."""
     if not rows.is_cpu or _is_mask(rows) or rows.numel() != size or size not in rows.shape:
         return None
@@ -117,7 +117,7 @@ def _picked(call: Call, source: Tensor, index: Any) -> tuple[Axis | Lost | None,
         return MIXES if found else Axis(dim + depth * (dim >= start), axis.inner), ndim
     if axis is not None:
         rows = picks[axis.dim]
-        count = call.tag(rows) or _count_by_value(rows, call.size)
+        count = call.tag(rows) or count_of(rows, call.size)
         if not isinstance(count, Count) or axis.inner > 1:
             return MIXES, ndim
         if rows.is_cpu and not _still_counts(call.split(rows, count.axis)):

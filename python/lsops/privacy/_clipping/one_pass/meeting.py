@@ -50,7 +50,7 @@ def no_rule(call: Call) -> Lost:
     cure = next((cure for key, cure in _CURES.items() if name.startswith(key)), None)
     return Lost(
         f"has no rule for this use of a parameter; {cure or 'write it with other torch functions'}"
-        ", freeze the parameter, or use grad_sample_mode='hooks'"
+        ", or freeze the parameter"
     )
 
 

@@ -14,7 +14,7 @@ REENTRANT = 0  # in place of a leaf's id: a checkpoint whose graph cannot be pro
 _ONLY_ONCE = (
     "one-pass clipping tests a model with two extra backward passes, but this one's graph allows "
     "only one; checkpoint without context_fn or debug=True, and let custom backward functions keep "
-    "what they saved, or use grad_sample_mode='hooks'"
+    "what they saved"
 )
 
 

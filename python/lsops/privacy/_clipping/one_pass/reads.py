@@ -20,7 +20,7 @@ _NAMES = """
     item tolist numpy equal allclose is_nonzero __array__ __dlpack__ __bool__ __int__ __index__
     __float__ __complex__ __contains__ __format__ __reduce_ex__
 """
-_READS = set(_NAMES.split())
+READS = set(_NAMES.split())
 _SIZES = {Tensor.size, Tensor.numel, Tensor.__len__, torch.numel, Tensor.shape.__get__}  # type: ignore[attr-defined]
 _VARY_IN_SIZE = {"masked_select", "nonzero", "argwhere", "unique", "unique_consecutive", "bincount"}
 _HOLDS_FOR_EACH = {("all", True), ("is_all_true", True), ("any", False), ("is_any_true", False)}
@@ -63,9 +63,10 @@ class Reading(Recording):
         tags: Tags,
         taps: Taps,
         known: Container[Any],
-        before: Callable[[Any, Sequence[Any], Mapping[str, Any]], None],
+        before: Callable[[Any, Sequence[Any], Mapping[str, Any]], None] | None,
+        may_wait: bool = True,
     ) -> None:
-        super().__init__(params, tags, taps, may_wait=True)
+        super().__init__(params, tags, taps, may_wait)
         self._known, self._before = known, before
         self._recipes: dict[int, tuple[Tensor, Call]] = {}  # of the values of the whole batch
         self._sized: dict[int, Tensor] = {}  # those whose shape comes from the batch's values
@@ -80,7 +81,8 @@ class Reading(Recording):
         self._recipes, self._sized, self.keeps, self.layers = {}, {}, 0, []
 
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        self._before(func, args, kwargs)
+        if self._before is not None:
+            self._before(func, args, kwargs)
         if self._sized and func in _SIZES and args and id(args[0]) in self._sized:
             self._end()
         elif func is Tensor.__getitem__ or func is Tensor.__setitem__:
@@ -97,7 +99,7 @@ class Reading(Recording):
 
     def _tagged(self, call: Call, out: Any, tag: Any) -> Any:
         if type(tag) is not Axis and not self.taps.is_replay:
-            if call.name in _READS:
+            if call.name in READS:
                 self._read(call, out)
             elif type(tag) in OF_THE_BATCH:
                 self._note(call, out, tag)

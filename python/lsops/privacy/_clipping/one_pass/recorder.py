@@ -1,16 +1,16 @@
 """Runs a model's forward passes under a recording, and keeps what their backward passes leave."""
 
+import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .... import _torch_compat
-from ..._sampling.tickets import origin_of
 from . import replay
-from .axes import WHOLE, Axis, Lost
+from .axes import Axis, Lost
 from .gathering import Gathered
 from .probe import REENTRANT, probe, users_of_leaves
 from .recording import Recording
@@ -20,6 +20,7 @@ from .tags import CONSTANT, Tags, memory_of
 from .taps import Taps, refusal
 
 Outputs = list[tuple[Tensor, Any]]  # each with its tag
+Judge = Callable[[Taps, Gathered], None]  # sees a backward pass reach a forward pass
 
 _SECOND_BACKWARD = (
     "a backward() went through a forward pass whose examples an earlier one has clipped already; "
@@ -37,27 +38,23 @@ _OUTSIDE = (
 
 
 class Recorder:
-    """A copy of the model alone has no clipper, and is an ordinary model.
+    """What is kept of a model from one forward pass to the next.
 
     Attributes:
-        parts: What backward passes have left since the clipper last took it.
+        parts: What backward passes have left since they were last taken.
         before_forward: The clipper's, which takes the parts so that their memory is free.
+        record: Makes the recording of a script's call of the model, and runs it.
+        after_backward: Is called when a backward pass that has left a part is over.
     """
 
     frees_params = False  # as in ``Taps``
+    record: Callable[..., Any]
 
-    def __init__(self, model: nn.Module, batch_first: bool) -> None:
-        self.model, self._batch_first = model, batch_first
-        self.__setstate__({})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"model": self.model, "_batch_first": self._batch_first}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
         self.parts: list[Gathered] = []
         self.before_forward: Callable[[], None] | None = None
-        self.discard: Callable[[], None] | None = None
+        self.after_backward: Callable[[], None] | None = None
         self.params: dict[int, Shared] = {}
         self._backward = -1
         self._running: Recording | None = None
@@ -67,10 +64,9 @@ class Recorder:
         # The memory that holds values from earlier batches, and from the last one.
         self._earlier: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._last: dict[int, weakref.ref[Any]] = {}
-        self._ruled_out: set[tuple[Any, int]] = set()  # axes of inputs that are not the examples'
 
     def install(self) -> None:
-        """Go on the model's layers. Its own call is ``Installed``'s, and no more is needed here."""
+        """Go on the model's layers. Its own call comes to ``around``, which needs no more."""
 
     def remove(self) -> None:
         """Undo ``install``."""
@@ -94,23 +90,14 @@ class Recorder:
         if self.before_forward is None or not torch.is_grad_enabled():
             return call(*args, **kwargs)
         if replay.is_running():
-            replay.check_call([self.model, *(tensor for _, tensor in _arguments(args, kwargs))])
+            replay.check_call([self.model, *_torch_compat.tensors_in((args, kwargs))])
         if replay.is_running() or self._running is not None:
             return call(*args, **kwargs)
         self.before_forward()
         return self._record(call, args, kwargs)
 
     def _record(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-        inputs = _arguments(args, kwargs)
-        size = self._batch_size(inputs)
-        recording = Recording(self.params, *self.begin(size), may_wait=not self._proven)
-        taps = recording.taps
-        taps.arguments = [weakref.ref(self.model), *(weakref.ref(tensor) for _, tensor in inputs)]
-        for place, tensor in inputs:
-            self.enter(recording, tensor, self._axis(place, tensor, size, tensor is inputs[0][1]))
-            if _may_be_reused(tensor, memory := memory_of(tensor)):
-                taps.reused.add(id(memory))
-        return self.run(recording, lambda: call(*args, **kwargs))
+        return self.record(call, args, kwargs)
 
     def enter(self, recording: Recording, tensor: Tensor, tag: Any) -> None:
         """Give an input its tag."""
@@ -133,11 +120,11 @@ class Recorder:
             recording.reduced.clear()
         return output
 
-    def begin(self, size: int) -> tuple[Tags, Taps]:
+    def begin(self, size: int, judge: Judge | None = None) -> tuple[Tags, Taps]:
         """What the recording of a forward pass on so many rows needs."""
         if self._state is None:  # a copy's model is not whole until now
             self._state = State(self.model)
-        taps = Taps(size, self._open_part)
+        taps = Taps(size, functools.partial(self._open_part, judge))
         taps.frees_params = self.frees_params
         for key, reference in self._last.items():
             if (memory := reference()) is not None:
@@ -145,24 +132,6 @@ class Recorder:
         tags = Tags(size, self._earlier)
         self._last = tags.memories
         return tags, taps
-
-    def _batch_size(self, inputs: list[tuple[Any, Tensor]]) -> int:
-        if not inputs:
-            raise ValueError(
-                "one-pass clipping found no tensor among the model's arguments, and so no batch; "
-                "give the model its examples as tensors, or in lists, dicts or dataclasses of them"
-            )
-        first = inputs[0][1]
-        return first.shape[0 if self._batch_first or first.ndim < 2 else 1]
-
-    def _axis(self, place: Any, tensor: Tensor, size: int, is_first: bool) -> Any:
-        """An input's tag. One that has ever had another size than the batch is a constant."""
-        for dim in (0,) if self._batch_first else (1, 0)[tensor.ndim < 2 :]:
-            if tensor.shape[dim] != size:
-                self._ruled_out.add((place, dim))
-            elif is_first or (place, dim) not in self._ruled_out:
-                return Axis(dim) if size > 1 else WHOLE
-        return CONSTANT
 
     def _examine(self, recording: Recording, output: Any) -> None:
         """Check the outputs, and by experiment each use of a parameter when it first appears."""
@@ -190,13 +159,15 @@ class Recorder:
         if is_unproven and taps.fault is None:
             taps.fault = probe(roots_of(recording, outputs), taps.edges, taps.size)
 
-    def _open_part(self, taps: Taps) -> Gathered:
+    def _open_part(self, judge: Judge | None, taps: Taps) -> Gathered:
         """The forward passes that one backward pass goes through are views of the same examples."""
         backward, part = _torch_compat.backward_id(), taps.part
         if backward != self._backward or not self.parts:
             self._backward = backward
             if part is None or not self.parts or part is not self.parts[-1]:
                 self.parts.append(Gathered(taps.size))
+                if self.after_backward is not None:
+                    _torch_compat.after_backward(self.after_backward)
         current = self.parts[-1]
         if part is not current:
             current.suspicions += taps.suspicions
@@ -208,6 +179,8 @@ class Recorder:
                     "rows, which cannot be views of the same examples; to work a batch in parts, "
                     "call backward() after each"
                 )
+        if judge is not None:
+            judge(taps, current)
         return current
 
 
@@ -215,28 +188,3 @@ def roots_of(recording: Recording, outputs: Outputs) -> list[tuple[Tensor, Axis]
     """The last tensors that have a row for each example, from which the probe starts."""
     tagged = (*outputs, *recording.reduced)
     return [(tensor, tag) for tensor, tag in tagged if type(tag) is Axis and tensor.requires_grad]
-
-
-def _may_be_reused(tensor: Tensor, memory: Any) -> bool:
-    """False for a loader's own batch, unless it takes a gradient or shares memory with NumPy."""
-    is_own = origin_of(tensor) is not None and isinstance(memory, torch.UntypedStorage)
-    return tensor.requires_grad or not (is_own and memory.resizable())
-
-
-def _arguments(args: tuple[Any, ...], kwargs: Any) -> list[tuple[Any, Tensor]]:
-    named = (*enumerate(args), *kwargs.items())
-    return [found for key, value in named for found in _inputs(value, (key,), set())]
-
-
-def _inputs(value: Any, place: tuple[Any, ...], seen: set[int]) -> Iterator[tuple[Any, Tensor]]:
-    """The tensors with an axis among a model's arguments, each with its path."""
-    if isinstance(value, Tensor):
-        if value.ndim:
-            yield place, value
-    elif isinstance(value, nn.utils.rnn.PackedSequence):
-        raise ValueError("one-pass clipping cannot follow a PackedSequence; pass padded sequences")
-    elif isinstance(value, (Mapping, list, tuple)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _inputs(item, (*place, key), seen)
-    elif fields := _torch_compat.fields_of(value, seen):
-        yield from _inputs(fields, place, seen)

@@ -38,11 +38,16 @@ _WRITTEN_OUT = {*COMPOSITES, functional.multi_head_attention_forward, _SET_DATA}
 
 
 @functools.lru_cache(maxsize=4096)
-def _name_unless_blind(func: Any) -> str | None:
+def name_unless_blind(func: Any) -> str | None:
     name = tracking.name_of(func)
     is_property = getattr(func, "__name__", "") == "__get__"
     is_blind = tracking.rule_for(func) is tracking.unknown if is_property else name in _BLIND
     return None if is_blind and func != _SET_DATA else name
+
+
+def sources_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The operands whose values go into the result."""
+    return operands(args, kwargs)[: 1 if name in _TEMPLATES else None]
 
 
 @functools.cache
@@ -75,7 +80,7 @@ class Recording(TorchFunctionMode):
         return self._dispatch(func, args, kwargs or {})
 
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        name = _name_unless_blind(func)
+        name = name_unless_blind(func)
         if name is None:
             return func(*args, **kwargs)
         hooks = _torch_compat.saved_tensor_hooks()
@@ -87,8 +92,7 @@ class Recording(TorchFunctionMode):
             if out is not None or name == "__set__":
                 return out
 
-        tensors = operands(args, kwargs)
-        tensors = tensors[:1] if name in _TEMPLATES else tensors
+        tensors = sources_of(name, args, kwargs)
         tags, kinds = {}, set()
         for tensor in tensors:
             tag = self._params.get(id(tensor)) or self.tags.get(tensor)
@@ -129,7 +133,7 @@ class Recording(TorchFunctionMode):
                 (0, size, 1),
             ):
                 self.tags.set(out, Count(Axis(0)))
-        for tensor in _results(out):
+        for tensor in results_of(out):
             if _is_followed(tensor):
                 self.tags.set(tensor, CONSTANT)
         return out
@@ -159,7 +163,7 @@ class Recording(TorchFunctionMode):
             return (
                 indexing.written(call)[0] if type(TOTAL) not in kinds else tracking.of_totals(call)
             )
-        if not _results(out):
+        if not results_of(out):
             return None
         if type(TOTAL) in kinds:
             return tracking.of_totals(call)
@@ -187,7 +191,7 @@ class Recording(TorchFunctionMode):
         if type(tag) is Axis and type(out) is Tensor and id(out) not in map(id, call.tensors):
             self.tags.set_result(out, tag, call.tensors[0])  # the usual case, without the loop
             return out
-        results = call.tensors[:1] if call.name == "__setitem__" else _results(out)
+        results = call.tensors[:1] if call.name == "__setitem__" else results_of(out)
         for index, result in enumerate(results):
             own = tag[index] if type(tag) is list else tag
             if type(own) is Lost:
@@ -259,7 +263,7 @@ def _is_followed(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-def _results(out: Any) -> Sequence[Tensor]:
+def results_of(out: Any) -> Sequence[Tensor]:
     if isinstance(out, Tensor):
         return (out,)
     return (

@@ -50,6 +50,11 @@ class Tags:
     def set(self, tensor: Tensor, tag: Any) -> None:
         self._tags[id(tensor)] = weakref.ref(tensor), tag
 
+    def items(self) -> list[tuple[Tensor, Any]]:
+        """The living tensors that have been given a tag, with the one that they have now."""
+        living = [reference() for reference, _ in list(self._tags.values())]
+        return [(tensor, self.get(tensor)) for tensor in living if tensor is not None]
+
     def set_result(self, tensor: Tensor, tag: Any, first: Tensor) -> None:
         """``set``, for the result of a function whose first operand is ``first``."""
         self.set(tensor, tag)

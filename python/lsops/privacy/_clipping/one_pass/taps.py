@@ -16,6 +16,8 @@ from .shared import Shared
 from .tags import memory_of
 from .terms import Dense, without_autocast
 
+RUN_SERVES_IT = "lsops.privacy.PrivateRun trains this as it is, one example at a time"
+Hook = Callable[[Tensor], None]
 _SMALL = 1 << 15  # elements that take less time to copy than a custom function does to call
 
 
@@ -45,8 +47,10 @@ def aliased(value: Tensor) -> Tensor:
 
 
 def refusal(name: str, lost: Lost) -> ValueError:
+    where = f"at {lost.line}, " if lost.line else ""
     return ValueError(
-        f"one-pass clipping cannot bound the gradient of {name!r}: {lost.function} {lost.reason}"
+        f"{where}one-pass clipping cannot bound the gradient of {name!r}: "
+        f"{lost.function} {lost.reason}"
     )
 
 
@@ -61,9 +65,11 @@ class Taps:
             A checkpoint's second run is held to both.
         reused: The ids of the inputs' memory that the script may write to after ``backward()``.
         frees_params: A parameter's memory may be gone once its layer has run, as under FSDP.
+        cure: Is added to each refusal.
     """
 
     frees_params = False
+    cure = ""
 
     def __init__(self, size: int, open_part: Callable[["Taps"], Gathered]) -> None:
         self.size, self._open_part = size, open_part
@@ -76,8 +82,8 @@ class Taps:
         self.reused: set[int] = set()
         self.is_replay = False  # a checkpoint's second run only has to save the same tensors
 
-    def _watch(self, tensor: Tensor, hook: Callable[[Tensor], None]) -> tuple[Any, int]:
-        """Call ``hook`` with the gradient of ``tensor`` as it is now."""
+    def _watch(self, tensor: Tensor, hook: Hook | Exception) -> tuple[Any, int]:
+        """Call ``hook`` with the gradient of ``tensor`` as it is now, or raise it."""
         base = _torch_compat.base_of(tensor)
         # A change in place would take a view's own node out of the graph.
         is_whole = base is not None and base.grad_fn is not None and base.numel() == tensor.numel()
@@ -87,13 +93,15 @@ class Taps:
         return node, index
 
     @_torch_compat.outside_compiler
-    def _fire(self, hook: Callable[[Tensor], None], index: int, shape: Any, grads: Any) -> None:
+    def _fire(self, hook: Hook | Exception, index: int, shape: Any, grads: Any) -> None:
         grad = grads[index]
         if torch.is_grad_enabled():
             self.refuse(ValueError(_SECOND_ORDER))
         # torch.autograd.grad leaves the parameters' gradients alone, and so do we.
         if grad is None or not _torch_compat.accumulates():
             return
+        if isinstance(hook, Exception):
+            self.refuse(self.fault or hook)
         self.part = self._open_part(self)
         if self.fault is not None:
             self.refuse(self.fault)
@@ -107,6 +115,8 @@ class Taps:
         """Raise it now, and again if the script goes on to a step."""
         if self.part is None and _torch_compat.backward_id() >= 0 and _torch_compat.accumulates():
             self.part = self._open_part(self)  # another view may have left terms there
+        if self.cure and type(error) is ValueError and self.cure not in str(error):
+            error = ValueError(f"{error}. {self.cure}")
         self.fault = error
         if self.part is not None:
             self.part.fault = error
@@ -115,7 +125,7 @@ class Taps:
     def forbid(self, tensor: Tensor, error: Exception) -> None:
         """Refuse any backward pass that goes through ``tensor``."""
         if tensor.grad_fn is not None and not self.is_replay:
-            self._watch(tensor, lambda grad: self.refuse(error))
+            self._watch(tensor, error)
 
     def site(
         self, out: Tensor, axis: Axis, site: Site, tags: Sequence[Shared | None], function: str
@@ -193,8 +203,7 @@ class Taps:
 
 _SECOND_ORDER = (
     "one-pass clipping cannot follow a backward pass with create_graph=True, since the parameters "
-    "are not in its graph; leave out the gradient penalty, or use grad_sample_mode='no_op' with "
-    "torch.func"
+    "are not in its graph; leave out the gradient penalty"
 )
 _FREED = (
     "a second backward() went through a graph that was freed; pass retain_graph=True to the first"

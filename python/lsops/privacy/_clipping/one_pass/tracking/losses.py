@@ -18,6 +18,15 @@ def pointwise_loss(call: Call, out: Any) -> Result:
     return MIXES if is_weighted else TOTAL
 
 
+def row_loss(call: Call, out: Any) -> Result:
+    """For a loss of each row of its operands, whose last axis holds classes or features."""
+    axes = set(map(call.axis, call.tensors)) - {None}
+    axis = axes.pop()
+    if axes or axis is None or axis.dim or call.tensors[0].ndim < 2:
+        return MIXES
+    return axis if out.ndim else TOTAL
+
+
 def ctc_loss(call: Call, out: Any) -> Result:
     scores, *others = call.tensors
     axis = call.axis(scores)
@@ -48,7 +57,10 @@ def class_loss(call: Call, out: Any) -> Result:
             "divides by the sum of the batch's class weights, so one example changes every "
             "other's gradient; use reduction='sum' with loss_reduction='sum'"
         )
-    counts = call.split(target != call.argument(4, ("ignore_index",), -100), each).flatten(1).sum(1)
+    ignored = call.argument(4, ("ignore_index",), -100)
+    if target.is_cpu and target.numel() and ignored < int(target.min()):  # the usual case, at once
+        return TOTAL
+    counts = call.split(target != ignored, each).flatten(1).sum(1)
     return _TOKEN_MEAN if call.suspect((counts != counts[0]).any(), _TOKEN_MEAN) else TOTAL
 
 

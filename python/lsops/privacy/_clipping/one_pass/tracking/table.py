@@ -30,7 +30,7 @@ from .functions import (
     stack,
     unknown,
 )
-from .losses import class_loss, ctc_loss, pointwise_loss
+from .losses import class_loss, ctc_loss, pointwise_loss, row_loss
 from .products import cdist, product
 
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool"}
@@ -45,6 +45,7 @@ _POINTWISE = """
     relu relu6 elu selu celu leaky_relu rrelu gelu silu mish softplus softsign softshrink hardshrink
     tanhshrink hardtanh hardsigmoid hardswish threshold log_sigmoid logsigmoid polar complex real
     imag repeat tile resolve_conj pin_memory conj isreal poisson log_normal random cauchy geometric
+    fake_quantize_per_tensor_affine
     standard_gamma arctan arctan2 arctanh arcsin arcsinh arccos arccosh fix expit psi gammaln
 """
 _VIEWS = """
@@ -102,7 +103,9 @@ for _names, _rule in (
     ("instance_norm", instance_norm),
     ("mse_loss l1_loss smooth_l1_loss huber_loss kl_div poisson_nll_loss", pointwise_loss),
     ("binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss", pointwise_loss),
-    ("margin_ranking_loss hinge_embedding_loss", pointwise_loss),
+    ("margin_ranking_loss hinge_embedding_loss gaussian_nll_loss", pointwise_loss),
+    ("multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss", row_loss),
+    ("triplet_margin_loss cosine_embedding_loss", row_loss),
     ("cross_entropy nll_loss", class_loss),
     *((f"conv{n}d conv_transpose{n}d", leading(n + 1)) for n in (1, 2, 3)),
     *(

@@ -1,0 +1,1 @@
+"""Private training on several processes: DDP in ``ranks``, and FSDP in ``fsdp``."""

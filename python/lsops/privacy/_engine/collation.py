@@ -1,0 +1,376 @@
+"""Fetches and collates a batch, and marks its tensors with its ticket.
+
+A collator sees all the examples, so two of them are also collated alone. That shows where the rows
+are, how far they are padded, and whether one has got values from the others.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset, Subset, default_collate
+
+from .._clipping import batches, lines
+from .._clipping.batches import Path, corner, is_dense
+from .._clipping.one_pass.axes import WHOLE, Axis, Lost
+from .._clipping.one_pass.taps import RUN_SERVES_IT
+from .._randomness import Generators, drawn_state
+from .marks import Trace
+from .padding import Padding
+from .pickling import PicklesPlain
+from .tickets import Labelled, Rows, Ticket
+
+_LARGE = 1024  # elements of a row that is not compared with all others, once it is found
+_MIXES = (
+    "gives an example's row of {} values that depend on the other examples, as mixup or scaling by "
+    "the batch's maximum does; transform each example on its own"
+)
+_NO_ROWS = (
+    "makes {} from several examples, but not with one row for each; stack or pad the examples, "
+    "and do not pack them or count over them"
+)
+
+
+class Whole(NamedTuple):
+    """What a data set has returned for a batch, if that is no list of examples."""
+
+    batch: Any
+    rows: Rows
+
+
+def _seed(rows: Rows, purpose: str) -> bytes:
+    return rows.ticket.seed + f"{purpose} {rows.places[:1]}".encode()
+
+
+class Fetching(PicklesPlain, Dataset[Any]):
+    """A data set that passes a batch's ticket on to the collator, and is otherwise the same."""
+
+    wrapped: Any
+    generators: Generators
+    blank: Rows
+
+    def __init__(self, dataset: Any, generators: Generators, blank: Ticket) -> None:
+        object.__setattr__(self, "wrapped", dataset)
+        object.__setattr__(self, "generators", generators)
+        object.__setattr__(self, "blank", Rows(blank, range(1), is_split=True))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "wrapped" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.wrapped, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.wrapped, name, value)
+
+    def _plain(self) -> Any:
+        return self.wrapped
+
+    def __repr__(self) -> str:
+        return repr(self.wrapped)
+
+    def __len__(self) -> int:
+        return len(self.wrapped)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.wrapped[index]
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        if not len(indices):  # the first example stands in, so that the model can run
+            indices = Labelled([0], indices.rows if isinstance(indices, Labelled) else self.blank)
+        if not isinstance(indices, Labelled):
+            return self._fetch(indices)
+        with self.generators.borrowed():
+            self.generators.seed(_seed(indices.rows, "examples"))
+            before = _drawn() if _fetches_batches(self.wrapped) else None
+            found, alone = self._fetch(list(indices)), {}
+            if before is not None and before == _drawn():  # so it is not random
+                turn = indices.rows.ticket.serial
+                alone = {row: self._fetch([indices[row]]) for row in {turn % len(indices), 0}}
+        is_list = type(found) is list and len(found) == len(indices)
+        return Labelled(found, indices.rows, alone) if is_list else Whole(found, indices.rows)
+
+    def _fetch(self, indices: Sequence[int]) -> Any:
+        fetch = getattr(self.wrapped, "__getitems__", None)
+        return fetch(indices) if fetch else [self.wrapped[index] for index in indices]
+
+
+def _fetches_batches(dataset: Any) -> bool:
+    """Whether it sees a whole batch, as one of Hugging Face's does that tokenizes and pads."""
+    if type(dataset) is Subset:
+        return _fetches_batches(dataset.dataset)
+    return bool(getattr(dataset, "__getitems__", None))
+
+
+def _drawn() -> tuple[Any, ...]:
+    return drawn_state(), torch.get_rng_state().numpy().tobytes()
+
+
+def plain_dataset(dataset: Any) -> Any:
+    return dataset.wrapped if isinstance(dataset, Fetching) else dataset
+
+
+class Collate(PicklesPlain):
+    """A loader's ``collate_fn``.
+
+    Attributes:
+        is_proven: The collator is known to keep each example in its row of every tensor.
+    """
+
+    def __init__(self, collate: Callable[[Any], Any], generators: Generators, dim: int) -> None:
+        self.wrapped: Any = collate.wrapped if isinstance(collate, Collate) else collate
+        self._generators, self._dim, self.is_proven = generators, dim, False
+        self._is_random = False
+        self._calls = self._next_test = 0
+
+    def __call__(self, examples: Any) -> Any:
+        if not isinstance(examples, (Labelled, Whole)):
+            return self.wrapped(examples)
+        rows, size = examples.rows, len(examples.rows.places)
+        if (
+            self.wrapped is default_collate
+            and isinstance(examples, Labelled)
+            and not examples.alone
+        ):
+            batch, trace = default_collate(examples), Trace(size, rows)
+            for leaf in filter(is_dense, batches.leaves(batch).values()):
+                trace.mark(leaf, Axis(0) if size > 1 else WHOLE)
+            return batch
+        with self._generators.borrowed():
+            batch, tags, trace = self._examined(examples, _seed(rows, "collation"))
+
+        def mark(path: Path, leaf: Any) -> Any:
+            if own := _attributes(leaf):
+                own.update(batches.mapped(own, mark, path))
+            elif path in tags and isinstance(leaf, Tensor):
+                leaf = leaf.detach().requires_grad_(leaf.requires_grad)  # others may keep it
+                tag = tags.pop(path)
+                owner = trace.member([tag]) if type(tag) is int else trace
+                owner.mark(leaf, WHOLE if type(tag) is int else tag)
+            return leaf
+
+        batch = batches.mapped(batch, mark) if tags else batch
+        for tag in tags.values():  # of arrays, which cannot take it to the backward pass
+            if type(tag) is Lost and tag.reason.endswith(_MIXES.partition("{}")[2]):
+                raise ValueError(f"at {tag.line}, collate_fn {tag.reason}. {RUN_SERVES_IT}")
+        return batch
+
+    def _plain(self) -> Any:
+        return self.wrapped
+
+    def _collate(self, examples: Any, seed: bytes) -> Any:
+        self._generators.seed(seed)
+        return self.wrapped(examples)
+
+    def _fields(self, examples: Sequence[Any], seed: bytes) -> dict[Path, Any]:
+        """Collate copies, since a collator may change its examples."""
+        return _leaves(self._collate([batches.mapped(e, _copy) for e in examples], seed))
+
+    def _examined(
+        self, fetched: Labelled | Whole, seed: bytes
+    ) -> tuple[Any, dict[Path, Any], Trace]:
+        """The batch, its tensors' tags or their examples' rows, and their trace."""
+        size, alone = len(fetched.rows.places), {}
+        if isinstance(fetched, Whole) or self.is_proven:
+            given = fetched.batch if isinstance(fetched, Whole) else list(fetched)
+            batch, examples = self._collate(given, seed), []
+        else:
+            examples = list(fetched)
+            weights = list(map(_weight, examples))
+            shortest = weights.index(min(weights))
+            other = (shortest + 1 + fetched.rows.ticket.serial % max(size - 1, 1)) % size
+            try:
+                some = fetched.alone or {row: [examples[row]] for row in (shortest, other)}
+                alone = {row: self._fields(own, seed) for row, own in some.items()}
+            except Exception:  # it needs several examples, and is tested on several below
+                alone = {}
+            batch = self._collate(list(map(_shallow, examples)), seed)
+        values = _leaves(batch)
+        found = {path: leaf for path, leaf in values.items() if is_dense(leaf)}
+        if size < 2:
+            return batch, dict.fromkeys(found, WHOLE), Trace(size, fetched.rows)
+        if alone:
+            tags, differing, padding = self._compared(found, alone, size)
+            tags |= _owners(found, alone, size)
+        else:
+            dims = {path: self._dim_by_size(leaf, size) for path, leaf in found.items()}
+            tags = {path: Axis(dim) for path, dim in dims.items() if dim is not None}
+            differing, padding = set(tags) if examples else set(), None
+        if differing and (not alone or self._draws(examples, found, seed)):
+            differing = self._mixed(examples, {path: tags[path] for path in differing}, seed)
+        for path in differing:
+            tags[path] = self._lost(_MIXES, path)
+        numbers = {path: leaf for path, leaf in values.items() if type(leaf) in (int, float)}
+        totals = [n for p, n in numbers.items() if any(own.get(p) != n for own in alone.values())]
+        return batch, tags, Trace(size, fetched.rows, padding, totals)
+
+    def _lost(self, reason: str, path: Path) -> Lost:
+        line = lines.of_function(self.wrapped)
+        return Lost(reason.format(batches.name_of(path)), "collate_fn", line=line)
+
+    def _dim_by_size(self, leaf: Tensor, size: int, own: Tensor | None = None) -> int | None:
+        dims = sorted(range(leaf.ndim), key=lambda dim: dim != self._dim)
+        fits = (d for d in dims if leaf.shape[d] == size and (own is None or own.shape[d] == 1))
+        return next(fits, None)
+
+    def _compared(
+        self, found: dict[Path, Tensor], alone: dict[int, dict[Path, Any]], size: int
+    ) -> tuple[dict[Path, Any], set[Path], Padding | None]:
+        """The tags, the fields in which an example is not as it is alone, and the padding."""
+        tags: dict[Path, Any] = {}
+        differing: set[Path] = set()
+        paddings = []
+        for row, fields in alone.items():
+            rows, pairs, is_found = set(range(size)), [], True
+            for path in _comparable(found, fields):
+                leaf, own = found[path], fields[path]
+                fits = own.ndim == leaf.ndim and all(map(int.__le__, own.shape, leaf.shape))
+                dim = self._dim_by_size(leaf, size, own) if fits else None
+                if dim is None:
+                    if not (fits and _equal(leaf[corner(own.shape, False)], own).all()):
+                        tags[path] = self._lost(_NO_ROWS, path)
+                    continue
+                tags.setdefault(path, Axis(dim))
+                pairs.append((leaf.movedim(dim, 0), own.select(dim, 0)))
+                if matches := rows & _matches(*pairs[-1], row):
+                    rows = matches
+                else:
+                    differing.add(path)
+                    is_found = False
+            place = min(rows) if is_found and row not in rows else row
+            paddings.append(Padding.between(place, [(leaf[place], own) for leaf, own in pairs]))
+        differing = {path for path in differing if type(tags[path]) is Axis}
+        return tags, differing, next(filter(None, paddings), None)
+
+    def _draws(self, examples: list[Any], found: dict[Path, Tensor], seed: bytes) -> bool:
+        """Whether the collator is random, so that an example differs from itself alone anyway."""
+        if not self._is_random:
+            self._generators.seed(seed + b"again")
+            before = _drawn()
+            again = _leaves(self.wrapped([batches.mapped(e, _copy) for e in examples]))
+            has_drawn = before != _drawn()
+            self._is_random = has_drawn or not all(_same(found[p], again.get(p)) for p in found)
+        return self._is_random
+
+    def _mixed(self, examples: list[Any], axes: dict[Path, Axis], seed: bytes) -> set[Path]:
+        """The fields whose first row changes with the examples after it, under the same draws."""
+        self._calls += 1
+        if self._calls < self._next_test:
+            return set()
+        weights, mixed, is_tested = list(map(_weight, examples)), set(), False
+        for turn, first in enumerate(examples[:3]):
+            kept = [first] + [examples[weights.index(max(weights))]] * (len(set(weights)) > 1)
+            others = (examples[turn + 1 :] + examples[:turn])[: len(examples) - len(kept)]
+            versions = kept + others, kept + [first] * len(others)
+            own_seed = seed + b"again" * turn
+            try:
+                one, two = (self._fields(each, own_seed) for each in versions)
+                changed = {p for p, a in axes.items() if _first_differs(one[p], two[p], a.dim)}
+                if changed:  # unless it draws from a generator that cannot be seeded
+                    ones, twos = (self._fields(each, own_seed) for each in versions)
+                    mixed |= {
+                        p for p in changed if _same(one[p], ones[p]) and _same(two[p], twos[p])
+                    }
+            except Exception:  # these batches are ours, and the script's own has been collated
+                continue
+            is_tested |= len(others) > 2
+        self._next_test = 2 * self._calls if is_tested and not mixed else 0
+        return mixed
+
+
+def _attributes(leaf: Any) -> dict[str, Any] | None:
+    """Those of a batch of the script's own class."""
+    own = None if isinstance(leaf, (Tensor, nn.Module, type)) else getattr(leaf, "__dict__", None)
+    return own if isinstance(own, dict) and any(map(is_dense, own.values())) else None
+
+
+def _leaves(batch: Any, path: Path = ()) -> dict[Path, Any]:
+    """A batch's values by their places, with a tensor for each array."""
+    found: dict[Path, Any] = {}
+    for place, leaf in batches.leaves(batch, path).items():
+        if isinstance(leaf, (list, tuple)) and any(isinstance(x, np.ndarray) for x in leaf):
+            found |= _leaves(dict(enumerate(leaf)), place)
+        elif own := _attributes(leaf):
+            found |= batches.leaves(own, place)
+        elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "bif" and leaf.dtype.isnative:
+            found[place] = torch.from_numpy(leaf.copy())
+        else:
+            found[place] = leaf
+    return found
+
+
+def _lists(found: Mapping[Path, Any], alone: Mapping[Path, Any]) -> set[Path]:
+    """The places of containers that have more items in the batch than for one example."""
+    known = {path[:end] for path in alone for end in range(len(path) + 1)}
+    new = (path for path in found.keys() - alone.keys() if path)
+    return {max((p[:end] for end in range(len(p)) if p[:end] in known), key=len) for p in new}
+
+
+def _comparable(found: Mapping[Path, Any], alone: Mapping[Path, Any]) -> Iterator[Path]:
+    lists = _lists(found, alone)
+    for path in found:
+        if is_dense(alone.get(path)) and lists.isdisjoint(path[:end] for end in range(len(path))):
+            yield path
+
+
+def _owners(
+    found: Mapping[Path, Any], alone: Mapping[int, Mapping[Path, Any]], size: int
+) -> dict[Path, int]:
+    """The rows of the tensors in lists whose items are the examples, in order and unchanged."""
+    owners: dict[Path, int] = {}
+    for place in _lists(found, next(iter(alone.values()))):
+        depth = len(place)
+        rows = {path: path[depth] for path in found if path[:depth] == place}
+        compared = ((p, alone[row]) for p, row in rows.items() if row in alone)
+        if set(rows.values()) == set(range(size)) and all(
+            _same(found[p], fields.get((*place, 0, *p[depth + 1 :]))) for p, fields in compared
+        ):
+            owners |= rows
+    return owners
+
+
+def _matches(leaf: Tensor, own: Tensor, row: int) -> set[int]:
+    """The rows that hold an example's values, at either end. A collator may sort them."""
+    ends = [leaf[(slice(None), *corner(own.shape, is_left))] for is_left in (False, True)]
+    if own.numel() > _LARGE and any(_equal(end[row], own).all() for end in ends):
+        return {row}
+    is_equal = (_equal(end, own.expand_as(end)).reshape(len(end), own.numel()) for end in ends)
+    return {place for each in is_equal for place in each.all(1).nonzero().flatten().tolist()}
+
+
+def _equal(one: Tensor, other: Tensor) -> Tensor:
+    if not one.is_floating_point():
+        return one == other
+    slack = 64 * torch.finfo(one.dtype).eps if one.itemsize > 2 else torch.finfo(one.dtype).eps
+    return torch.isclose(one, other.to(one.dtype), slack, slack, equal_nan=True)
+
+
+def _same(one: Tensor, other: Any) -> bool:
+    return is_dense(other) and one.shape == other.shape and bool(_equal(one, other).all())
+
+
+def _first_differs(one: Tensor, other: Tensor, dim: int) -> bool:
+    return one.shape == other.shape and not _same(one.select(dim, 0), other.select(dim, 0))
+
+
+def _weight(example: Any) -> int:
+    """Grows with an example's length."""
+    if isinstance(example, Tensor) or hasattr(example, "shape"):
+        return sum(example.shape)
+    if isinstance(example, Mapping):
+        return sum(map(_weight, example.values()))
+    if isinstance(example, (list, tuple)) and example and not isinstance(example[0], int | str):
+        return len(example) + sum(map(_weight, example))
+    if isinstance(example, tuple):
+        return sum(map(_weight, example))
+    return len(example) if isinstance(example, Sized) else 0
+
+
+def _copy(path: Path, leaf: Any) -> Any:
+    return leaf.detach().clone() if isinstance(leaf, Tensor) else copy.copy(leaf)
+
+
+def _shallow(example: Any) -> Any:
+    return copy.copy(example) if isinstance(example, (dict, list)) else example

@@ -1,0 +1,174 @@
+"""Runs the model on one row, to see what no tag shows: padding, shapes, and values read by Python.
+
+A loop cannot be replayed, so the model's outputs are compared, and not the gradients. An output
+that differs is only marked as such, since the loss may not use it.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ... import _torch_compat
+from .._clipping import batches, lines
+from .._clipping.batches import Path, corner
+from .._clipping.model_state import Snapshot
+from .._clipping.one_pass.axes import Axis, Lost, by_example
+from .._clipping.one_pass.terms import input_roundoff
+from .._clipping.steady import steady
+from .._randomness import Generators
+from .padding import Padding
+
+_PADDED = (
+    "gives an example another output in its batch than alone, so the longest example changes every "
+    "other's gradient; pad on the right and mask the padding, or pad all examples to one length"
+)
+_IN_BATCH = (
+    "gives an example another output in its batch than alone, as when a statistic of the batch "
+    "goes to Python, or with the batch's size or a row's place in it; use each example's own values"
+)
+USES_PADDING = (
+    "has a gradient at padded places, whose number the longest example decides; mask them, as an "
+    "ignore_index does, or pad all examples to one length"
+)
+
+
+class Experiment:
+    """On one call of the model, whose inputs have these tags by their ids.
+
+    Attributes:
+        lost: By their places among the model's outputs, those that depend on other examples.
+        own: For those that have a padded axis, the padded row's shape and side when it is alone.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        call: Callable[..., Any],
+        arguments: tuple[Any, Any],
+        tags: Mapping[int, Any],
+        size: int,
+    ) -> None:
+        self._model, self._call, self._arguments = model, call, arguments
+        self._tags, self._size = tags, size
+        self._tolerance = 1e-4
+        self.lost: dict[int, Lost] = {}
+        self.own: dict[int, tuple[torch.Size, bool]] = {}
+
+    def on_padding(self, padding: Padding) -> bool:
+        """Compare a padded row with itself cut back. False if this batch cannot tell."""
+        try:
+            inputs = self._row(padding.row), self._row(padding.row, padding)
+        except LookupError:
+            return False
+        is_left = bool(padding.left)
+        lost = Lost(_PADDED, "the model", line=lines.here())
+        for place, (long, short) in enumerate(zip(*map(self._run, inputs), strict=False)):
+            if long.ndim == short.ndim and all(map(int.__le__, short.shape, long.shape)):
+                if short.shape != long.shape:
+                    self.own[place] = short.shape, is_left
+                if self._differ(long[corner(short.shape, is_left)], short):
+                    self.lost[place] = lost
+        self._keep_repeatable(inputs[0])
+        return True
+
+    def on_rows(self, axes: Sequence[Any], line: str) -> None:
+        """Compare two rows in their batch with themselves alone. ``axes`` tag the outputs."""
+        whole = self._run(self._row(None))
+        for row in 0, self._size - 1:
+            alone = self._run(self._row(row))
+            for place, (axis, joint, own) in enumerate(zip(axes, whole, alone, strict=False)):
+                if type(axis) is Axis and joint.shape[axis.dim : axis.dim + 1] >= (self._size,):
+                    joint = by_example(joint, axis, self._size)[row]
+                    if joint.shape == own.shape and self._differ(joint, own, least=1e-3):
+                        self.lost[place] = Lost(_IN_BATCH, "the model", line=line)
+        self._keep_repeatable(self._row(0))
+
+    def _keep_repeatable(self, arguments: Any) -> None:
+        """An output with randomness that cannot be switched off shows nothing."""
+        runs = (self._run(arguments), self._run(arguments)) if self.lost else ()
+        for place, (one, two) in enumerate(zip(*runs, strict=False)):
+            if one.shape != two.shape or self._differ(one, two):
+                self.lost.pop(place, None)
+
+    def _row(self, row: int | None, padding: Padding | None = None) -> Any:
+        def take(path: Path, leaf: Any) -> Any:
+            if isinstance(leaf, list) and len(leaf) == self._size and row is not None:
+                return leaf[row : row + 1]
+            if not isinstance(leaf, Tensor) or row is None:
+                return leaf
+            axis: Any = self._tags.get(id(leaf))
+            dim = axis.dim if type(axis) is Axis else None
+            leaf = leaf if dim is None else by_example(leaf, axis, self._size)[row]
+            return padding.cut(leaf, dim) if padding else leaf
+
+        with contextlib.suppress(RecursionError):  # an argument refers to itself
+            return batches.mapped(self._arguments, take)
+
+    def _run(self, arguments: Any) -> list[Tensor]:
+        """The outputs, or none if the model needs more than these rows. It leaves no trace."""
+        layers = list(self._model.modules())
+        device = next(self._model.parameters()).device
+        snapshot, generators = Snapshot(layers), Generators(self._model)
+        blank = {p: p.data for p in self._model.parameters() if p.ndim > 1 and _is_blank(p)}
+        try:
+            args, kwargs = batches.mapped(arguments, _clone)
+            for layer in layers:  # a script's hooks would keep this run's activations
+                _torch_compat.replace_forward_hooks(layer)
+            with generators.borrowed(device), torch.no_grad():
+                generators.seed(b"experiment")
+                for param in blank:  # such as a new head, which would hide all before it
+                    param.data = torch.randn_like(param) / param.shape[-1] ** 0.5
+                with steady(1, device, False), _Precision(self._note_precision):
+                    return _torch_compat.tensors_in(self._call(*args, **kwargs))
+        except Exception:
+            return []
+        finally:
+            for param, values in blank.items():
+                param.data = values
+            snapshot.restore()
+
+    def _note_precision(self, result: Tensor, is_convolution: bool) -> None:
+        is_cut = result.dtype == torch.float32 and (
+            (is_convolution and not result.is_cpu) or input_roundoff(result.device, result.dtype)
+        )
+        if is_cut or (result.is_floating_point() and result.itemsize < 4):
+            self._tolerance = 0.05
+
+    def _differ(self, one: Tensor, other: Tensor, least: float = 0.0) -> bool:
+        if not one.is_floating_point():
+            return False
+        one, other = one.double().nan_to_num(0, 0, 0), other.double().nan_to_num(0, 0, 0)
+        return bool((one - other).norm() > max(self._tolerance, least) * max(one.norm(), 0.01))
+
+
+class _Precision(TorchFunctionMode):
+    def __init__(self, note: Callable[[Tensor, bool], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        if isinstance(out, Tensor):
+            self._note(out, "conv" in getattr(func, "__name__", ""))
+        return out
+
+
+def _is_blank(param: Tensor) -> bool:
+    return param.requires_grad and not param.any()
+
+
+def _clone(path: Path, leaf: Any) -> Any:
+    return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
+
+
+def reaches_padding(grad: Tensor, shape: torch.Size, is_left: bool) -> bool:
+    """Whether a padded row's gradient has anything outside the part that it has alone."""
+    with contextlib.suppress(IndexError):
+        outside = grad.nan_to_num(0)
+        outside[corner(shape, is_left)] = 0
+        return bool(outside.any())
+    return False

@@ -1,0 +1,218 @@
+"""What ``make_private`` puts on a model, and the wrappers whose ``cleanup()`` takes it off."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ... import _torch_compat
+from .._accounting.ledger import Ledger
+from .._clipped_sum import ClippedSum
+from .._clipping.grad_sample import DenseClipper
+from .._clipping.one_pass.clipper import OnePassClipper
+from .._clipping.one_pass.recorder import Recorder
+from .._distributed.fsdp.ranks import ShardedRanks
+from .._distributed.ranks import Ranks, is_replica
+from . import refusals
+from .forwards import Forwards
+from .guards import Guard
+from .pickling import PicklesPlain
+from .samplers import TicketedSampler
+
+MODES = ("one_pass", "ghost", "hooks", "functorch", "ew", "no_op")
+_DENSE = ("hooks", "functorch", "ew")
+_OVERRIDES = ("zero_grad", "__getstate__")
+
+
+class Wiring(NamedTuple):
+    """What the engine gives an optimizer. ``model`` is within any wrappers but DDP's."""
+
+    model: nn.Module
+    mode: str
+    batch_first: bool
+    is_seeded: bool
+    ledger: Ledger
+    sampler: TicketedSampler
+    ranks: Ranks
+
+
+class Installation:
+    """Stands between a model and its callers. A copy or a pickle of the model is a plain model.
+
+    It also stops DDP from averaging raw gradients. The optimizer joins the ranks' clipped sums
+    itself, once a step. DDP's exchange would hang where ranks have different numbers of parts.
+
+    Attributes:
+        clipper, forwards: None in the mode in which the script computes ``grad_sample``.
+    """
+
+    def __init__(self, wiring: Wiring, total: ClippedSum, loss_reduction: str) -> None:
+        self._wiring, self.root = wiring, unwrapped(wiring.model)
+        self.clipper: OnePassClipper | None = None
+        self.forwards: Forwards | None = None
+        self.is_installed = False
+        self._norms: list[nn.Module] | None = None
+        ranks, ledger, is_mean = wiring.ranks, wiring.ledger, loss_reduction == "mean"
+        if isinstance(ranks, ShardedRanks):
+            self.clipper = ranks.make_clipper(self.root, is_mean, ledger)
+        elif wiring.mode != "no_op":
+            kind = DenseClipper if wiring.mode in _DENSE else OnePassClipper
+            self.clipper = kind(Recorder(self.root), is_mean, ledger.doubt_if)
+        if self.clipper is not None:
+            settings = wiring.batch_first, loss_reduction, wiring.is_seeded
+            recorder, is_whole = self.clipper.recorder, not isinstance(ranks, ShardedRanks)
+            self.forwards = Forwards(recorder, *settings, may_experiment=is_whole)
+            self.clipper.attach(total, self.forwards.record)
+
+    def install(self) -> None:
+        uninstall(self.root)
+        self.is_installed = True
+        wiring = self._wiring
+        self._interceptor = _torch_compat.Interceptor(self.root, _Call(self))
+        vars(self.root).update(zero_grad=_ZeroGrad(self), __getstate__=_State(self))
+        self._guard = Guard(self.root, wiring.ledger, wiring.sampler.book, self._is_pending)
+        if self.clipper is not None:
+            self.clipper.recorder.install()
+        self._synchronize(False)
+
+    def remove(self) -> None:
+        self.is_installed = False
+        self._guard.disarm()
+        self.zero_grad(self.root, set_to_none=None)
+        self._interceptor.remove()
+        for name in _OVERRIDES:
+            del vars(self.root)[name]
+        if self.clipper is not None:
+            self.clipper.recorder.remove()
+        self._synchronize(True)
+
+    def _synchronize(self, is_on: bool) -> None:
+        if isinstance(self._wiring.model, DistributedDataParallel) or self._wiring.ranks.size > 1:
+            for layer in self._wiring.model.modules():
+                if isinstance(layer, DistributedDataParallel):
+                    layer.require_backward_grad_sync = is_on
+
+    def _is_pending(self) -> bool:
+        return self.clipper is not None and self.clipper.count() > 0
+
+    @_torch_compat.outside_compiler
+    def around(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        if self._norms is None:  # a copy's model is not whole until now
+            if not isinstance(self._wiring.ranks, ShardedRanks):
+                refusals.check_not_sharded(self.root)
+            self._norms = list(filter(refusals.has_statistics, self.root.modules()))
+        for layer in self._norms:  # model.train() would switch a frozen one back on
+            refusals.check_statistics(layer)
+        if self.clipper is None:
+            return call(*args, **kwargs)
+        return self.clipper.recorder.around(call, args, kwargs)
+
+    def zero_grad(self, model: nn.Module, set_to_none: bool | None = True) -> None:
+        """The model's own, which also drops what stands for its gradients."""
+        if set_to_none is not None:
+            type(model).zero_grad(model, True)
+        if self.clipper is not None:
+            self.clipper.discard()
+        for param in model.parameters():  # these have no noise, and would be pickled
+            param.summed_grad = param.grad_sample = None  # type: ignore[attr-defined]
+
+
+class _Override:
+    """One of a model's attributes. A layer that copies all of them gets idle ones."""
+
+    def __init__(self, installation: Installation | None, model: nn.Module | None = None) -> None:
+        self.installation = installation
+        self.model: Any = model if installation is None else installation.root
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return type(self)(None, copy.deepcopy(self.model, memo))
+
+
+class _Call(_Override):
+    def __call__(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        if self.installation is None:
+            return call(*args, **kwargs)
+        return self.installation.around(call, args, kwargs)
+
+
+class _ZeroGrad(_Override):
+    def __call__(self, set_to_none: bool = True) -> None:
+        owner = self.installation or type(self.model)
+        owner.zero_grad(self.model, set_to_none)
+
+
+class _State(_Override):
+    def __call__(self) -> Any:
+        kind: Any = type(self.model)
+        state = kind.__getstate__(self.model)
+        for param in self.model.parameters():
+            vars(param).pop("summed_grad", None)
+        return _torch_compat.without_interceptor(state, _OVERRIDES)
+
+
+def uninstall(model: nn.Module) -> None:
+    around = getattr(_torch_compat.Interceptor.on(unwrapped(model)), "around", None)
+    if isinstance(around, _Call) and around.installation is not None:
+        around.installation.remove()
+
+
+class Handle(PicklesPlain):
+    """What ``make_private`` returns for a model with ``wrap_model=False``."""
+
+    _module: nn.Module
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self._module = module
+
+    def cleanup(self) -> None:
+        """Make the model a plain one again."""
+        uninstall(self._module)
+
+    def to_standard_module(self) -> nn.Module:
+        self.cleanup()
+        return self._module
+
+    def disable_hooks(self) -> NoReturn:
+        raise RuntimeError(
+            "a loss that is taken without the hooks could not be clipped. Evaluate under "
+            "torch.no_grad(), or call cleanup() to train without privacy; lsops.privacy.PrivateRun "
+            "clips any loss"
+        )
+
+    def _plain(self) -> nn.Module:
+        return self._module
+
+
+class PrivateModule(Handle, nn.Module):
+    """Wraps a model as Opacus does, and passes on attributes such as ``config``."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._module(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return nn.Module.__getattr__(self, name)
+        except AttributeError:
+            if name.startswith("_"):
+                raise
+            return getattr(self._module, name)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        unwrapped(self._module).zero_grad(set_to_none)
+
+
+def bare(model: nn.Module) -> nn.Module:
+    """The model inside our wrapper, or Opacus's."""
+    inner = dict(model.named_children()).get("_module")
+    return model if inner is None or not hasattr(model, "to_standard_module") else bare(inner)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside those and DDP's."""
+    if not vars(model):  # a copy that is still being made
+        return model
+    model = bare(model)
+    return unwrapped(model.get_submodule("module")) if is_replica(model) else model

@@ -1,0 +1,437 @@
+"""Follows the examples of a batch through the script's own loop.
+
+The loader's tensors, and whatever is made from them, are ``Marked``. Each belongs to a ``Trace``,
+which knows its ticket, and tags each result as a recording does within the model. Nothing is
+refused here, so logging and evaluation may do anything. The verdict on a loss waits until its
+backward pass reaches the private model.
+"""
+
+import contextlib
+import dataclasses
+import time
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from ... import _torch_compat
+from .._clipping import lines
+from .._clipping.one_pass import recording, tracking
+from .._clipping.one_pass.axes import OF_THE_BATCH, TOTAL, UNKNOWN, WHOLE, Axis, Lost
+from .._clipping.one_pass.call import Call, operands
+from .._clipping.one_pass.probe import nodes
+from .._clipping.one_pass.reads import READS
+from .._clipping.one_pass.tags import CONSTANT, Tags
+from .._clipping.one_pass.taps import Taps
+from .._randomness import Generators, new_seed
+from . import selections
+from .lineage import PLAIN, UNSURE, Lineage, Numbers
+from .padding import Padding
+from .tickets import Rows
+
+_BACKWARD = (Tensor.backward, torch.autograd.backward)
+_DOTS = ("dot", "matmul", "__matmul__", "__rmatmul__")
+_DRAWS = ("dropout", "rand", "bernoulli", "normal_", "uniform_", "gumbel", "multinomial")
+_JOINS = Lost(
+    "joins values from different batches, or from different rows of one; call backward() and "
+    "step() for each batch, and carry nothing from one batch into the next"
+)
+_PICKED_MEAN = Lost(
+    "divides by the batch's count of picked entries, which differs between examples; average "
+    "within each example first, as lsops.privacy.sequence_cross_entropy does"
+)
+
+
+class Marked(Tensor):
+    """A tensor that holds values from a private batch. It prints and pickles as a plain one."""
+
+    lsops_trace: "Trace"
+    lsops_lineage: Lineage
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _apply(func, args, kwargs or {})
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        with unmarked([self]):
+            return repr(self)
+
+    def __format__(self, spec: str) -> str:
+        with unmarked([self]):
+            return format(self, spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with _torch_compat.without_subclasses():
+            plain, trace = self.detach().requires_grad_(self.requires_grad), self.lsops_trace
+            if get_worker_info() is None or trace.rows is None:
+                return plain.__reduce_ex__(protocol)
+            return _from_worker, (plain, trace, trace.tags.get(self))
+
+
+def _from_worker(tensor: Tensor, trace: "Trace", tag: Any) -> Tensor:
+    trace.mark(tensor, tag)
+    return tensor
+
+
+@contextlib.contextmanager
+def unmarked(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """For a while, nothing that is done with these tensors is followed."""
+    marked = [tensor for tensor in tensors if type(tensor) is Marked]
+    try:
+        for tensor in marked:
+            tensor.__class__ = Tensor  # type: ignore[assignment]
+        yield
+    finally:
+        for tensor in marked:
+            tensor.__class__ = Marked
+
+
+class Verdict(NamedTuple):
+    """What is known about the loss whose backward pass is running."""
+
+    covered: frozenset[int] | None
+    tags: list[Any]
+    lineage: Lineage
+
+
+class _Idle(Taps):
+    """The loop has no parameters to tap."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.is_replay, self.calls = size, True, set()
+
+    def refuse(self, error: Exception) -> Any:
+        pass
+
+
+class Trace(recording.Recording):
+    """The tensors that have a row for each example of a collated batch, or for some of them.
+
+    Args:
+        totals: The numbers that the collator has made from all the examples.
+
+    Attributes:
+        rows: Which of a ticket's places the rows are. None if they came from no private loader.
+        places: Which of the ``root`` trace's rows they are.
+        covered: The root's rows that a sum over these stands for, unless it is all.
+        is_used: A backward pass has gone through a forward pass on these rows.
+        verdict: The root's, while a backward pass runs.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        rows: Rows | None = None,
+        padding: Padding | None = None,
+        totals: Sequence[float] = (),
+    ) -> None:
+        super().__init__({}, Tags(size, {}), _Idle(size), may_wait=False)
+        self.size, self.rows = size, rows
+        self.places: Sequence[int] = range(size)
+        self.covered: frozenset[int] | None = None
+        self.numbers, self._totals = Numbers(), totals
+        for total in totals:
+            self.numbers.note_read(TOTAL, total)
+        self.padding: Padding | None = None
+        self.note_padding(padding)
+        self.is_used = False
+        self.verdict: Verdict | None = None
+        self._root: Trace | None = None
+        self._heir: Trace | None = None
+        self._members: weakref.WeakValueDictionary[Any, Trace] | None = None
+        self._is_ragged = False
+        self._born = time.perf_counter_ns()
+        self._flags: list[tuple[Tensor, Lost]] = []
+        self._suspect: Any = _Suspect(self._flags)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._root is not None:
+            return self._root.member, (self.places,)
+        return Trace, (self.size, self.rows, self.padding, self._totals)
+
+    @property
+    def root(self) -> "Trace":
+        return self._root or self
+
+    def resolved(self) -> "Trace":
+        """This trace, or the one with a ticket whose rows it has turned out to have."""
+        return self if self._heir is None else self._heir.resolved()
+
+    def note_padding(self, padding: Padding | None) -> None:
+        if padding is not None and self.padding is None:
+            self.padding = padding
+            self.numbers.note_lengths(padding.lengths)
+
+    def mark(self, tensor: Tensor, tag: Any, lineage: Lineage = PLAIN) -> None:
+        self.tags.set(tensor, tag)
+        self._claim(tensor, lineage)
+
+    def _claim(self, tensor: Any, lineage: Lineage) -> None:
+        if type(tensor) is Tensor or type(tensor) is Marked:
+            tensor.__class__ = Marked
+            tensor.lsops_trace, tensor.lsops_lineage = self, lineage  # type: ignore[attr-defined]
+
+    def own(self) -> list[tuple[Tensor, Any]]:
+        """Its living tensors, with their tags."""
+        with _torch_compat.without_subclasses():
+            found = self.tags.items()
+        return [(t, tag) for t, tag in found if type(t) is Marked and t.lsops_trace is self]
+
+    def member(self, places: Sequence[int], picked_from: "Trace | None" = None) -> "Trace":
+        """The trace of these rows of the root. Those that a mask has picked still cover all."""
+        root, places = self.root, tuple(places)
+        if picked_from is None and places == tuple(root.places):
+            return root
+        if root._members is None:
+            root._members = weakref.WeakValueDictionary()
+        key = places, picked_from is not None
+        found = root._members.get(key)
+        if found is None:
+            rows = root.rows and root.rows._replace(places=[root.rows.places[p] for p in places])
+            padding = root.padding and root.padding.among(places)
+            found = root._members[key] = Trace(len(places), rows, padding)
+            found._root, found.places, found.numbers = root, places, root.numbers
+            covered = frozenset(picked_from.places if picked_from else places)
+            found.covered = None if len(covered) == root.size else covered
+            found._is_ragged = picked_from is not None and selections.is_ragged(places, covered)
+        return found
+
+    def apply(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self._dispatch(func, args, kwargs)
+
+    def _track(self, call: Call, out: Any, kinds: set[type]) -> Any:
+        if call.name in _DOTS and kinds == {Axis} and call.size > 1 and not out.ndim:
+            return TOTAL
+        if call.name == "cat" and kinds == {Axis} and len({t.shape for t in call.tensors}) == 1:
+            return tracking.pointwise(call, out)  # a constant, such as noise, is one more view
+        if call.name in ("__getitem__", "__setitem__"):
+            call = selections.with_counts(call)
+        try:
+            return super()._track(call, out, kinds)
+        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
+            return UNKNOWN  # the call itself has succeeded, and may only be for a log
+
+    def _tagged(self, call: Call, out: Any, tag: Any) -> Any:
+        if call.name in READS:
+            self.numbers.note_read(call.tag(call.tensors[0]), out)
+            return out
+        marked = [tensor for tensor in call.tensors if type(tensor) is Marked]
+        lineage = Lineage.merged([tensor.lsops_lineage for tensor in marked])
+        if type(tag) is not Axis and (found := selections.of(call, out, tag)):
+            if any(type(call.tag(index)) is Lost for index in call.tensors[1:]):
+                lineage = lineage._replace(is_sorted=True)
+            for result, own, places, is_picked in found:
+                rows = [self.places[place] for place in places]
+                member = self.member(rows, self if is_picked else None)
+                member.mark(result, own if len(rows) > 1 else WHOLE, lineage)
+            return out
+        if call.name == "__getitem__" and call.axis(call.args[0]) == Axis(0):
+            self._note_trimming(call.args[0], call.args[1], out)
+        if self._flags:
+            lineage = lineage._replace(flags=(*lineage.flags, *self._flags))
+            self._flags.clear()
+        lineage, tag = self.numbers.follow(call, out, tag, lineage, self._is_ragged)
+        if tag is TOTAL and self._is_ragged and "mean" in lineage.reductions:
+            tag = _PICKED_MEAN
+        super()._tagged(call, out, tag)
+        is_written = call.is_in_place or "out" in call.kwargs
+        for result in call.tensors[:1] if call.name == "__setitem__" else recording.results_of(out):
+            is_new = is_written or not any(result is tensor for tensor in call.tensors)
+            if is_new and type(self.tags.get(result)) in OF_THE_BATCH:
+                self._claim(result, lineage)
+        return out
+
+    def _note_trimming(self, source: Tensor, index: Any, out: Tensor) -> None:
+        """Padding that is cut back to the batch's longest row is as a collator's would be."""
+        cut = index[1] if type(index) is tuple and len(index) > 1 else None
+        end = cut.stop if type(cut) is slice and out.ndim == source.ndim else None
+        if (type(end) is Marked or self.numbers.is_read(end)) and len(out) == self.size > 1:
+            self.note_padding(Padding.after_trimming(source, out))
+
+    def _adopt(self, orphan: "Trace") -> None:
+        for tensor, tag in orphan.own():
+            self.mark(tensor, tag, tensor.lsops_lineage)  # type: ignore[attr-defined]
+        orphan._heir = self
+
+    @staticmethod
+    def common(marked: Sequence[Marked]) -> "Trace":
+        """The trace of a result of these tensors, in which each of them has a tag."""
+        traces = list(dict.fromkeys(tensor.lsops_trace for tensor in marked))
+        if len(traces) == 1:
+            return traces[0]
+        for orphan in (t for t in traces if t.rows is None and t is t.root and not t.is_used):
+            for tensor in marked:  # the outputs for unmarked inputs meet the batch's labels
+                other = tensor.lsops_trace
+                is_log = other.is_used and not tensor.ndim
+                if other.root is not orphan and other.size == orphan.size and not is_log:
+                    other._adopt(orphan)
+                    return Trace.common(marked)
+        newest = max(traces, key=lambda trace: trace.root._born)
+        family = [trace for trace in traces if trace.root is newest.root]
+        covered = {place for trace in family for place in trace.covered or newest.root.places}
+        whole = (t for t in family if len(t.places) == len(covered) and not t._is_ragged)
+        target = next(whole, None) or newest.member(sorted(covered))
+        for tensor in marked:
+            trace = tensor.lsops_trace
+            if trace is not target:
+                tag = trace.tags.get(tensor)
+                is_total = trace.root is target.root and (tag is TOTAL or tag == WHOLE)
+                is_total &= trace.covered is None or not tensor.lsops_lineage.is_sorted
+                is_lost = type(tag) is Lost
+                target.tags.set(tensor, TOTAL if is_total else tag if is_lost else _JOINS)
+        return target
+
+
+class _Suspect(NamedTuple):
+    """Reads a flag that is at hand. One on a device goes with the result, so that no step waits."""
+
+    flags: list[tuple[Tensor, Lost]]
+
+    def __call__(self, flag: Tensor, lost: Lost) -> bool:
+        if flag.is_cpu:
+            return bool(flag)
+        self.flags.append((flag, dataclasses.replace(lost, function="the loss", line=lines.here())))
+        return False
+
+
+@_torch_compat.outside_compiler
+def _apply(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if func in _BACKWARD:
+        return _backward(func, args, kwargs)
+    name = recording.name_unless_blind(func)
+    with _torch_compat.without_subclasses():
+        if name is None or _torch_compat.backward_id() >= 0:
+            return func(*args, **kwargs)
+        tensors = recording.sources_of(name, args, kwargs)
+        marked = [tensor for tensor in tensors if type(tensor) is Marked]
+        if marked and func is not torch.autograd.grad:
+            return _follow(func, name, args, kwargs, tensors, marked)
+    with unmarked(_torch_compat.tensors_in((args, kwargs))), _unless_hidden(func):
+        return func(*args, **kwargs)
+
+
+def _unless_hidden(func: Any) -> Any:
+    """A marked tensor may be where no search finds it, as at the end of a slice."""
+    is_backward = func is torch.autograd.grad
+    return contextlib.nullcontext() if is_backward else _torch_compat.without_subclasses()
+
+
+def _follow(
+    func: Any,
+    name: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    tensors: list[Tensor],
+    marked: list[Marked],
+) -> Any:
+    last = marked[-1].lsops_trace
+    is_mixed = any(tensor.lsops_trace is not last for tensor in marked)
+    may_assemble = name in _ASSEMBLING and (is_mixed or len(marked) < len(tensors))
+    if may_assemble and (found := _assembled(name, args, kwargs, tensors)):
+        out = func(*args, **kwargs)
+        lineage = Lineage.merged([tensor.lsops_lineage for tensor in marked])
+        found[0].mark(tensors[0] if out is None else out, found[1], lineage)
+        return out
+    trace = Trace.common(marked) if is_mixed else last
+    for tensor in tensors if len(marked) < len(tensors) else ():
+        if type(tensor) is not Marked and tensor.grad_fn is not None and _is_apart(tensor, trace):
+            trace.tags.set(tensor, CONSTANT)
+    ticket = trace.rows and trace.rows.ticket
+    if ticket and not ticket.is_seeded and any(word in name for word in _DRAWS):
+        generators = Generators()
+        with generators.borrowed(marked[0].device):
+            generators.seed(new_seed(None, name))
+            return trace.apply(func, args, kwargs)
+    out = trace.apply(func, args, kwargs)
+    if is_mixed and type(out) is Marked and any(t.lsops_trace.size < 2 for t in marked):
+        out.lsops_lineage = out.lsops_lineage._replace(reductions=UNSURE)
+    return out
+
+
+_ASSEMBLING = {"cat", "concat", "concatenate", "stack", "pad_sequence", "__setitem__", "copy_"}
+
+
+def _assembled(
+    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Tensor]
+) -> tuple[Trace, Any] | None:
+    """The trace and the tag of rows that are put back together, or copied into a buffer."""
+    if type(tensors[-1]) is not Marked:
+        return None
+    last = tensors[-1].lsops_trace
+    if name == "copy_":
+        return (last, last.tags.get(tensors[1])) if tensors[0].shape == tensors[1].shape else None
+    if name == "__setitem__":
+        target, index, value = args
+        trace = target.lsops_trace if type(target) is Marked else last.root
+        is_rows = trace.tags.get(target) in (None, Axis(0)) and target.shape[:1] == (trace.size,)
+        is_picking = isinstance(index, Tensor) and index.ndim == 1 and index is not value
+        if not (
+            is_rows and trace.root is last.root and (is_picking or type(index) in (int, slice))
+        ):
+            return None
+        every = torch.tensor(trace.places, device=index.device if is_picking else "cpu")
+        places = every[index].view(-1).tolist()
+        is_own = places == list(last.places) and value is tensors[-1]
+        return (trace, Axis(0)) if is_own and last.tags.get(value) in (WHOLE, Axis(0)) else None
+    if name == "pad_sequence":
+        return _padded(args, kwargs, tensors)
+    dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
+    dim %= tensors[-1].ndim + (name == "stack") or 1
+    places = []
+    for tensor in tensors:
+        if type(tensor) is not Marked or (trace := tensor.lsops_trace).root is not last.root:
+            return None
+        tag = trace.tags.get(tensor)
+        is_rows = name != "stack" and tensor.shape[dim : dim + 1] == (trace.size,)
+        if not (tag in (WHOLE, Axis(dim)) if is_rows else name == "stack" and tag == WHOLE):
+            return None
+        places += trace.places
+    return (last.member(places), Axis(dim)) if len(set(places)) == len(places) > 1 else None
+
+
+def _padded(
+    args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Tensor]
+) -> tuple[Trace, Any] | None:
+    """For examples that the loop pads itself."""
+    found = _assembled("stack", (tensors,), {}, tensors)
+    if found is not None:
+        settings = dict(zip(("batch_first", "value", "padding_side"), args[1:], strict=False))
+        settings |= kwargs
+        lengths, is_left = list(map(len, tensors)), settings.get("padding_side") == "left"
+        found[0].note_padding(Padding.of(lengths, tensors[0].shape[1:], is_left))
+        return found[0], Axis(0 if settings.get("batch_first") else 1)
+    return None
+
+
+def _is_apart(tensor: Tensor, trace: Trace) -> bool:
+    """Whether a stranger's gradient stays clear of the batch, as another model's output does."""
+    if type(trace.tags.get(tensor)) is not Lost:
+        return False
+    own = {each.grad_fn for each, _ in trace.own()} - {None}
+    return not own or own.isdisjoint(nodes([tensor]))
+
+
+def _backward(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run a backward pass, with the verdict on its loss where the model's hooks will find it."""
+    tensors = operands(args, kwargs)
+    given = operands(args[:2], {k: v for k, v in kwargs.items() if k != "inputs"})
+    marked = [tensor for tensor in given if type(tensor) is Marked]
+    if not marked:
+        with unmarked(tensors):
+            return func(*args, **kwargs)
+    with _torch_compat.without_subclasses():
+        trace = Trace.common(marked)
+        tags = list(map(trace.tags.get, marked))
+    lineage = Lineage.merged([tensor.lsops_lineage for tensor in marked])
+    earlier, trace.root.verdict = trace.root.verdict, Verdict(trace.covered, tags, lineage)
+    try:
+        with unmarked(tensors):
+            return func(*args, **kwargs)
+    finally:
+        trace.root.verdict = earlier

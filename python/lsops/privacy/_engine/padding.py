@@ -1,0 +1,88 @@
+"""How far a collator has padded one of a batch's rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._clipping.batches import corner
+
+
+class Padding(NamedTuple):
+    """Row ``row`` is longer in its batch than alone.
+
+    Attributes:
+        amounts: For each length that an axis has in the batch, by how much the row is shorter
+            alone. Axes of one length may differ in that.
+        left: The lengths whose padding comes first.
+    """
+
+    row: int
+    amounts: dict[int, set[int]]
+    left: set[int]
+
+    @classmethod
+    def between(cls, row: int, pairs: Sequence[tuple[Tensor, Tensor]]) -> "Padding | None":
+        """From each of a row's fields in its batch and alone, which may differ at random."""
+        found, votes = cls(row, {}, set()), Counter[int]()
+        for long, short in pairs:
+            right, left = (
+                (long[corner(short.shape, side)] == short).sum() for side in (False, True)
+            )
+            for length, own in zip(long.shape, short.shape, strict=True):
+                found.amounts.setdefault(length, set()).add(length - own)
+                votes[length] += int(left - right) * (length > own)
+        found.left.update(length for length, vote in votes.items() if vote > 0)
+        for long, short in pairs:
+            if long.ndim == 1 and len(long) > len(short) and not long.is_floating_point():
+                filler = long[: -len(short)] if len(long) in found.left else long[len(short) :]
+                if len(filler.long().diff().unique()) > 1:  # neither one value nor positions
+                    return None  # so the row is another example's
+        return found if found.lengths else None
+
+    @classmethod
+    def of(cls, lengths: list[int], others: Sequence[int], is_left: bool) -> "Padding | None":
+        """For sequences of these lengths, whose further axes have the sizes ``others``."""
+        short, long = min(lengths), max(lengths)
+        amounts = {size: {0} for size in others}
+        amounts.setdefault(long, set()).add(long - short)
+        left = {long} if is_left else set()
+        return cls(lengths.index(short), amounts, left) if short < long else None
+
+    @classmethod
+    def after_trimming(cls, source: Tensor, trimmed: Tensor) -> "Padding | None":
+        """For rows that were padded on the right. What ends the ``source`` is their padding."""
+        rest, filler = source[:, trimmed.shape[1] :], source[:, -1:]
+        if trimmed.shape[2:] != source.shape[2:] or not (trimmed.numel() and rest.numel()):
+            return None
+        if (rest != filler).any():
+            return None
+        is_own = (trimmed != filler).reshape(*trimmed.shape[:2], -1).any(2)
+        lengths = (is_own.flip(1).cumsum(1) > 0).sum(1).clamp(min=1).tolist()
+        return cls.of([*lengths, trimmed.shape[1]], trimmed.shape[2:], is_left=False)
+
+    @property
+    def lengths(self) -> list[int]:
+        return [length for length, amounts in self.amounts.items() if any(amounts)]
+
+    def among(self, places: Sequence[int]) -> "Padding | None":
+        return self._replace(row=places.index(self.row)) if self.row in places else None
+
+    def cut(self, row: Tensor, dim: int | None) -> Tensor:
+        """A row without its padding, or a constant cut to fit it if there is no ``dim`` of rows.
+
+        The loop may have shifted an axis by one place. A ``LookupError`` says that the amount
+        cannot be told from the length.
+        """
+        for axis, length in enumerate(row.shape):
+            near = [length] if length in self.amounts else [length - 1, length + 1]
+            near = [each for each in near if each in self.amounts]
+            amounts = {amount for each in near for amount in self.amounts[each]}
+            if axis != dim and length > 1 and any(amounts):
+                if len(amounts) > 1 or max(amounts) >= length:
+                    raise LookupError(length)
+                amount = amounts.pop()
+                is_left = dim is not None and not self.left.isdisjoint(near)
+                row = row.narrow(axis, amount * is_left, length - amount)
+        return row

@@ -1,0 +1,127 @@
+"""The options, models and losses that the engine refuses, because its guarantee would not hold."""
+
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
+
+from ... import _checks
+from .._clipping.bounds import is_per_layer
+from .._clipping.model_state import BATCH_NORM
+
+_OPACUS_S_OWN = (
+    "_prepare_model",
+    "_prepare_optimizer",
+    "_prepare_data_loader",
+    "_prepare_criterion",
+)
+
+
+def check_subclass(engine: Any) -> None:
+    for name in filter(lambda name: hasattr(engine, name), _OPACUS_S_OWN):
+        raise NotImplementedError(
+            f"{type(engine).__name__} overrides {name}, which this engine would not call; override "
+            "make_private, and adjust its arguments or its results"
+        )
+
+
+def check_options(mode: str, clipping: str, max_grad_norm: Any, rand_on_empty: bool) -> None:
+    if mode in ("ghost_fsdp", "ghost_tp"):
+        raise NotImplementedError(
+            f"grad_sample_mode={mode!r} is not supported; under FSDP use 'one_pass', and in "
+            "place of tensor parallelism use fully_shard"
+        )
+    if clipping == "adaptive":
+        raise NotImplementedError("adaptive clipping is not supported; use 'flat' or 'per_layer'")
+    _checks.choice("clipping", clipping, ("flat", "per_layer"))
+    if is_per_layer(max_grad_norm) != (clipping == "per_layer"):
+        raise ValueError(
+            "max_grad_norm must be a list with clipping='per_layer' and a number with 'flat', "
+            f"got {max_grad_norm!r} with {clipping!r}"
+        )
+    if rand_on_empty:
+        raise ValueError(
+            "rand_on_empty is refused: a made-up example in place of an empty batch lets one real "
+            "example move the sum by twice the bound"
+        )
+
+
+def has_statistics(layer: nn.Module) -> bool:
+    return hasattr(layer, "track_running_stats")
+
+
+def check_layers(model: nn.Module) -> None:
+    for name, layer in model.named_modules():
+        where = f"{name or 'the module'} ({type(layer).__name__})"
+        if isinstance(layer, FullyShardedDataParallel):
+            raise NotImplementedError(
+                f"the first FSDP is not supported, in {where}; use fully_shard"
+            )
+        if isinstance(layer, nn.DataParallel):
+            raise NotImplementedError(f"DataParallel is not supported, in {where}; use DDP")
+        if getattr(layer, "max_norm", None) is not None and isinstance(
+            layer, (nn.Embedding, nn.EmbeddingBag)
+        ):
+            raise ValueError(f"{where} has a max_norm, which rewrites the rows that the data uses")
+        is_public = name.endswith("weight_fake_quant") or "FixedQParams" in type(layer).__name__
+        if getattr(layer, "observer_enabled", False) and not is_public:
+            raise ValueError(
+                f"{where} records the range of the data, without noise; calibrate it on public "
+                "data, and call its disable_observer()"
+            )
+        if isinstance(layer, DistributedDataParallel) and layer.static_graph:
+            raise NotImplementedError("DDP with static_graph=True is not supported")
+        if has_statistics(layer):
+            check_statistics(layer)
+
+
+def check_unhooked(model: nn.Module) -> None:
+    if any(getattr(layer, "autograd_grad_sample_hooks", None) for layer in model.modules()):
+        raise ValueError(
+            "the model has Opacus's hooks; call their cleanup(), or pass their wrapper"
+        )
+
+
+def check_not_sharded(model: nn.Module) -> None:
+    """For a model that ``make_private`` found whole."""
+    if any(isinstance(layer, FSDPModule) for layer in model.modules()):
+        raise RuntimeError(
+            "fully_shard was called after make_private, and has replaced the parameters that it "
+            "made private; call fully_shard first, then make the optimizer, and then make_private"
+        )
+
+
+def check_statistics(layer: nn.Module) -> None:
+    """Refuse a normalization layer that mixes examples."""
+    tracks, is_batch_norm = layer.track_running_stats, isinstance(layer, BATCH_NORM)
+    if not tracks and getattr(layer, "running_mean", None) is not None and not is_batch_norm:
+        raise ValueError(
+            f"{layer} goes on recording statistics of the data, since it has their buffers; build "
+            "it anew with track_running_stats=False"
+        )
+    if (layer.training and tracks) or (is_batch_norm and not tracks):
+        raise ValueError(
+            f"{layer} takes statistics over the batch, even when frozen; replace it with "
+            "GroupNorm, or keep it in eval mode, with running statistics, after each train(). "
+            "lsops.privacy.PrivateRun does that by itself"
+        )
+
+
+def check_criterion(criterion: Any, loss_reduction: str) -> None:
+    """Refuse a loss in which one example's weight depends on the others."""
+    given = getattr(criterion, "reduction", loss_reduction)
+    reduction = "mean" if given == "batchmean" else given
+    if reduction != loss_reduction and reduction in ("mean", "sum"):
+        raise ValueError(
+            f"the criterion's reduction must be loss_reduction, {loss_reduction!r}, got {given!r}"
+        )
+    is_weighted = (
+        isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss)) and criterion.weight is not None
+    )
+    if reduction == "mean" and is_weighted:
+        raise ValueError(
+            "the criterion divides by the sum of the batch's class weights, so one example changes "
+            "every other's gradient; use reduction='sum' with loss_reduction='sum', or average "
+            "per-example losses yourself"
+        )

@@ -1,0 +1,109 @@
+"""Which rows a loop has taken from a batch, where a recording would only say that it mixes them."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._clipping.one_pass.axes import Axis, Lost
+from .._clipping.one_pass.call import Call
+from .._clipping.one_pass.indexing import count_of
+from .._clipping.one_pass.recording import results_of
+
+_VIEWS = {"split", "split_with_sizes", "tensor_split", "chunk", "unbind", "narrow", "select"}
+
+
+class Selection(NamedTuple):
+    """A result whose rows, along ``axis``, are the source's at ``places``.
+
+    Attributes:
+        is_picked: Each example has chosen its own entries, by a mask.
+    """
+
+    result: Tensor
+    axis: Axis
+    places: Sequence[int]
+    is_picked: bool = False
+
+
+def of(call: Call, out: Any, tag: Any) -> list[Selection]:
+    source = call.args[0] if call.args else None
+    axis = call.axis(source)
+    if not (axis and any(type(each) is Lost for each in (tag if type(tag) is list else [tag]))):
+        return []
+    index = call.args[1] if call.name in ("__getitem__", "masked_select") else None
+    items = index if type(index) is tuple else (index,)
+    if call.name in _VIEWS or (call.name == "__getitem__" and all(map(_is_basic, items))):
+        return _views(call, out, axis)
+    if call.name == "index_select" and len(call.args) == 3 and call.args[1] == axis.dim:
+        return _gathered(call, out, axis, call.args[2])
+    if index is None or not all(item is ... or _is_whole(item) for item in items[1:]):
+        return []
+    index = items[0]
+    if isinstance(index, Tensor) and index.dtype == torch.bool:
+        if call.tag(index) is not None or index.ndim > 1:
+            return _picked(call, out, axis, index)
+        index = index.nonzero().flatten()
+    return _gathered(call, out, axis, index) if axis.dim == 0 else []
+
+
+def _is_whole(item: Any) -> bool:
+    return isinstance(item, slice) and item == slice(None)
+
+
+def _is_basic(item: Any) -> bool:
+    return item is None or item is ... or isinstance(item, (slice, int))
+
+
+def _views(call: Call, out: Any, axis: Axis) -> list[Selection]:
+    """Take the same views of a tensor whose every element says whose it is."""
+    source = call.args[0]
+    if axis.inner > 1 or source.shape[axis.dim] != call.size:
+        return []
+    owners = torch.arange(call.size, device="cpu").view(-1, *[1] * (source.ndim - axis.dim - 1))
+    views = call.func(owners.expand(source.shape), *call.args[1:], **call.kwargs)
+    found = []
+    for result, view in zip(results_of(out), results_of(views), strict=True):
+        dims = [dim for dim in range(view.ndim) if view.stride(dim) and view.shape[dim] != 1]
+        dim, start = dims[0] if dims else 0, int(view.storage_offset())
+        length, step = (view.shape[dim], view.stride(dim)) if dims else (1, 1)
+        found.append(Selection(result, Axis(dim), range(start, start + length * step, step)))
+    return found
+
+
+def _gathered(call: Call, out: Tensor, axis: Axis, index: Any) -> list[Selection]:
+    """An index from the batch's values may reorder the rows, but may not choose among them."""
+    is_constant = call.tag(index) is None or type(call.tag(index)) not in (Axis, Lost)
+    index = torch.as_tensor(index)
+    if index.ndim != 1 or index.dtype not in (torch.int32, torch.int64) or axis.inner > 1:
+        return []
+    places = [place % call.size for place in index.tolist()]
+    is_sound = len(set(places)) == len(places) and (is_constant or len(places) == call.size)
+    is_whole = call.args[0].shape[axis.dim] == call.size
+    return [Selection(out, axis, places)] if is_sound and is_whole else []
+
+
+def _picked(call: Call, out: Tensor, axis: Axis, mask: Tensor) -> list[Selection]:
+    if call.axis(mask) != axis or mask.shape != call.args[0].shape[: mask.ndim]:
+        return []
+    if call.name == "masked_select" and mask.ndim != call.args[0].ndim:
+        return []
+    owners = mask.nonzero()[:, axis.dim] // axis.inner % call.size
+    return [Selection(out, Axis(0), owners.tolist(), is_picked=True)]
+
+
+def with_counts(call: Call) -> Call:
+    """Read whether an index on a device is ``arange(size)``. A loop makes that out of sight."""
+    for index in call.tensors[1:]:
+        is_unread = not (index.is_cpu or index.is_floating_point()) and call.tag(index) is None
+        if is_unread and index.numel() == call.size and (count := count_of(index.cpu(), call.size)):
+            call = call.assuming(index, count)
+    return call
+
+
+def is_ragged(places: Sequence[int], covered: Collection[int]) -> bool:
+    """Whether the examples have different numbers of rows."""
+    counts = Counter(places)
+    return len({counts[place] for place in covered}) > 1

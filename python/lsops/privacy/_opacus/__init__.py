@@ -1,1 +1,0 @@
-"""The modes that Opacus computes, and every private Opacus name."""
