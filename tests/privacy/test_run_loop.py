@@ -290,3 +290,17 @@ def test_a_bad_run_names_its_fault_and_changes_nothing(change, message):
 def test_a_delta_that_promises_nothing_gets_a_warning():
     with pytest.warns(UserWarning, match="promises nothing"):
         start(delta=0.1)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, LSSGD])
+def test_a_script_s_own_step_makes_epsilon_infinite_for_good(optimizer):
+    run, model, inner = start(optimizer=optimizer)
+    next(iter(run))
+    spent = run.report().epsilon
+    classify(model, table()[:]).sum().backward()
+    with pytest.warns(UserWarning, match="no noise"):
+        inner.step()
+    resumed = start(optimizer=optimizer)[0]
+    resumed.load_state_dict(run.state_dict())
+    for report in run.report(), resumed.report():
+        assert (report.epsilon, report.epsilon_without_doubts) == (math.inf, spent)

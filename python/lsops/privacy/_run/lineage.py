@@ -1,5 +1,6 @@
-"""Has a run count the steps of another that trained the same weights on the same data."""
+"""Follows the steps that others take on a run's weights: another run's, and a script's own."""
 
+import functools
 import warnings
 import weakref
 from collections.abc import Mapping
@@ -7,9 +8,17 @@ from typing import Any, NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from ... import _torch_compat
 from .._accounting.account import Account, steps_in
+from .._clipping.protocol import is_as_released
+from .._optimizer_state import is_being_initialized
+
+_RAW_STEP = (
+    "the script stepped the run's optimizer on gradients that have no noise; the run takes its own "
+    "steps, so remove backward() and step(), and train on public data with another optimizer"
+)
 
 
 class _Left(NamedTuple):
@@ -29,6 +38,7 @@ class Lineage:
     ) -> None:
         self._model, self._optimizer, self._account = model, optimizer, account
         self._dataset, self._has_warned = id(dataset), False
+        self._watch: RemovableHandle | None = None
 
     def _versions(self) -> list[int]:
         groups = self._optimizer.param_groups
@@ -44,7 +54,13 @@ class Lineage:
             self.take(left.account.state_dict())
         return True
 
-    def after_step(self) -> None:
+    def before_update(self) -> None:
+        if self._watch is not None:  # a hook would cost the optimizer its fused pass
+            self._watch.remove()
+
+    def after_update(self) -> None:
+        hook = functools.partial(_doubt_raw_step, self._account)
+        self._watch = self._optimizer.register_step_pre_hook(hook)
         optimizer = weakref.ref(self._optimizer)
         _LAST_STEP[self._model] = _Left(self._account, optimizer, self._dataset, self._versions())
 
@@ -63,3 +79,10 @@ class Lineage:
                 "and a new optimizer",
                 stacklevel=4,
             )
+
+
+def _doubt_raw_step(account: Account, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    grads = (param.grad for group in optimizer.param_groups for param in group["params"])
+    is_raw = any(grad is not None and not is_as_released(grad) for grad in grads)
+    if is_raw and not is_being_initialized(optimizer) and account.doubt(_RAW_STEP):
+        warnings.warn(f"from here on, epsilon is infinite: {_RAW_STEP}", stacklevel=4)

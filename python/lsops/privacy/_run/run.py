@@ -199,8 +199,9 @@ class PrivateRun:
         self._budget.note_elements(total.elements)
         self._budget.count()
         scale = self._ranks.release(total, self._source, multiplier * total.release(), None)
+        self._lineage.before_update()
         _release.update(total, self._source, scale, 1 / self._plan.batch_size)
-        self._lineage.after_step()
+        self._lineage.after_update()
 
     def _draw(self, step: int) -> draws.Draw:
         """This rank's share of a step's units."""
