@@ -235,6 +235,15 @@ def some_rows_changed(model, batch):
     return classify(model, (x, y))
 
 
+def one_hot(fill):
+    def loss(model, batch):
+        targets = torch.zeros(len(batch[1]), 3, dtype=torch.float64)
+        fill(targets, batch[1])
+        return F.mse_loss(model(batch[0]), targets)
+
+    return loss
+
+
 STAGING = torch.zeros(20, 4, dtype=torch.float64)
 LOOPS = {
     "a teacher": distilled,
@@ -253,9 +262,9 @@ LOOPS = {
         m, [torch.tensor(t.tolist(), dtype=t.dtype) for t in b]
     ),
     "some rows changed": some_rows_changed,
-    "a constant view": lambda m, b: classify(
-        m, (torch.cat([b[0], b[0].new_ones(b[0].shape)]), b[1].repeat(2))
-    ),
+    "one-hot by a range": one_hot(lambda z, y: z.__setitem__((range(len(y)), y), 1)),
+    "one-hot by arange": one_hot(lambda z, y: z.__setitem__((torch.arange(len(y)), y), 1)),
+    "one-hot row by row": one_hot(lambda z, y: [z.__setitem__(at, 1) for at in enumerate(y)]),
     "variables": lambda m, b: classify(m, list(map(torch.autograd.Variable, b))),
 }
 
@@ -441,6 +450,19 @@ def gradient_penalty(model, batch):
 )
 def test_an_unsound_loop(loss, message, mode):
     check_refused(message, loss, grad_sample_mode=mode)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda m, b: classify(m, (torch.cat([b[0], STAGING[: len(b[0])]]), b[1].repeat(2))),
+        one_hot(lambda z, y: z.__setitem__((slice(None), y), 1)),
+        one_hot(lambda z, y: [z.__setitem__((row - 1, own), 1) for row, own in enumerate(y)]),
+    ],
+    ids=["rows from elsewhere", "all rows' labels", "the next row's label"],
+)
+def test_rows_that_get_values_of_others(loss):
+    check_refused("PrivateRun", loss)
 
 
 def test_a_mean_under_a_sum_s_setting():

@@ -19,7 +19,7 @@ from torch.utils.data import get_worker_info
 
 from ... import _torch_compat
 from .._clipping import lines
-from .._clipping.one_pass import recording, tracking
+from .._clipping.one_pass import recording
 from .._clipping.one_pass.axes import OF_THE_BATCH, TOTAL, UNKNOWN, WHOLE, Axis, Lost
 from .._clipping.one_pass.call import Call, operands
 from .._clipping.one_pass.probe import nodes
@@ -208,8 +208,6 @@ class Trace(recording.Recording):
     def _track(self, call: Call, out: Any, kinds: set[type]) -> Any:
         if call.name in _DOTS and kinds == {Axis} and call.size > 1 and not out.ndim:
             return TOTAL
-        if call.name == "cat" and kinds == {Axis} and len({t.shape for t in call.tensors}) == 1:
-            return tracking.pointwise(call, out)  # a constant, such as noise, is one more view
         if call.name in ("__getitem__", "__setitem__"):
             call = selections.with_counts(call)
         try:
@@ -331,6 +329,15 @@ def _follow(
     marked: list[Marked],
 ) -> Any:
     last = marked[-1].lsops_trace
+    if name == "__setitem__" and (owner := _owner_of_row(args[0], args[1], marked)):
+        func(*args, **kwargs)
+        owner.mark(args[0], Axis(0), Lineage.merged([tensor.lsops_lineage for tensor in marked]))
+        return None
+    if name in ("zero_", "fill_") and len(tensors) == 1 and last.is_used:
+        buffer = marked[0]  # of an earlier batch, which the next one fills anew
+        del buffer.lsops_trace, buffer.lsops_lineage
+        buffer.__class__ = Tensor  # type: ignore[assignment]
+        return func(*args, **kwargs)
     is_mixed = any(tensor.lsops_trace is not last for tensor in marked)
     may_assemble = name in _ASSEMBLING and (is_mixed or len(marked) < len(tensors))
     if may_assemble and (found := _assembled(name, args, kwargs, tensors)):
@@ -393,6 +400,23 @@ def _assembled(
             return None
         places += trace.places
     return (last.member(places), Axis(dim)) if len(set(places)) == len(places) > 1 else None
+
+
+def _owner_of_row(target: Tensor, index: Any, marked: list[Marked]) -> Trace | None:
+    """The target's trace, if ``target[row, ...] = value`` takes nothing from another row."""
+    trace = target.lsops_trace if type(target) is Marked else marked[0].lsops_trace.root
+    is_rows = trace.tags.get(target) in (None, Axis(0)) and target.shape[:1] == (trace.size,)
+    if not (is_rows and type(index) is tuple and index and type(index[0]) is int):
+        return None
+    if not -trace.size <= index[0] < trace.size:
+        return None
+    others = ((tensor, tensor.lsops_trace) for tensor in marked if tensor is not target)
+    is_own = all(
+        (own.root, list(own.places), own.tags.get(tensor))
+        == (trace.root, [trace.places[index[0]]], WHOLE)
+        for tensor, own in others
+    )
+    return trace if is_own else None
 
 
 def _padded(

@@ -95,9 +95,9 @@ def _picked(call: Call, out: Tensor, axis: Axis, mask: Tensor) -> list[Selection
 
 
 def with_counts(call: Call) -> Call:
-    """Read whether an index on a device is ``arange(size)``. A loop makes that out of sight."""
+    """Read whether an index is ``arange(size)``. A loop makes that out of sight."""
     for index in call.tensors[1:]:
-        is_unread = not (index.is_cpu or index.is_floating_point()) and call.tag(index) is None
+        is_unread = not index.is_floating_point() and call.tag(index) is None
         if is_unread and index.numel() == call.size and (count := count_of(index.cpu(), call.size)):
             call = call.assuming(index, count)
     return call

@@ -142,9 +142,7 @@ def written(call: Call) -> tuple[Axis | Lost, Axis | None]:
         is_row = not isinstance(value, Tensor) or value.ndim <= target.ndim - index.ndim
         return mask if is_row and given is None and own in (None, mask) else MIXES, None
     if own is None and given is None:  # as in zeros[arange(size), labels] = 1
-        own = next(
-            (Axis(0) for item in call.tensors[1:2] if isinstance(call.tag(item), Count)), None
-        )
+        own = Axis(0) if target.shape[:1] == (call.size,) else None
     elif own is None:  # try each axis of a buffer that is being filled
         fits = (dim for dim, length in enumerate(target.shape) if length % call.size == 0)
         for dim in fits:
