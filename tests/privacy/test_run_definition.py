@@ -573,3 +573,13 @@ def test_a_unit_s_images_under_each_form_of_a_convolution_s_gradient(side, strid
     assert not check(
         nn.Sequential(*layers).double(), data, classify, units=[0, 0, 1, 1, 2, 2, 2, 3]
     )
+
+
+def test_a_model_that_insists_on_bfloat16_keeps_the_one_pass():
+    def loss(model, batch):
+        return each(model(batch[0].bfloat16()).float(), batch[1])
+
+    model, data = mlp().bfloat16(), table()
+    found, expected = one_step(model, data, loss, 0.5), definition(model, data, loss, 0.5)
+    assert (found.total - expected).norm() < 0.02 * expected.norm()
+    assert not found.warnings

@@ -23,6 +23,7 @@ _PADDED = 16  # units that an experiment compares, if a part has so many padded 
 _FIRST_REPEAT, _LONGEST_GAP = 32, 256  # parts between two experiments, at first and at most
 _LARGEST_COPY = 1 << 29  # half-precision weights that an experiment turns into float32
 _FAINT = 1e-6  # a gradient's norm that may be rounding alone
+_NAMES_HALF = re.compile("half|b?float16|[bf][fp]16", re.IGNORECASE)
 _DIFFERS = "a unit's gradient in its batch is not its gradient alone"
 _PADDING = (
     "; if padding does that, pad on the right, mask it in the model, and average over each row's "
@@ -123,9 +124,7 @@ class Prover:
                 with in_float32(tensors):
                     return self._at_both_ends(_widened(part), True)
             except Exception as error:
-                if not re.search(
-                    "half|b?float16|[bf][fp]16", getattr(error, "reason", str(error)), re.I
-                ):
+                if not _NAMES_HALF.search(getattr(error, "reason", str(error))):
                     raise
                 self._may_widen = False  # the model insists on half precision somewhere
         return self._at_both_ends(part, False)

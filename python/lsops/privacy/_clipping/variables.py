@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._reach import WIDTH, names_in
+from .batches import is_dense
 
 
 class _Cell:
@@ -33,7 +34,8 @@ class Variables:
         stack = contextlib.ExitStack()
         for holder, key, earlier in self._values:
             with contextlib.suppress(LookupError, ValueError):  # it has been deleted
-                if _differ(present := _read(holder, key), earlier):
+                present = _read(holder, key)
+                if not (present.equal(earlier) if key is ... else present is earlier):
                     stack.callback(holder.__setitem__, key, present)
                     holder[key] = earlier
         return stack
@@ -43,12 +45,6 @@ def _read(holder: Any, key: Any) -> Any:
     return holder.clone() if key is ... else holder[key]
 
 
-def _differ(one: Any, other: Any) -> bool:
-    if isinstance(one, Tensor) and isinstance(other, Tensor) and one.shape == other.shape:
-        return one is not other and not one.equal(other)
-    return one is not other
-
-
 def _is_plain(value: Any) -> bool:
     return not isinstance(value, bool) and isinstance(value, (numbers.Number, Tensor, type(None)))
 
@@ -56,14 +52,15 @@ def _is_plain(value: Any) -> bool:
 def _slots(value: Any) -> Iterator[tuple[Any, Any]]:
     """Each a holder, and a key under which it has a number, a tensor or None."""
     if isinstance(value, Tensor):
-        is_plain = type(value) is Tensor and not (value.requires_grad or value.is_sparse)
-        yield from [(value, ...)] * (is_plain and value.numel() <= WIDTH)
+        is_plain = type(value) is Tensor and is_dense(value) and not value.is_meta
+        if is_plain and not value.requires_grad and value.numel() <= WIDTH:
+            yield value, ...
     elif isinstance(value, list):
-        yield from [(value, slice(None))] * (len(value) <= WIDTH and all(map(_is_plain, value)))
+        if len(value) <= WIDTH and all(map(_is_plain, value)):
+            yield value, slice(None)
     elif isinstance(value, types.CellType):
-        yield from [(_Cell(value), 0)] * (
-            value != types.CellType() and _is_plain(value.cell_contents)
-        )
+        if value != types.CellType() and _is_plain(value.cell_contents):
+            yield _Cell(value), 0
     elif isinstance(value, types.FunctionType):
         names = value.__globals__.keys() & names_in(value.__code__)
         yield from ((value.__globals__, n) for n in names if _is_plain(value.__globals__[n]))
