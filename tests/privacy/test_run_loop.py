@@ -304,3 +304,14 @@ def test_a_script_s_own_step_makes_epsilon_infinite_for_good(optimizer):
     resumed.load_state_dict(run.state_dict())
     for report in run.report(), resumed.report():
         assert (report.epsilon, report.epsilon_without_doubts) == (math.inf, spent)
+
+
+@pytest.mark.filterwarnings("ignore:units are worked")
+def test_a_loss_that_goes_one_at_a_time_never_gets_a_whole_batch():
+    def loss(model, batch):
+        sizes.add(len(batch[0]))
+        return classify(model, batch).mean()
+
+    sizes = set()
+    list(start(loss=loss, batch_size=40)[0])
+    assert sizes == {1, 2}

@@ -104,9 +104,14 @@ class Prover:
         return rows
 
     def _test(self, part: Part, is_whole: bool) -> None:
-        """A few units, padded as in the part, show what its shape does at little cost."""
-        pace = self._passes.pace
-        if is_whole or pace.any(not self._experiment(part.of(_few(part))).is_shown):
+        """A few units, padded as in the part, show what its shape does at little cost.
+
+        They also go first, so that what cannot be proven never takes a whole part's memory.
+        """
+        pace, is_shown = self._passes.pace, False
+        if not is_whole or pace.any(self._most_rows == 0):
+            is_shown = self._experiment(part.of(_few(part))).is_shown
+        if is_whole or pace.any(not is_shown):
             search = self._experiment(part)
             line = lines.of_function(self._passes.loss)
             pace.agree(None if search.has_gradient else Unproven(_BLANK, line, is_mild=True))
@@ -158,6 +163,7 @@ class Prover:
             found = alone.with_two_rows(passes, work, part.alone(unit or 0, device), twice)
             if unit is not None and (failure := self._compare(part, rows, search, unit, *found)):
                 search.stop()
+            del found  # before the next unit's gradient is made
         pace.agree(failure)
         self._seen.update(rows.branches)
         return search, draws.has_drawn
