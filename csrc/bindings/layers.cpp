@@ -181,12 +181,15 @@ struct Term {
 
 bool clip_outer(const Objects& sums, const Objects& lefts, const Objects& rights,
                 py::handle factor_object, py::handle other_object, double bound, double scale,
-                bool accumulate, bool automatic, int64_t group) {
+                bool accumulate, bool automatic, int64_t group, py::handle norm_object) {
   Operands operands;
   const Tensor& factors = operands.numbers(factor_object, "factors", true);
   const Tensor* others =
       other_object.is_none() ? nullptr : &operands.numbers(other_object, "others", false);
   if (others != nullptr) others->require_shape_of(factors);
+  const Tensor* norms =
+      norm_object.is_none() ? nullptr : &operands.numbers(norm_object, "norms", true);
+  if (norms != nullptr) norms->require_shape_of(factors);
   insist(sums.size() == rights.size() && lefts.size() == rights.size(),
          "lefts and rights must be equally long, and sums no longer");
   const int64_t examples = factors.size();
@@ -220,8 +223,15 @@ bool clip_outer(const Objects& sums, const Objects& lefts, const Objects& rights
       typed.push_back({data(term.left), term.height, data(term.right), term.width, data(term.sum)});
     }
     const double* given = others == nullptr ? nullptr : values<double>(*others);
-    const cpu::Clipping clipping{examples, group,      given,     bound,
-                                 scale,    accumulate, automatic, values<double>(factors)};
+    const cpu::Clipping clipping{examples,
+                                 group,
+                                 given,
+                                 bound,
+                                 scale,
+                                 accumulate,
+                                 automatic,
+                                 values<double>(factors),
+                                 norms == nullptr ? nullptr : values<double>(*norms)};
     cpu::clip_outer(typed, clipping, threads);
   });
 }

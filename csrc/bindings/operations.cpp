@@ -94,13 +94,15 @@ class Step {
 
   // Before any ring, since their places in the stream depend on it.
   void set_noise(const NoiseArguments& arguments) {
-    const auto& [object, scale, laplace, secure_mode] = arguments;
+    const auto& [object, scale, laplace, secure_mode, lag] = arguments;
     StreamState* state = stream_state(stream_.emplace(object, "stream"));
     footprint.writes(*stream_);
     work.noise.scale = nonnegative("the noise scale", scale);
     work.noise.stream = scale > 0 ? state : nullptr;
     work.noise.distribution = laplace ? Distribution::laplace : Distribution::normal;
     work.noise.draws = secure_mode && !laplace ? 4 : 1;
+    nonnegative("lag", double(lag));
+    work.noise.lag = uint64_t(lag);
   }
 
   // After the last ring.
@@ -125,6 +127,10 @@ class Step {
 
   bool run(bool layerwise = true, bool check_only = false) {
     footprint.require_no_overlap();
+    if (work.noise.lag != 0 && work.noise.lag < work.noise.blocks) {
+      throw py::value_error("lag must be 0, or at least the " + std::to_string(work.noise.blocks) +
+                            " blocks that this call draws, so that no draw is used twice in it");
+    }
     std::vector<Ring>& rings = work.rings;
     const auto is_empty = [](const Ring& ring) { return ring.size == 0; };
     rings.erase(std::remove_if(rings.begin(), rings.end(), is_empty), rings.end());

@@ -12,8 +12,8 @@
 namespace lsops {
 
 // The named tuples of _ops/arguments.py.
-// stream, scale, laplace, secure_mode
-using NoiseArguments = std::tuple<py::object, double, bool, bool>;
+// stream, scale, laplace, secure_mode, lag
+using NoiseArguments = std::tuple<py::object, double, bool, bool, int64_t>;
 // params, grads, each state's list, noisy_grads
 using Operands = std::tuple<Objects, Objects, std::vector<Objects>, std::optional<Objects>>;
 // each tensor's last axes as (size, solved), reflect

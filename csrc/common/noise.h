@@ -4,7 +4,8 @@
 // A float32 draw takes one word and a float64 draw two, the low one first. Element i of a ring
 // takes its bits from block
 //   position + first_block + d * noise_blocks(size) + i / draws_per_block,
-// in draw d, so it depends on no tiling, thread count or device.
+// in draw d, so it depends on no tiling, thread count or device. With a lag, the noise that lies so
+// many blocks earlier is drawn again and subtracted.
 //
 // With b the width of a draw's bits w, and u(w) = (w + 1/2) 2^-b rounded to the math type:
 //   normal   elements 2k and 2k + 1 are r cos(t) and r sin(t), with r = sqrt(-2 ln u(w[2k])) and

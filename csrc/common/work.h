@@ -77,6 +77,7 @@ struct Noise {
   int draws = 1;  // 1 or 4: the noise is the sum of this many draws over its square root
   double scale = 0;
   uint64_t blocks = 0;  // how far the whole call advances the stream
+  uint64_t lag = 0;     // if not 0, at least `blocks`
 };
 
 // What becomes of the smoothed values: they are stored, or an update rule takes them.

@@ -76,8 +76,9 @@ struct Clipper {
     for (int64_t b = first; b < last; b += clipping.group) {
       const double total = (clipping.others == nullptr ? 0 : clipping.others[b]) +
                            (clipping.group == 1 ? squared_norm(b) : squared_norm_of_group(b));
-      double factor = clipping.scale * clip_factor(clipping.scale * std::sqrt(total),
-                                                   clipping.bound, clipping.automatic);
+      const double norm = clipping.scale * std::sqrt(total);
+      if (clipping.norms != nullptr) std::fill_n(clipping.norms + b, clipping.group, norm);
+      double factor = clipping.scale * clip_factor(norm, clipping.bound, clipping.automatic);
       factor = std::is_same_v<Real, float> && narrow_factor(factor) == 0 ? 0 : factor;
       std::fill_n(clipping.factors + b, clipping.group, factor);
       std::fill_n(weights.get() + b, clipping.group, Real(factor));

@@ -29,6 +29,7 @@ struct Clipping {
   double bound, scale;
   bool accumulate, automatic;
   double* factors;
+  double* norms;  // if not null, gets scale norm
 };
 
 // Finds each example's factor, and adds the examples times it to the terms that have a sum. An

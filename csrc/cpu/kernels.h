@@ -83,6 +83,7 @@ struct RingNoise {
   int draws;
   uint64_t blocks_per_draw;
   double scale;
+  uint64_t lag;
 };
 
 // Examples that are read side by side. That keeps more loads in flight, and visits the sum less.

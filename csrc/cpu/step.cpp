@@ -132,8 +132,9 @@ class Rings : public Cycles {
 
   RingNoise noise_of(const Ring& ring) const {
     const Noise& noise = work_.noise;
-    RingNoise result{stream_, noise.distribution, noise.draws,
-                     uint64_t(noise_blocks(ring.size, ring.out_type)), noise.scale};
+    RingNoise result{stream_,     noise.distribution,
+                     noise.draws, uint64_t(noise_blocks(ring.size, ring.out_type)),
+                     noise.scale, noise.lag};
     result.stream.position += ring.first_block;
     return result;
   }

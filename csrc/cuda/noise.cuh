@@ -137,13 +137,15 @@ LSOPS_DEVICE_INLINE void add_draw(const SharedStream& stream, uint64_t block,
   }
 }
 
-// The sum of the draws for run `run` of `ring`, not yet scaled.
+// The sum of the draws for run `run` of `ring`, not yet scaled. `sum` starts at zero. The earlier
+// draws of a lag go through the same loop, since a second copy of ChaCha20 would double the code.
 template <bool kUnrolled, class Real>
 LSOPS_DEVICE_INLINE void draw_run(const Noise& noise, const SharedStream& stream, const Ring& ring,
                                   uint64_t run, Real (&sum)[kRun<Real>]) {
-  uint64_t block = stream.position() + ring.first_block + run;
+  const auto stride = uint64_t(noise_blocks(ring.size, kTypeOf<Real>));
+  uint64_t block = stream.position() + ring.first_block + run - noise.lag;
 #pragma unroll 1
-  for (int left = noise.draws;; block += uint64_t(noise_blocks(ring.size, kTypeOf<Real>))) {
+  for (int left = noise.draws * (noise.lag != 0 ? 2 : 1);; block += stride) {
     uint32_t words[kBlockWords];
     stream.keystream<kUnrolled>(0, block, words);
     if (noise.distribution == Distribution::normal) {
@@ -152,6 +154,11 @@ LSOPS_DEVICE_INLINE void draw_run(const Noise& noise, const SharedStream& stream
       add_draw<Distribution::laplace>(stream, block, words, sum);
     }
     if (--left == 0) return;
+    if (left == noise.draws) {
+      block += noise.lag - uint64_t(left) * stride;
+#pragma unroll
+      for (int i = 0; i < kRun<Real>; ++i) sum[i] = -sum[i];
+    }
   }
 }
 

@@ -85,5 +85,6 @@ def clip_outer(
     accumulate: bool,
     automatic: bool,
     group: int,
+    norms: Tensor | None,
     /,
 ) -> bool: ...

@@ -128,7 +128,7 @@ def test_the_native_module_refuses_what_is_not_memory(make):
         lambda bad: _cpu.solve(bad, good, 1.0, 1, 0, False),
         lambda bad: _cpu.solve(good, bad, 1.0, 1, 0, False),
         lambda bad: _cpu.smooth([good, bad], 1.0, 1, True),
-        lambda bad: _cpu.add_noise([good, bad], (stream, 1.0, False, False), True),
+        lambda bad: _cpu.add_noise([good, bad], (stream, 1.0, False, False, 0), True),
         lambda bad: _cpu.clip_sum([bad], [good[None]], 1.0, False, True, False),
         lambda bad: _cpu.keystream(bad, stream),
     ):

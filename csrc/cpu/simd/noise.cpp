@@ -31,6 +31,10 @@ class Draws {
     for (int i = 0; i < kBlockWords; ++i) values_[i] += other.values_[i];
   }
 
+  void subtract(const Draws& other) {
+    for (int i = 0; i < kBlockWords; ++i) values_[i] -= other.values_[i];
+  }
+
   const Real* values() const { return reinterpret_cast<const Real*>(values_); }
 
  private:
@@ -96,6 +100,10 @@ void add_noise(const RingNoise& noise, int64_t first, int64_t count, const Real*
     for (int draw = 1; draw < noise.draws; ++draw) {
       more.fill(noise, block + draw * noise.blocks_per_draw, {});
       draws.add(more);
+    }
+    for (int draw = 0; draw < noise.draws && noise.lag != 0; ++draw) {
+      more.fill(noise, block - noise.lag + draw * noise.blocks_per_draw, {});
+      draws.subtract(more);
     }
     const int64_t skipped = (first + done) % kPerBlock;
     const int64_t part = smaller(count - done, Draws<Real>::kCount - skipped);

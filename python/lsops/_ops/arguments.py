@@ -21,6 +21,7 @@ class Noise(NamedTuple):
     scale: float
     laplace: bool
     secure_mode: bool
+    lag: int = 0
 
 
 class Operands(NamedTuple):
@@ -96,14 +97,14 @@ def is_laplace(mechanism: str) -> bool:
 
 
 def optional_noise(
-    stream: Tensor | None, noise_scale: Number | None, mechanism: str, secure_mode: bool
+    stream: Tensor | None, noise_scale: Number | None, mechanism: str, secure_mode: bool, lag: int
 ) -> Noise | None:
     if (stream is None) != (noise_scale is None):
         raise ValueError("stream and noise_scale must be given together")
     laplace = is_laplace(mechanism)
     if stream is None:
         return None
-    return Noise(stream, number("noise_scale", noise_scale), laplace, secure_mode)
+    return Noise(stream, number("noise_scale", noise_scale), laplace, secure_mode, lag)
 
 
 def require_no_grad(changed: list[Tensor]) -> None:

@@ -35,16 +35,17 @@ for _schema in (
     "clip_sum_(Tensor(a!)[] sums, Tensor[] grad_samples, Tensor max_grad_norm, "
     'str mechanism="gaussian", bool accumulate=True, bool automatic=False) -> ()',
     "add_noise_(Tensor(a!)[] tensors, Tensor(b!) stream, Tensor scale, "
-    f"{_MECHANISM}, bool accumulate=True) -> ()",
+    f"{_MECHANISM}, bool accumulate=True, int lag=0) -> ()",
     "sgd_step_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] momentum_buffers, Tensor lr, "
     f"Tensor sigma, {_SGD}, {_SMOOTHING}, "
-    f"Tensor(c!)? stream=None, Tensor? noise_scale=None, {_MECHANISM}, {_GEOMETRY}) -> ()",
+    f"Tensor(c!)? stream=None, Tensor? noise_scale=None, {_MECHANISM}, {_GEOMETRY}, "
+    "int lag=0) -> ()",
     "adam_step_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] exp_avgs, "
     "Tensor(c!)[] exp_avg_sqs, Tensor(d!)[] max_exp_avg_sqs, Tensor(e!)[] steps, Tensor lr, "
     "Tensor sigma, Tensor beta1, Tensor beta2, Tensor eps, Tensor? weight_decay=None, "
     "Tensor? grad_scale=None, bool decoupled_weight_decay=False, bool maximize=False, "
     f"{_SMOOTHING}, Tensor(f!)? stream=None, Tensor? noise_scale=None, {_MECHANISM}, "
-    f"Tensor(g!)[]? noisy_grads=None, {_GEOMETRY}) -> ()",
+    f"Tensor(g!)[]? noisy_grads=None, {_GEOMETRY}, int lag=0) -> ()",
     "private_step_(Tensor(a!)[] params, Tensor[] grad_samples, Tensor(b!)[] sums, "
     "Tensor(c!)[] momentum_buffers, Tensor(d!) stream, Tensor max_grad_norm, "
     f"Tensor noise_multiplier, Tensor lr, Tensor sigma, {_SGD}, {_SMOOTHING}, {_MECHANISM}, "
@@ -61,6 +62,6 @@ for _schema in (
     "gram_matrices(Tensor input) -> Tensor",
     "clip_outer_(Tensor(a!)[] sums, Tensor?[] lefts, Tensor[] rights, Tensor(b!) factors, "
     "float bound, float scale=1, Tensor? others=None, bool accumulate=True, "
-    "bool automatic=False, int group=1) -> ()",
+    "bool automatic=False, int group=1, Tensor(c!)? norms=None) -> ()",
 ):
     LIBRARY.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))

@@ -17,10 +17,11 @@ def add_noise(
     mechanism: str = "gaussian",
     secure_mode: bool = False,
     accumulate: bool = True,
+    lag: int = 0,
 ) -> None:
     require_no_grad(tensors)
     native = _native.module(stream)
-    noise = Noise(stream, number("scale", scale), is_laplace(mechanism), secure_mode)
+    noise = Noise(stream, number("scale", scale), is_laplace(mechanism), secure_mode, lag)
     if not native.add_noise(tensors, noise, accumulate):
         with staging.writable(tensors) as staged:
             native.add_noise(staged, noise, accumulate)

@@ -27,6 +27,7 @@ def clip_outer(
     accumulate: bool = True,
     automatic: bool = False,
     group: int = 1,
+    norms: Tensor | None = None,
 ) -> None:
     """Write each example's clipping factor, and add the clipped examples to the first terms' sums.
 
@@ -34,15 +35,19 @@ def clip_outer(
     ``rights[t][b]``, or ``rights[t][b]`` alone. ``others`` holds its squared norm in any further
     terms, without ``scale``. The factors include ``scale``. One whose norm is not finite is zero.
     Each ``group`` consecutive examples are clipped as their sum, with the first one's ``others``.
+    ``norms``, if given, is like ``factors``, and gets the norms before clipping.
     """
-    written, padded = [factors, *sums], [*sums, *[None] * (len(rights) - len(sums))]
+    written = [factors, *sums, *([] if norms is None else [norms])]
+    padded = [*sums, *[None] * (len(rights) - len(sums))]
     require_no_grad(written)
     bound, scale = _checks.positive("bound", bound), _checks.positive("scale", scale)
-    settings = bound, scale, accumulate, automatic, _checks.count("group", group)
+    settings = bound, scale, accumulate, automatic, _checks.count("group", group), norms
     if not (
         factors.is_cpu and _native.CPU.clip_outer(padded, lefts, rights, factors, others, *settings)
     ):
         _check(padded, lefts, rights, factors, others, group)
+        if norms is not None and (norms.shape, norms.dtype) != (factors.shape, factors.dtype):
+            raise ValueError("norms must have the shape and the type of factors")
         squares = torch.zeros_like(factors) if others is None else others.clone()
         for left, right in zip(lefts, rights, strict=True):
             if group > 1:
@@ -50,6 +55,8 @@ def clip_outer(
             else:
                 squares += _squares(right) if left is None else _squares(right) * _squares(left)
         squares = squares[::group].repeat_interleave(group) if group > 1 else squares
+        if norms is not None:
+            torch.mul(squares.sqrt(), scale, out=norms)
         found = bound / (squares.sqrt() + (0.01 if automatic else 1e-6) / scale)
         factors.copy_((found if automatic else found.clamp(max=scale)).nan_to_num(0))
         if any(right.dtype != torch.float64 for right in rights):  # a denormal could round up

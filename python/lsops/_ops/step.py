@@ -80,6 +80,7 @@ def sgd_step(
     dim: Sequence[int] | None = None,
     shape: Sequence[int] | None = None,
     boundary: str = "periodic",
+    lag: int = 0,
     *,
     after_checks: Callable[[], None] | None = None,
     halos: Halos | None = None,
@@ -95,7 +96,7 @@ def sgd_step(
     source = Source(
         grad_scale=number("grad_scale", grad_scale, 1.0),
         maximize=maximize,
-        noise=optional_noise(stream, noise_scale, mechanism, secure_mode),
+        noise=optional_noise(stream, noise_scale, mechanism, secure_mode, lag),
         sigma=number("sigma", sigma),
         order=order,
         layerwise=layerwise,
@@ -132,6 +133,7 @@ def adam_step(
     dim: Sequence[int] | None = None,
     shape: Sequence[int] | None = None,
     boundary: str = "periodic",
+    lag: int = 0,
     *,
     halos: Halos | None = None,
 ) -> None:
@@ -155,7 +157,7 @@ def adam_step(
     source = Source(
         grad_scale=number("grad_scale", grad_scale, 1.0),
         maximize=maximize,
-        noise=optional_noise(stream, noise_scale, mechanism, secure_mode),
+        noise=optional_noise(stream, noise_scale, mechanism, secure_mode, lag),
         sigma=number("sigma", sigma),
         order=order,
         layerwise=layerwise,

@@ -43,7 +43,7 @@ def _rotated(words: Any, bits: int) -> Any:
 
 @functools.cache
 def _keystream_part(companion: bool, part: int) -> NDArray[np.uint32]:
-    position = POSITION + part * _BLOCKS_AT_ONCE
+    position = (POSITION + part * _BLOCKS_AT_ONCE) % 2**64
     return chacha20(KEY, STREAM_ID | companion << 63, position, _BLOCKS_AT_ONCE)
 
 
@@ -73,9 +73,11 @@ def _draw(first: int, blocks: int, mechanism: str, bits: int) -> Array:
 
 
 @functools.cache
-def noise(sizes: tuple[int, ...], mechanism: str, draws: int, bits: int) -> tuple[list[Array], int]:
+def noise(
+    sizes: tuple[int, ...], mechanism: str, draws: int, bits: int, first: int = 0
+) -> tuple[list[Array], int]:
     """The public stream's noise of scale 1 for a list of tensors, and its position afterwards."""
-    used, noises = 0, []
+    used, noises = first, []
     for size in sizes:
         blocks = math.ceil(size * bits / 512)
         values = _draw(used, draws * blocks, mechanism, bits).reshape(draws, -1)

@@ -32,6 +32,7 @@ class Filter(NamedTuple):
 class Noise(NamedTuple):
     mechanism: str
     secure_mode: bool = False
+    lag: int = 0
 
 
 class Route(NamedTuple):
@@ -47,7 +48,13 @@ class Route(NamedTuple):
 _WIDE = (torch.float32, torch.float64)
 _DTYPES = (*_WIDE, torch.bfloat16, torch.float16)
 _FILTERS = (Filter(0), Filter(1), Filter(1e5), Filter(2, 2))  # none, halos, carries and FFT
-_NOISES = (Noise("gaussian"), Noise("gaussian", secure_mode=True), Noise("laplace"))
+_NOISES = (
+    Noise("gaussian"),
+    Noise("gaussian", secure_mode=True),
+    Noise("laplace"),
+    Noise("gaussian", lag=1 << 34),
+    Noise("gaussian", secure_mode=True, lag=1 << 34),
+)
 _NOISE_SCALE = 1.5
 _GRAD_SCALE = 0.5
 
@@ -114,6 +121,9 @@ def _expected_noise(
     """Each tensor's noise, and the stream's position afterwards."""
     draws, bits = 4 if noise.secure_mode else 1, 8 * math_dtype(dtype).itemsize
     noises, position = answers.noise(sizes, noise.mechanism, draws, bits)
+    if noise.lag:
+        earlier, _ = answers.noise(sizes, noise.mechanism, draws, bits, -noise.lag)
+        noises = [own - other for own, other in zip(noises, earlier, strict=True)]
     return [_NOISE_SCALE * values for values in noises], np.array([position], np.float64)
 
 
@@ -179,7 +189,8 @@ def add_noise(
 ) -> Results:
     inputs = _Inputs(device)
     (tensors, before), stream = inputs.rings(sizes, dtype), inputs.stream()
-    torch.ops.lsops.add_noise_(tensors, stream, scalar(_NOISE_SCALE), *noise, accumulate)
+    scale = scalar(_NOISE_SCALE)
+    torch.ops.lsops.add_noise_(tensors, stream, scale, accumulate=accumulate, **noise._asdict())
     noises, position = _expected_noise(noise, sizes, dtype)
     yield "the stream's position", stream[-1:], position
     for tensor, values, draws in zip(tensors, before, noises, strict=True):
@@ -349,7 +360,7 @@ def all_parts() -> dict[str, list[Case]]:
     filters = _FILTERS[1:]
     # A long ring, whole tiles, short rings, very short ones, and strided rings in and over a tile.
     shapes = ((1, 19683, 1), (2, 4096, 1), (9, 100, 1), (40, 5, 1), (2, 20, 3), (1, 700, 17))
-    steps = [_steps((noise,)) for noise in (None, *_NOISES)]
+    steps = [_steps((noise,)) for noise in (None, *_NOISES[:4])]
     return {
         "solve": [
             *_cases(solve, dtype=_DTYPES, smoothing=filters, shape=shapes),

@@ -107,9 +107,8 @@ class SmoothingOptimizer(torch.optim.Optimizer):
             numbers["grad_scale"] = feed.grad_scale
         if feed is not None and feed.streams is not None:
             numbers["noise_scale"] = feed.noise_scale
-            options.update(
-                stream=feed.streams[device], mechanism=feed.mechanism, secure_mode=feed.secure_mode
-            )
+            options.update(stream=feed.streams[device], lag=feed.lag)
+            options.update(mechanism=feed.mechanism, secure_mode=feed.secure_mode)
         return numbers, options
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

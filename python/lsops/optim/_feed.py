@@ -16,6 +16,7 @@ class Feed(NamedTuple):
         streams: The noise stream's state on each device, or None for no noise.
         is_smooth: The gradients are smoothed already, so the step leaves smoothing out.
         keep_grad: Also leave the noisy gradient in ``.grad``, unless the optimizer is ``LSSGD``.
+        lag: If not 0, the noise that lies so many blocks earlier in the stream is subtracted.
     """
 
     sums: Mapping[Tensor, Tensor] | None = None
@@ -26,3 +27,4 @@ class Feed(NamedTuple):
     secure_mode: bool = False
     is_smooth: bool = False
     keep_grad: bool = False
+    lag: int = 0
