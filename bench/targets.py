@@ -43,6 +43,10 @@ TARGETS: dict[str, Targets] = {
         ("LSSGD.step, ResNet-18, order 2", "fused SGD"): 2.5,
         **{(work, "fused Adam"): 1.15 for work in _ADAMS},
         **{(f"{work}, noise", "fused Adam"): 2 for work in _ADAMS},
+        **{
+            (f"{name}.step, ResNet-18, correlated", "independent"): 1.7
+            for name in ("LSSGD", "LSAdam")
+        },
     },
     "cuda": {
         **_EVERYWHERE,

@@ -80,6 +80,16 @@ def test_adam_step(timed, device, name, source, contender):
     timed(f"LS{name}.step, ResNet-18{source}", contender, step)
 
 
+@pytest.mark.parametrize("contender", ["lsops", "independent"])
+@pytest.mark.parametrize("name", ["LSSGD", "LSAdam"])
+def test_correlated_step(timed, device, name, contender):
+    params, stream = with_gradients(RESNETS["ResNet-18"], device), lsops.NoiseStream(device=device)
+    sums, streams = {p: p.grad for p in params}, {stream.device: stream.state}
+    feed = Feed(sums, 1 / 64, streams, noise_scale=1.0, lag=(contender == "lsops") << 34)
+    step = functools.partial(getattr(lsops.optim, name)(params).step_from, feed)
+    timed(f"{name}.step, ResNet-18, correlated", contender, step)
+
+
 @pytest.mark.parametrize("contender", ["lsops", "Opacus", "one read"])
 @pytest.mark.parametrize("model", PRIVATE)
 def test_private_step(timed, device, model, contender):

@@ -17,7 +17,7 @@ from lsops._ops.library import LIBRARY
 from optional import require
 
 MODULES = ["lsops", "lsops.optim", "lsops.privacy", "lsops.ntk"]
-RESULTS = {"AuditResult", "LinearClassifier", "PrivacyReport", "LeastLoss", "Trained"}
+RESULTS = {"AuditResult", "LinearClassifier", "PrivacyReport", "Statistics", "LeastLoss", "Trained"}
 PUBLIC = {
     name: getattr(module, name)
     for module in map(importlib.import_module, MODULES)

@@ -119,7 +119,14 @@ class NoiseStream:
     def _skip_to(self, position: int) -> None:
         """Put a seeded CPU stream at a block. An unseeded one goes on with fresh words."""
         if self._seed is not None:
+            self._move_to(position)
+
+    def _move_to(self, position: int) -> None:
+        """Put any stream at a block. The caller sees to it that no block is released twice."""
+        if self._device.type == "cpu":
             self._state.numpy()[_POSITION] = position
+        else:
+            self._state[_POSITION] = position
 
     def _child(self, name: str, device: torch.device | str = "cpu") -> "NoiseStream":
         """An independent stream, which is repeatable if this one is."""

@@ -59,6 +59,18 @@ def test_noise_is_the_defined_one(device, dtype, mechanism, draws, accumulate):
         assert_near(tensor, values)
 
 
+@pytest.mark.parametrize("dtype", reference.DTYPES)
+@pytest.mark.parametrize("draws", [1, 4])
+def test_a_lag_subtracts_the_earlier_noise(device, dtype, draws):
+    tensors, state = [random(n, dtype, device) for n in SIZES], stream_at(2**34 + 5, device)
+    earlier, _ = expected_noise(stream_at(5, device), tensors, draws=draws)
+    noises, after = expected_noise(state, tensors, draws=draws)
+    ops.add_noise_(tensors, state, scalar(3), "gaussian", draws == 4, False, 2**34)
+    assert torch.equal(state.cpu(), after)
+    for tensor, own, other in zip(tensors, noises, earlier, strict=True):
+        assert_near(tensor, 3 * (own - other))
+
+
 @pytest.mark.parametrize("mechanism", ["gaussian", "laplace"])
 def test_tails_take_more_bits(device, mechanism):
     state = stream_at(0, device)

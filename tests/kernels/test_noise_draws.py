@@ -72,6 +72,27 @@ def test_secure_mode_sums_four_draws(backend, dtype):
     assert torch.equal(state, twin)
 
 
+@pytest.mark.parametrize("secure_mode", [False, True])
+@pytest.mark.parametrize("dtype", WIDE)
+def test_a_lag_subtracts_the_earlier_draws(backend, dtype, secure_mode):
+    state, twin = (lsops.NoiseStream(3, device=backend).state for _ in range(2))
+    earlier = draw(twin, 9001, dtype=dtype, secure_mode=secure_mode)
+    state[5] = twin[5] = 2**34
+    expected = draw(twin, 9001, dtype=dtype, secure_mode=secure_mode).double() - earlier
+    found = torch.zeros_like(earlier)
+    torch.ops.lsops.add_noise_([found], state, scalar(1), secure_mode=secure_mode, lag=2**34)
+    assert_same_draws(found, expected.cpu(), dtype)
+    assert torch.equal(state, twin)
+
+
+@pytest.mark.parametrize("lag", [-1, 3])
+def test_a_lag_within_the_call_is_refused(backend, lag):
+    values, state = torch.zeros(64, device=backend), lsops.NoiseStream(device=backend).state
+    with pytest.raises(ValueError, match="lag must be"):
+        torch.ops.lsops.add_noise_([values], state, scalar(1), lag=lag)
+    assert not values.any()
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_adds_in_float32_and_rounds_once(backend, dtype):
     state, twin = (lsops.NoiseStream(4, device=backend).state for _ in range(2))

@@ -135,6 +135,13 @@ def counting(size, plan, wrap=lambda model: model, **options):
     return run, (weight.grad[0] * plan.batch_size for _ in run)
 
 
+def block_covariance(lengths):
+    """Over the steps of such blocks, for the noise sqrt(n - j) (z_j - z_(j-1))."""
+    roots = [torch.arange(n, 0, -1).double().sqrt()[:, None] for n in lengths]
+    mixes = [root * (torch.eye(len(root)) - torch.ones(len(root) - 1).diag(-1)) for root in roots]
+    return torch.block_diag(*(mix @ mix.T for mix in mixes))
+
+
 def start(model=None, optimizer=None, data=None, loss=classify, options=None, **plan):
     """A small run, with its model and optimizer."""
     model = mlp() if model is None else model

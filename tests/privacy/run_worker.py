@@ -1,5 +1,6 @@
 """The ranks of test_run_ranks.py: ``run_worker.py DIRECTORY``."""
 
+import functools
 import itertools
 import sys
 import warnings
@@ -25,7 +26,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from lsops import NoiseStream
-from lsops.optim import LSAdam
+from lsops.optim import LSSGD, LSAdam
 from lsops.privacy import Plan, PrivateRun
 
 WRAPPERS = ["ddp", "fsdp"]
@@ -107,6 +108,31 @@ def noise(wrapper):
     return torch.stack(found)
 
 
+def correlated(wrapper):
+    """Which units two blocks of three steps use, and their noise."""
+    wrap = {"wrap": lambda model: wrapped(model, wrapper)}
+    _, steps = counting(12, {"batch_size": 4, "steps": 6, "correlation": 3}, **wrap)
+    used = torch.stack([whole([step]) for step in steps])
+    model, loss = wrapped(nn.Linear(6, 1000).double(), wrapper), lambda m, b: 0 * m(b[0])
+    options = {"noise": NoiseStream(0)}
+    run, _, _ = start(
+        model, functools.partial(LSSGD, sigma=0), None, loss, options, steps=6, correlation=3
+    )
+    weights = [whole(model.parameters()), *(whole(model.parameters()) for _ in run)]
+    return used, torch.stack(weights).diff(dim=0) * 10 / (0.01 * 1.5)
+
+
+def monitored(wrapper):
+    torch.manual_seed(0)
+    plan = {"batch_size": 13, "steps": 1, "max_grad_norm": 2.0, "clipping": "adaptive"}
+    found = []
+    for noise in 0, 0.01:
+        model = wrapped(mlp(), wrapper) if wrapper else mlp()
+        run, _, _ = start(model, data=table(13), noise_multiplier=noise, **plan)
+        found += [[*vars(run.statistics()).values(), run.max_grad_norm] for _ in run]
+    return found
+
+
 def half_precision():
     torch.manual_seed(0)
     model = wrapped(mlp().float(), "fsdp", mp_policy=MixedPrecisionPolicy(torch.bfloat16))
@@ -141,6 +167,8 @@ def common(wrapper):
     return {
         "sums": {case: sums(case, wrapper) for case in CASES},
         "noise": noise(wrapper),
+        "correlated": correlated(wrapper),
+        "monitored": monitored(wrapper),
         "shuffled": [whole([step]) for step in steps],
     }
 

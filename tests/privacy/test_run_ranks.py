@@ -6,7 +6,7 @@ import sys
 import pytest
 import run_worker
 import torch
-from run_support import classify, definition, mlp, table
+from run_support import block_covariance, classify, definition, mlp, table
 from run_worker import CASES, WRAPPERS
 from scipy import stats
 from torch.testing import assert_close
@@ -50,6 +50,18 @@ def test_each_element_gets_its_noise_once(ranks):
     assert torch.equal(draws, ranks[1]["noise"])
     assert stats.kstest(draws.flatten(), "norm").pvalue > 1e-3
     assert len(draws.unique()) == draws.numel()
+
+
+def test_a_block_uses_each_unit_once_over_all_ranks_and_has_its_noise(ranks):
+    used, noise = ranks[0]["correlated"]
+    assert_close(used.view(2, 3, 12).sum(1), torch.ones(2, 12).double())
+    assert_close(noise.cov(), block_covariance([3, 3]), rtol=0.06, atol=0.15)
+
+
+def test_all_ranks_get_the_statistics_of_one_process(ranks):
+    exact, noisy = ranks[0]["monitored"]
+    assert exact == pytest.approx(run_worker.monitored(None)[0])
+    assert all(rank["monitored"] == [exact, noisy] for rank in ranks)
 
 
 def test_a_shuffled_epoch_uses_each_unit_once_over_all_ranks(ranks):

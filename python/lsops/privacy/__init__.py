@@ -15,6 +15,7 @@ from ._migrations import load_pickle
 from ._plan import Plan
 from ._planner import epsilon_for, noise_multiplier_for
 from ._report import PrivacyReport
+from ._run.monitor import Statistics
 from ._run.run import PrivateRun
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "PrivacyReport",
     "PrivateOptimizer",
     "PrivateRun",
+    "Statistics",
     "audit",
     "check_independence",
     "epsilon_for",

@@ -13,6 +13,7 @@ from .._smoothing import Smoothing
 from ._clipping.bounds import Bounds
 from ._clipping.one_pass.terms import Gradient
 from ._clipping.one_pass.weighing import by_bound, of_units, takes_groups, weigh
+from ._clipping.tally import Tally
 
 _ALIGNMENT = 16  # elements, so that each sum starts a cache line
 _LARGE = 1 << 22  # elements
@@ -29,10 +30,12 @@ class ClippedSum:
         buffers: Their memory: one flat tensor for each dtype.
         sensitivity: How far one example can have moved them, in the mechanism's norm.
         rows: How many examples they hold.
+        tally: If there is one, it gets each example's norm, once.
     """
 
     sensitivity: float
     rows: int
+    tally: Tally | None = None
 
     def __init__(
         self, optimizer: Optimizer, max_grad_norm: Any, mechanism: str, strategy: str
@@ -138,6 +141,8 @@ class ClippedSum:
             totals = [self.of[param] for param in owners]
             options = self.mechanism, self.is_open, self.bounds.is_automatic
             torch.ops.lsops.clip_sum_(totals, chunk, bounds, *options)
+            if self.tally is not None:
+                self.tally.add_examples(chunk, bounds.tolist())
             self.note(chunk[0].shape[0], self.bounds.sensitivity)
 
     def add_terms(
@@ -173,11 +178,15 @@ class ClippedSum:
             for param in self.of.keys() - gradients.keys():
                 self.of[param].zero_()
         settings = self.bounds.is_automatic, scale, size, self.buffers[0], self.of, is_first
+        norms = []
         for together, bound in by_bound(gradients, self.bounds):
             weights = weigh(together, bound, *settings, group)
+            norms.append((weights.norms, bound))
             while together:  # each one's memory is freed as soon as it is added
                 param, gradient = together.popitem()
                 gradient.add_to(self.of[param], weights, is_first)
+        if self.tally is not None:
+            self.tally.add_norms([(each[::group], bound) for each, bound in norms])
 
     def open_with_zeros(self) -> None:
         """Make the sums ready to be added to."""
@@ -197,6 +206,8 @@ class ClippedSum:
 
     def discard(self) -> None:
         self.sensitivity, self.rows = 0.0, 0
+        if self.tally is not None:
+            self.tally.clear()
 
     def drop_stand_in(self) -> None:
         """Take out the one row, which stood in for an empty batch."""

@@ -24,6 +24,8 @@ def check_noise(noise: NoiseStream | None, secure_mode: bool) -> None:
 class NoiseSource:
     """A mechanism and its stream. Parameters on another device get a stream derived from it."""
 
+    _lag = 0
+
     def __init__(
         self, stream: NoiseStream | None, mechanism: str, secure_mode: bool, device: torch.device
     ) -> None:
@@ -32,40 +34,39 @@ class NoiseSource:
         self.streams = {str(self.stream.device): self.stream}
         self._mechanism = mechanism
         self.secure_mode = bool(secure_mode)
-        self._state_on(device)
+        self._on(device)
 
     @property
     def _four_draws(self) -> bool:
         return self.secure_mode and self._mechanism == "gaussian"
 
-    def _state_on(self, device: torch.device) -> Tensor:
+    def _on(self, device: torch.device) -> NoiseStream:
         if device == self.stream.device:
-            return self.stream.state
+            return self.stream
         name = str(device)
         if name not in self.streams:
             self.streams[name] = self.stream._child(f"noise on {name}", device)
-        return self.streams[name].state
+        return self.streams[name]
 
     def add_to(self, tensors: list[Tensor], scale: float) -> None:
         if scale and tensors:
-            state = self._state_on(tensors[0].device)
+            state = self._on(tensors[0].device).state
             torch.ops.lsops.add_noise_(
-                tensors, state, scalar(scale), self._mechanism, self._four_draws
+                tensors, state, scalar(scale), self._mechanism, self._four_draws, lag=self._lag
             )
 
     def feed(
         self, total: ClippedSum, scale: float, gain: float, is_smooth: bool, keep_grad: bool
     ) -> Feed:
         """For an optimizer that draws the noise in its own pass."""
-        streams = {total.device: self._state_on(total.device)} if scale else None
-        return Feed(
-            total.of, gain, streams, scale, self._mechanism, self._four_draws, is_smooth, keep_grad
-        )
+        streams = {total.device: self._on(total.device).state} if scale else None
+        noise = streams, scale, self._mechanism, self._four_draws
+        return Feed(total.of, gain, *noise, is_smooth, keep_grad, self._lag)
 
-    def seek(self, position: int) -> None:
-        """Put seeded streams at a block. Others go on with fresh noise."""
-        for stream in self.streams.values() if self.stream._is_seeded else ():
-            stream.load_state_dict({**stream.state_dict(), "position": position})
+    def seek(self, position: int, device: torch.device, lag: int = 0) -> None:
+        """Draw from a block that has never been reached, less the draws ``lag`` blocks earlier."""
+        self._on(device)._move_to(position)
+        self._lag = lag
 
     def state_dict(self) -> dict[str, Any]:
         return {name: stream.state_dict() for name, stream in self.streams.items()}

@@ -57,6 +57,7 @@ class PrivacyReport:
     seeded: bool | None = None
     clipping: str | None = None
     epsilon_without_doubts: float | None = None
+    correlation: int = 1
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON's types. An infinite epsilon, which JSON lacks, is None."""

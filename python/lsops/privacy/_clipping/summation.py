@@ -50,6 +50,13 @@ class _Pass(NamedTuple):
     loss: Tensor
 
 
+class _Unit(NamedTuple):
+    """The shares of one unit's pieces so far."""
+
+    grads: dict[Tensor, Tensor]
+    losses: list[Tensor]
+
+
 class Source(Protocol):
     """The units of one step. It can give them more than once."""
 
@@ -192,8 +199,8 @@ class Summation:
                 pace.agree(part if isinstance(part, Unproven) else None)
                 assert isinstance(part, Part)
                 rows = sum(part.counts)
-                gradients = self._prover.rows_of(part).gradients
-                self._add_rows(gradients, [] if own is None else part.counts)
+                losses, gradients, *_ = self._prover.rows_of(part)
+                self._add_rows(losses, gradients, [] if own is None else part.counts)
                 pace.after_round()
         except Unproven as error:
             return Unproven(*error.args)  # without the frames, which hold the pass's memory
@@ -207,7 +214,9 @@ class Summation:
         total.open_with_zeros()
         return None if rows else last
 
-    def _add_rows(self, gradients: dict[Tensor, Gradient], counts: list[int]) -> None:
+    def _add_rows(
+        self, losses: Tensor, gradients: dict[Tensor, Gradient], counts: list[int]
+    ) -> None:
         """Clip the mean of each unit's rows. Units with equally many are clipped in one go."""
         total, start = self._total, 0
         total.prepare()
@@ -220,24 +229,31 @@ class Summation:
                     rows = slice(start, start + size)
                     group = {param: own.of_units(rows, size) for param, own in gradients.items()}
                 total.add_terms(group, 1 / count, units, count)
+                if total.tally is not None:
+                    own = widened(losses[start : start + size]).reshape(units, -1)
+                    total.tally.losses.append(own.mean(1))
                 start += size
         gradients.clear()
 
     def _add_pieces(self, pieces: Iterator[Piece], source: Source) -> _Pass | None:
         total, pace, last = self._total, self._pace, None
-        unit: dict[Tensor, Tensor] = {}
+        unit = _Unit({}, [])
         for own in pace.in_turn(pieces):
             piece = Piece(source.piece([0]), [0]) if own is None else own
-            last = self._add_piece(piece, source, {} if own is None else unit)
-            if own is not None and piece.is_last and unit:
-                total.prepare()
-                total.add_examples(list(unit), [unit.pop(param)[None] for param in list(unit)])
+            last = self._add_piece(piece, source, _Unit({}, []) if own is None else unit)
+            if own is not None and piece.is_last:
+                if params := list(unit.grads):
+                    total.prepare()
+                    total.add_examples(params, [unit.grads.pop(param)[None] for param in params])
+                if total.tally is not None:
+                    total.tally.losses.append(torch.stack(unit.losses).sum()[None])
+                unit.losses.clear()
             pace.after_round()
         if last is not None and pace.any(self._patience <= 0):
             raise ValueError(_NO_GRADIENT)
         return last
 
-    def _add_piece(self, piece: Piece, source: Source, unit: dict[Tensor, Tensor]) -> _Pass:
+    def _add_piece(self, piece: Piece, source: Source, unit: _Unit) -> _Pass:
         """Add its share to a unit's gradient, in halves if memory runs out."""
         passes = self._passes
 
@@ -257,7 +273,9 @@ class Summation:
             while found:
                 param, grad = found.popitem()
                 grad = grad if piece.share == 1 else widened(grad) * piece.share
-                unit[param] = unit[param].add_(grad) if param in unit else grad
+                unit.grads[param] = unit.grads[param].add_(grad) if param in unit.grads else grad
+            if self._total.tally is not None:
+                unit.losses.append(widened(done.loss) * piece.share)
             return done
         middle = len(piece.rows) // 2
         for rows in piece.rows[:middle], piece.rows[middle:]:

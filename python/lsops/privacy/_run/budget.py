@@ -1,9 +1,11 @@
 """What a run has spent, how far it has come, and the noise at which it meets its plan."""
 
+import contextlib
 import copy
 import functools
 import math
 import secrets
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +15,7 @@ from .._accounting.history import count
 from .._plan import Plan, Schedule
 
 _CLOSE = 0.99  # the share of the target at which an earlier noise multiplier is kept
+_DEAR = 1.25  # so much more noise on all later steps is not worth the rest of one block
 
 
 class Budget:
@@ -37,6 +40,7 @@ class Budget:
         self._paid = -1, 0.0  # the last epoch that was counted, and at what noise
         self._multiplier: float | None = plan.noise_multiplier
         self._earlier: float | None = None  # the noise of the run that was resumed
+        self._idle_until = 0
 
     @property
     def steps(self) -> int:
@@ -48,16 +52,28 @@ class Budget:
             self._multiplier = self._calibrated()
         return self._multiplier
 
-    def count(self) -> None:
-        """Count a step, before anything is made of it."""
+    def is_idle(self) -> bool:
+        """Whether the next step is one that the plan cannot pay for, and so releases nothing."""
+        self.noise_multiplier()
+        return self.steps < self._idle_until
+
+    def interrupt_block(self) -> None:
+        """Have the remaining steps of a block with correlated noise count as a new release."""
+        if self.steps % self._schedule.period and self._plan.sampling == "poisson":
+            self._paid, self._idle_until = (-1, self._paid[1]), 0
+            self._multiplier, self._earlier = self._plan.noise_multiplier, self._paid[1] or None
+
+    def count(self) -> int:
+        """Count a step, before anything is made of it. No two get the same number back."""
         multiplier = self.noise_multiplier()
-        if not self._is_paid(multiplier):
+        if not (self._is_paid(multiplier) or self.is_idle()):
             self.account.record(self.name, multiplier, self._schedule.rate)
             self._paid = self.steps // self._schedule.period, multiplier
         self._taken[self.name] = self._taken.get(self.name, 0) + 1
+        return self.steps - 1
 
     def _is_paid(self, multiplier: float) -> bool:
-        """Whether the next step lies within a shuffled epoch that has been counted."""
+        """Whether the next step lies within a shuffled epoch or a block that has been counted."""
         epoch, within = divmod(self.steps, self._schedule.period)
         return within > 0 and epoch == self._paid[0] and multiplier >= self._paid[1]
 
@@ -89,10 +105,30 @@ class Budget:
             multiplier = search(steps=left)
             if self._is_paid(multiplier):
                 return multiplier
-        return search(steps=max(self._releases_left(False), 1))
+        is_interrupted = plan.sampling == "poisson" and self.steps % self._schedule.period
+        if not (is_interrupted and self._earlier):
+            return search(steps=max(self._releases_left(False), 1))
+        left = self._releases_left(True)
+        without = search(steps=left) if left else self._earlier
+        with contextlib.suppress(ValueError):
+            if (multiplier := search(steps=left + 1)) <= _DEAR * without:
+                return multiplier
+        steps, _, period = self._schedule
+        self._idle_until = min(self.steps - self.steps % period + period, steps)
+        warnings.warn(
+            f"a block of correlated steps was interrupted, and epsilon has no room for another, so "
+            f"its last {self._idle_until - self.steps} steps will change nothing; to lose none, "
+            f"save and change layers only after a multiple of {period} steps",
+            stacklevel=5,
+        )
+        return without
 
     def note_elements(self, elements: int) -> None:
-        self.account.elements = max(self.account.elements, elements)
+        """How many draws a step makes. A block is one release of all its steps' draws."""
+        steps = self._schedule.period if self._plan.sampling == "poisson" else 1
+        self.account.elements = max(
+            self.account.elements, steps * (elements + 4 * self._plan.monitor)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         progress = {
@@ -149,6 +185,8 @@ class Budget:
             for name, steps in saved["steps"].items():
                 self._taken[name] = max(steps, self._taken.get(name, 0))
             self._multiplier, self._earlier = self._plan.noise_multiplier, self._paid[1] or None
+            self._idle_until = 0
+            self.interrupt_block()
 
 
 def _is_ahead(one: Mapping[str, int], other: Mapping[str, int]) -> bool:

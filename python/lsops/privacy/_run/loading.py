@@ -187,6 +187,11 @@ class Loader:
         self._step = step
         return self
 
+    @property
+    def units(self) -> int:
+        """How many the present step has."""
+        return len(self._drawn[self._step].counts)
+
     def _jobs(self, step: int, part_size: int) -> tuple[list[Job], list[Job]]:
         if step not in self._drawn:
             self._drawn[step] = self._draw(step)

@@ -1,11 +1,12 @@
 """Private training in which lsops takes the steps."""
 
 import contextlib
+import copy
 import dataclasses
 import hashlib
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sized
 from typing import Any
 
 from torch import Tensor, nn
@@ -30,15 +31,17 @@ from .._plan import Plan
 from .._randomness import new_seed
 from .._report import PrivacyReport, make_report
 from .._sampling import draws
+from .._sampling.blocks import Blocks
 from . import checks, saving
 from .budget import Budget
 from .lineage import Lineage
 from .loading import Fetcher, Loader
+from .monitor import MORE_NOISE, Monitor, Statistics
 
 _PIECE_ROWS = 64  # of one unit, unless part_size says otherwise
 _USUAL_ROWS = 8  # the most of each unit for which the default part has room
 _PATIENCE = 32  # units without a gradient, after which the loss is taken to have none
-_BLOCKS_PER_STEP = 1 << 34  # of a seeded stream of noise
+_BLOCKS_PER_STEP = 1 << 34  # of the stream of noise
 _ASSUMPTIONS = (
     "each record was prepared without regard to other units' records",
     "only the parameters and the optimizer's state are released: no loss, batch or timing",
@@ -106,6 +109,16 @@ class PrivateRun:
         self._source = NoiseSource(stream, plan.mechanism, secure_mode, device)
         self._batches = self._noise._child(f"batches of rank {ranks.rank}")
         self._shuffled: tuple[str, draws.Indices] | None = None
+        steps, rate, period = self._schedule
+        shard = range(ranks.rank, len(self._units), ranks.size)
+        length = period if plan.sampling == "poisson" else 1
+        self._blocks = Blocks(length, rate, steps, shard, self._batches)
+        self._monitor, self._first_bounds = None, total.bounds
+        if plan.monitor:
+            own = self._noise._child("monitor")
+            source = NoiseSource(own, plan.mechanism, secure_mode, own.device)
+            self._monitor = Monitor(plan, ranks, source)
+            total.tally = self._monitor.tally
         self._budget = self._open_budget(dataset, views)
         self._has_ended = False
 
@@ -163,6 +176,22 @@ class PrivateRun:
         return self._budget.noise_multiplier()
 
     @property
+    def correlation(self) -> int:
+        """The steps in a block of correlated noise, or 1."""
+        return self._blocks.length
+
+    @property
+    def max_grad_norm(self) -> float | list[float] | None:
+        """The bound of the next step, which moves under adaptive clipping."""
+        return None if self._total.bounds.is_automatic else copy.copy(self._total.bounds.value)
+
+    def statistics(self) -> Statistics | None:
+        """Private estimates for the latest steps, or None before the first. They cost no more."""
+        if self._monitor is None:
+            raise ValueError("this run releases no statistics; give its Plan monitor=True")
+        return self._monitor.statistics()
+
+    @property
     def part_size(self) -> int:
         """The most rows in one pass. It falls when memory runs out."""
         return max(self._summation.part_size, 1)
@@ -187,28 +216,58 @@ class PrivateRun:
 
     def _step(self) -> None:
         """Draw, split, clip, count, release. An error before the count leaves all as it was."""
-        total, multiplier = self._total, self._budget.noise_multiplier()
-        _release.check_update(total, multiplier)
+        total, budget, blocks, step = self._total, self._budget, self._blocks, self.steps
+        if not blocks.continues(step, self._layout()):
+            self._draw_afresh()
+        if budget.is_idle():
+            budget.count()
+            return blocks.advance()
+        multiplier, (factor, has_lag) = budget.noise_multiplier(), blocks.noise(step)
+        factor *= MORE_NOISE if self._monitor else 1
+        _release.check_update(total, multiplier * factor)
         self._ranks.warn_if_apart()
         if self._lineage.before_step():
-            saving.carry(total.optimizer, self._budget, self._source)
+            saving.carry(total.optimizer, budget, self._source)
         with self._ranks.unsynchronized(self._model):
-            self._summation.fill(self._loader.at(self.steps))
+            self._summation.fill(self._loader.at(step))
+        if not blocks.continues(self.steps, self._layout()):
+            raise ValueError("the loss has changed which parameters train; do that between steps")
+        sums = self._monitor.sums(self._loader.units) if self._monitor else None
 
-        self._source.seek(self.steps * _BLOCKS_PER_STEP)
-        self._budget.note_elements(total.elements)
-        self._budget.count()
-        scale = self._ranks.release(total, self._source, multiplier * total.release(), None)
+        budget.note_elements(total.elements)
+        position = budget.count() * _BLOCKS_PER_STEP
+        blocks.advance()
+        self._source.seek(position, total.device, has_lag * _BLOCKS_PER_STEP)
+        scale = self._ranks.release(
+            total, self._source, multiplier * factor * total.release(), None
+        )
         self._lineage.before_update()
         _release.update(total, self._source, scale, 1 / self._plan.batch_size)
         self._lineage.after_update()
+        if self._monitor and sums is not None:
+            self._monitor.release(sums, multiplier, position)
+            self._follow_bound()
+
+    def _layout(self) -> Hashable:
+        """What decides which element gets which draw, if that has to stay the same."""
+        params = self._total.trainable() if self._blocks.length > 1 else ()
+        return tuple((id(param), param.dtype, param.device, param.shape) for param in params)
+
+    def _draw_afresh(self) -> None:
+        self._loader.forget()
+        self._blocks.restart(self.steps, self._layout())
+        self._budget.interrupt_block()
+
+    def _follow_bound(self) -> None:
+        if self._monitor and self._plan.clipping == "adaptive":
+            first = self._first_bounds
+            self._total.bounds = first.scaled_to(first.sensitivity * self._monitor.bound_factor)
 
     def _draw(self, step: int) -> draws.Draw:
         """This rank's share of a step's units."""
-        (_, rate, period), rank, ranks = self._schedule, self._ranks.rank, self._ranks.size
+        period, rank, ranks = self._schedule.period, self._ranks.rank, self._ranks.size
         if self._plan.sampling == "poisson":
-            chosen = draws.poisson(self._batches, step, range(rank, len(self._units), ranks), rate)
-            return self._units.draw(chosen, self._batches)
+            return self._units.draw(self._blocks.chosen(step), self._batches)
         name, size = f"{self._budget.order} {step // period}", self._plan.batch_size
         if self._shuffled is None or self._shuffled[0] != name:
             self._shuffled = name, draws.shuffled(name, len(self._units))
@@ -230,7 +289,8 @@ class PrivateRun:
         if self._units.owners is not None:
             cap = f", of which a step uses at most {plan.max_records}" if plan.max_records else ""
             unit = f"one owner: a person or other unit with all their records{cap}"
-        is_listed = is_per_layer(plan.max_grad_norm)
+        clipping = "flat" if plan.max_grad_norm else "automatic"
+        clipping = "per_layer" if is_per_layer(plan.max_grad_norm) else clipping
         found = make_report(spent, delta, account.accountant, account.doubts)
         return dataclasses.replace(
             found,
@@ -243,7 +303,8 @@ class PrivateRun:
             noise_multiplier=found.noise_multiplier if self.steps else self.noise_multiplier,
             assumptions=_ASSUMPTIONS,
             max_grad_norm=plan.max_grad_norm or 1.0,  # type: ignore[arg-type]
-            clipping="per_layer" if is_listed else "flat" if plan.max_grad_norm else "automatic",
+            clipping="adaptive" if plan.clipping == "adaptive" else clipping,
+            correlation=self.correlation,
             strategy=plan.strategy,
             processes=self._ranks.size,
             secure_mode=self._source.secure_mode,
@@ -252,8 +313,14 @@ class PrivateRun:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the weights, the optimizer's state and the budget. Under FSDP all call it."""
+        return saving.copied(self._gathered(is_kept=True))
+
+    def _gathered(self, is_kept: bool) -> dict[str, Any]:
         model, optimizer = checks.unwrapped(self._model), self._total.optimizer
-        return saving.copied(saving.gather(model, optimizer, self._budget, is_kept=True))
+        state = saving.gather(model, optimizer, self._budget, is_kept)
+        if self._monitor:
+            state["lsops"]["monitor"] = self._monitor.state_dict()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume, on every rank, or change nothing. Steps that were taken here stay counted."""
@@ -269,8 +336,7 @@ class PrivateRun:
         """
         is_joint = isinstance(self._total, ShardedSum)
         is_writer = not is_joint or self._ranks.rank == 0
-        model = checks.unwrapped(self._model)
-        state = saving.gather(model, self._total.optimizer, self._budget, is_writer)
+        state = self._gathered(is_writer)
         with self._ranks.together() if is_joint else contextlib.nullcontext():
             if is_writer:
                 _checkpoints.write({**state, "extra": extra}, path, {})
@@ -282,15 +348,21 @@ class PrivateRun:
         return checkpoint.get("extra")
 
     def _resume(self, checkpoint: Mapping[str, Any], account: Mapping[str, Any]) -> None:
+        watched = checkpoint.get("lsops", {}).get("monitor")
         with contextlib.ExitStack() as undo:
             with self._ranks.together():
                 self._budget.check(account)
+                if self._monitor and watched:
+                    self._monitor.check(watched)
                 model, optimizer = checks.unwrapped(self._model), self._total.optimizer
                 undo.enter_context(saving.loaded(checkpoint, model, optimizer))
             if any(other != account for other in self._ranks.gather(account)):
                 raise ValueError("the ranks were given different checkpoints; give all the same")
             self._budget.merge(account)
-        self._loader.forget()
+        self._draw_afresh()
+        if self._monitor and watched:
+            self._monitor.load_state_dict(watched)
+            self._follow_bound()
 
     def __reduce__(self) -> Any:
         raise TypeError("a PrivateRun holds the data set, so it is not pickled; use save()")

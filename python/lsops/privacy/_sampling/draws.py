@@ -37,6 +37,11 @@ def poisson(stream: NoiseStream, number: int, shard: range, rate: float) -> Indi
     return chosen * shard.step + shard.start
 
 
+def uniform(stream: NoiseStream, count: int, choices: int) -> Indices:
+    """Independent numbers below ``choices``, from where the stream stands."""
+    return (stream._words(count).numpy().view(np.uint64) % np.uint64(choices)).astype(np.int64)
+
+
 def shuffled(name: str, size: int) -> Indices:
     """The order that goes by a name, on any machine. Accounting does not rely on its secrecy."""
     words = np.frombuffer(hashlib.shake_128(name.encode()).digest(8 * size), "<u8")

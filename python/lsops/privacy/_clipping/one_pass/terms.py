@@ -121,8 +121,8 @@ Term = Dense | Outer | Rows
 class Weights:
     """Each example's clipping factor, in float64. A zero drops its example, by selection."""
 
-    def __init__(self, factors: Tensor) -> None:
-        self.factors = factors
+    def __init__(self, factors: Tensor, norms: Tensor) -> None:
+        self.factors, self.norms = factors, norms
         self._scales: dict[torch.dtype, Tensor] = {}
 
     @functools.cached_property

@@ -72,10 +72,9 @@ def weigh(
         bound /= 1 + 3 * input_roundoff(like.device, like.dtype)
     factors = torch.empty(size, dtype=torch.float64, device=like.device)
     others = _squares(factored) if factored else None
-    outer.clip_outer(
-        sums, lefts, rights, factors, bound, scale, others, not is_first, is_automatic, group
-    )
-    return Weights(factors)
+    settings = bound, scale, others, not is_first, is_automatic, group
+    outer.clip_outer(sums, lefts, rights, factors, *settings, norms := torch.empty_like(factors))
+    return Weights(factors, norms)
 
 
 def _suits_kernel(left: Tensor | None) -> bool:

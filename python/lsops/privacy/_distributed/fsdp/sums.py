@@ -52,9 +52,13 @@ class ShardedSum(ClippedSum):
         found.clear()
         gradients = of_units(gradients, size, rows)
         part: Part = {}
+        norms = []
         for together, bound in by_bound(gradients, self.bounds) if gradients else ():
             weights = weigh(together, bound, self.bounds.is_automatic, scale, size, self.buffers[0])
             part.update((param, (gradient, weights)) for param, gradient in together.items())
+            norms.append((weights.norms, bound))
+        if self.tally is not None and norms:
+            self.tally.add_norms(norms)
         self.parts.append(part)
         self.note(size, self.bounds.sensitivity)
 
