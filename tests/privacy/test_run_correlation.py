@@ -18,6 +18,7 @@ from lsops.privacy._accounting import correlation
 from lsops.privacy._classic.audit import epsilon_lower_bound
 from lsops.privacy._sampling.blocks import Blocks
 
+pytestmark = pytest.mark.filterwarnings("ignore:units are worked one at a time")
 PLAIN = functools.partial(LSSGD, sigma=0)
 
 
@@ -191,13 +192,13 @@ def test_a_correlation_that_cannot_be_served_is_named(plan, message):
 
 
 def audited():
-    """The lower bound and the claim, for 100,000 canaries that a coin puts into one block."""
-    canaries, length, guesses = 100_000, 4, 1500
+    """The lower bound and the claim, for 500,000 canaries that a coin puts into one block."""
+    canaries, length, guesses = 500_000, 4, 3000
     included = torch.from_numpy(np.random.default_rng(0).random(canaries) < 0.5)
     data, model = included.nonzero(), nn.Embedding(canaries, 1)
     plan = Plan(
         epsilon=2.0,
-        delta=1e-5,
+        delta=1e-6,
         batch_size=len(data) // length,
         steps=length,
         correlation=length,
@@ -209,7 +210,7 @@ def audited():
     scores = torch.linalg.solve(block_covariance([length]), torch.ones(length).double()) @ released
     ranked = included[scores.argsort()]
     correct = int((~ranked[: guesses // 2]).sum() + ranked[-guesses // 2 :].sum())
-    return epsilon_lower_bound(canaries, guesses, correct, 1e-5, 0.95), run.report().epsilon
+    return epsilon_lower_bound(canaries, guesses, correct, 1e-6, 0.95), run.report().epsilon
 
 
 @pytest.mark.filterwarnings("error")

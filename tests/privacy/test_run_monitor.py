@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from run_support import classify, mlp, start, table, unit_gradients
@@ -69,7 +70,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize(("kind", "scale"), zip(LOSSES, [1, 30, 1e-4, 1e5, 0.1], strict=True))
+@pytest.mark.parametrize(("kind", "scale"), [*zip(LOSSES, [1, 30, 1e-4, 1e5, 0.1], strict=True)])
 def test_with_noise_they_can_be_read_at_any_scale(kind, scale):
     losses, norms = LOSSES[kind](), scale * torch.randn(5000).exp()
     run, _ = given(losses, norms, batch_size=250, max_grad_norm=2.0 * scale)
@@ -77,8 +78,8 @@ def test_with_noise_they_can_be_read_at_any_scale(kind, scale):
     found = run.statistics()
     assert abs(found.loss - losses.mean()) < 0.25 * losses.std()
     assert found.loss_error < 0.15 * losses.std()
-    assert found.clipped_share == pytest.approx((norms > 2 * scale).double().mean(), abs=0.04)
-    assert found.median_grad_norm == pytest.approx(norms.median(), rel=0.1)
+    assert found.clipped_share == pytest.approx(np.mean(norms.numpy() > 2 * scale), abs=0.04)
+    assert found.median_grad_norm == pytest.approx(float(norms.median()), rel=0.1)
 
 
 @pytest.mark.parametrize("mechanism", ["gaussian", "laplace"])

@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def best_length(epsilon: float, delta: float, rate: float, steps: int, longest: 
 
     @functools.cache
     def error(length: int) -> float:
-        goal = {"target": epsilon, "delta": delta, "rate": min(rate * length, 1.0)}
+        goal: Any = {"target": epsilon, "delta": delta, "rate": min(rate * length, 1.0)}
         blocks = -(-steps // length)
         try:
             with warnings.catch_warnings():
