@@ -17,7 +17,7 @@ RUN := PYTHON="$(BIN)/python" PATH="$(BIN):$$PATH"
 # Huge pages spare the large tensors most of their page faults.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE THP_MEM_ALLOC_ENABLE=1 $(RUN) python -m pytest -q
 
-.PHONY: demo test test-slow bench lint sanitize cuda-on-host check-install dev
+.PHONY: demo test test-slow bench lint sanitize cuda-on-host stand-in-gpu check-install dev
 
 demo: $(VENV)/.lsops
 	"$(BIN)/python" examples/private_mnist.py $(ARGS)
@@ -40,6 +40,10 @@ sanitize: dev
 
 cuda-on-host: dev
 	$(RUN) scripts/test_cuda_on_host.sh -q $(ARGS)
+
+stand-in-gpu: dev
+	PYTHONPATH=tests/cuda $(PYTEST) -p stand_in_gpu -p cuda_cases -m "not slow" \
+		tests/privacy tests/integrations $(ARGS)
 
 check-install: $(VENV)/.base
 	$(RUN) python scripts/check_install.py $(ARGS)

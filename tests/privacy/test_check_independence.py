@@ -96,3 +96,13 @@ def test_what_cannot_be_checked_is_said():
 def test_the_dropout_between_recurrent_layers_is_switched_off():
     model = nn.GRU(3, 3, num_layers=2, dropout=0.5, batch_first=True)
     assert check_independence(model, lambda model, x: model(x)[0].mean(), torch.randn(4, 2, 3))
+
+
+def test_cudnn_s_tf32_raises_no_alarm_and_stays_on():
+    def forward(m, x):
+        is_coarse = torch.backends.cudnn.conv.fp32_precision == "tf32" and len(x) > 1
+        return m.conv(x.bfloat16().float() if is_coarse else x).relu()  # as by another algorithm
+
+    model = Net(forward, conv=nn.Conv1d(3, 8, 3))
+    assert check_independence(model, lambda m, x: m(x).cos().mean(), 30 * torch.randn(6, 3, 9))
+    assert torch.backends.cudnn.allow_tf32

@@ -290,7 +290,7 @@ def varied():
     def forward(m, ids, labels):
         h = m.norm(m.table(ids) + m.places(torch.arange(N, device=ids.device)) * m.gain.exp())
         h = h + m.gain.expand_as(h)
-        h = m.conv(m.wide(h).mT).mT[torch.arange(len(ids), device=ids.device), ids.argmax(1)]
+        h = m.conv(m.wide(h).mT).gather(2, ids.argmax(1)[:, None, None].expand(-1, 40, 1))[..., 0]
         return nn.functional.cross_entropy(h @ m.table.weight.T, labels)
 
     return Net(

@@ -1,8 +1,9 @@
 """A test by experiment of the assumption that clipping rests on: that examples don't mix."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .. import _checks, _torch_compat
+from ._clipping.one_pass.terms import input_roundoff
 from ._engine.installation import unwrapped
 
 _LEAST_TOLERANCE = 1e-3  # of the gradients' size; rounding can flip a ReLU
@@ -49,7 +51,10 @@ def check_independence(
         raise ValueError(f"batch must hold tensors with at least two examples, got {size}")
     run = functools.partial(_run, _plain_copy(model), loss)
     take = functools.partial(_take, batch, size, batch_first)
-    with torch.random.fork_rng(devices=[t.device for t in tensors[:1] if t.is_cuda]):
+    with (
+        torch.random.fork_rng(devices=[t.device for t in tensors[:1] if t.is_cuda]),
+        _without_tf32(),
+    ):
         whole = run(take(slice(None)))
         _check_repeatable(whole, run(take(slice(None))))
         try:
@@ -69,6 +74,18 @@ def check_independence(
         f"{error:.1%} off the {loss_reduction or 'mean and the sum'} of the examples' own, most in "
         f"{parameter!r}, and clipping does not bound that"
     )
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """cuDNN takes it by default, and its rounding changes with the batch's size."""
+    cudnn: Any = torch.backends.cudnn
+    usual = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = usual
 
 
 _IN_THE_LOSS = (
@@ -184,6 +201,7 @@ def _run(model: nn.Module, loss: Callable[[Any, Any], Tensor], batch: Any) -> _R
         for (name, param), grad in zip(params.items(), found, strict=True)
     }
     roundoff = max(torch.finfo(t.dtype).eps for t in (value, *(output for _, output in outputs)))
+    roundoff = max(roundoff, 2 * input_roundoff(value.device, torch.float32))
     return _Run(gradients, outputs, max(_LEAST_TOLERANCE, 4 * roundoff))
 
 

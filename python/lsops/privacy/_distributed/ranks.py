@@ -31,8 +31,9 @@ class Ranks:
 
     Sum = ClippedSum
 
-    def __init__(self, size: int = 1) -> None:
-        self.size = size
+    def __init__(self, size: int = 1, gpu: int = -1) -> None:
+        """``gpu`` is the index of the parameters' GPU, if it may not be torch's current one."""
+        self.size, self._gpu = size, gpu
         if size > 1:
             _pause_at_exit()
 
@@ -45,7 +46,8 @@ class Ranks:
                     raise NotImplementedError(
                         "DDP over a subgroup of the processes is not supported"
                     )
-                return cls(size)
+                gpus = (param.get_device() for param in layer.parameters() if param.is_cuda)
+                return cls(size, next(gpus, -1))
         return cls()
 
     @property
@@ -56,7 +58,8 @@ class Ranks:
         """Each rank's value."""
         everyone = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(everyone, value)
+            with torch.cuda.device(self._gpu):  # where NCCL puts the objects
+                distributed.all_gather_object(everyone, value)
         return everyone
 
     @contextlib.contextmanager

@@ -98,7 +98,7 @@ def with_counts(call: Call) -> Call:
     """Read whether an index is ``arange(size)``. A loop makes that out of sight."""
     for index in call.tensors[1:]:
         is_unread = not index.is_floating_point() and call.tag(index) is None
-        if is_unread and index.numel() == call.size and (count := count_of(index.cpu(), call.size)):
+        if is_unread and index.numel() == call.size and (count := count_of(index, call.size)):
             call = call.assuming(index, count)
     return call
 

@@ -75,7 +75,7 @@ def _width(item: Any) -> int:
 
 def count_of(rows: Tensor, size: int) -> Count | None:
     """For a constant index that was made out of sight, as a list or a NumPy array is."""
-    if not rows.is_cpu or _is_mask(rows) or rows.numel() != size or size not in rows.shape:
+    if _is_mask(rows) or rows.numel() != size or size not in rows.shape:
         return None
     is_count = rows.flatten().tolist() == list(range(size))
     return Count(Axis(rows.shape.index(size))) if is_count else None
@@ -83,7 +83,7 @@ def count_of(rows: Tensor, size: int) -> Count | None:
 
 def _still_counts(rows: Tensor) -> bool:
     """Whether each example's entries are its own number, which a write may have changed."""
-    return bool((rows.flatten(1) == torch.arange(len(rows), device="cpu")[:, None]).all())
+    return bool((rows.flatten(1) == torch.arange(len(rows), device=rows.device)[:, None]).all())
 
 
 def _picked(call: Call, source: Tensor, index: Any) -> tuple[Axis | Lost | None, int]:
@@ -120,7 +120,7 @@ def _picked(call: Call, source: Tensor, index: Any) -> tuple[Axis | Lost | None,
         count = call.tag(rows) or count_of(rows, call.size)
         if not isinstance(count, Count) or axis.inner > 1:
             return MIXES, ndim
-        if rows.is_cpu and not _still_counts(call.split(rows, count.axis)):
+        if not _still_counts(call.split(rows, count.axis)):
             return MIXES, ndim
         found.add((count.axis, rows.ndim))
     places = {Axis(start + depth - rank + own.dim, own.inner) for own, rank in found}

@@ -55,14 +55,13 @@ def probe(
             where = f"a backward function after its {function}"
             faults.append(refusal(name, Lost(MIXES.reason, where)))
 
-    generator = torch.Generator().manual_seed(0)
     for example in 0, size - 1:
         cotangents = []
         for root, axis in roots:
-            owners = torch.arange(root.shape[axis.dim], device="cpu") // axis.inner % size
-            is_own = (owners == example).view(-1, *[1] * (root.ndim - 1 - axis.dim))
-            values = torch.rand(root.shape[axis.dim :], generator=generator, device="cpu") + 0.5
-            cotangents.append((values * is_own).to(root).expand_as(root))
+            cotangents.append(root.new_zeros(root.shape))
+            rows = torch.unflatten(cotangents[-1], axis.dim, (-1, size, axis.inner))
+            generator = torch.Generator(root.device).manual_seed(len(cotangents))
+            rows.select(axis.dim + 1, example).uniform_(0.5, 1.5, generator=generator)
         # Each gradient is checked as it passes, so that none has to be kept.
         hooks = [
             node.register_prehook(functools.partial(check, example, *rest)) for node, *rest in edges

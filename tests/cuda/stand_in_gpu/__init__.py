@@ -1,0 +1,248 @@
+"""Import this before torch, and ``device="cuda"`` works on a CPU build. It is a pytest plugin too.
+
+The device has ``is_cuda``, CUDA's autocast, autograd's device thread and the errors for mixed
+devices. It counts launches, waits and memory. Its arithmetic is the CPU's, and lsops's CPU kernels
+play the CUDA ones.
+"""
+
+import collections
+import contextlib
+import ctypes
+import hashlib
+import importlib.util
+import os
+import subprocess
+import sys
+import traceback
+import types
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+
+def _built():
+    source = Path(__file__).with_name("device.cpp")
+    root = Path(importlib.util.find_spec("torch").submodule_search_locations[0]).resolve()
+    inputs = source.read_bytes() + (root / "version.py").read_bytes() + bytes(root)
+    folder = Path(os.environ.get("LSOPS_STAND_IN_BUILD", source.parents[3] / "build/stand-in-gpu"))
+    library = folder / f"{hashlib.sha256(inputs).hexdigest()[:16]}.so"
+    if not library.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = library.with_suffix(f".{os.getpid()}")
+        command = [os.environ.get("CXX", "g++"), "-std=c++20", "-O1", "-shared", "-fPIC", source]
+        command += [f"-I{root}/include", f"-I{root}/include/torch/csrc/api/include"]
+        command += [f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-lc10", "-ltorch_cpu"]
+        subprocess.run([*command, "-o", partial], check=True)
+        partial.replace(library)
+    return library
+
+
+if "torch" in sys.modules:
+    raise ImportError("the stand-in GPU must be imported before torch")
+_device = ctypes.CDLL(str(_built()))
+_device.read_journal.restype = ctypes.c_char_p
+_device.live_bytes.restype = _device.peak_bytes.restype = ctypes.c_int64
+
+import torch  # noqa: E402
+import torch._dynamo  # noqa: E402  it must not see the patches
+
+from lsops import _native  # noqa: E402
+
+_ATEN = torch.library.Library("aten", "IMPL")
+
+
+def _nothing(*args, **kwargs):
+    pass
+
+
+def _tensor_core_product(left, right, out_dtype):
+    assert left.dtype == right.dtype
+    assert out_dtype == torch.float32
+    return left.float() @ right.float()
+
+
+class _SyncDebugMode(contextlib.ExitStack):
+    """Raises when the mode is left, since the device's callback cannot."""
+
+    def __call__(self, mode):
+        if mode == "error":
+            self._found = self.enter_context(waits())
+        else:
+            self.close()
+            assert not self._found, f"the host waited for the device: {dict(self._found)}"
+
+
+def _patch_torch():
+    hardware = types.SimpleNamespace(
+        major=9, minor=0, name="stand-in", total_memory=80 << 30, multi_processor_count=132
+    )
+    answers = {
+        **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
+        **dict.fromkeys(("current_device", "_exchange_device", "_maybe_exchange_device"), 0),
+        **dict.fromkeys(("_lazy_init", "init", "set_device", "synchronize", "empty_cache"), None),
+        **dict.fromkeys(("manual_seed", "manual_seed_all", "_sleep"), None),
+        "device_count": 1,
+        "is_current_stream_capturing": False,
+        "get_device_name": hardware.name,
+        "get_device_capability": (hardware.major, hardware.minor),
+        "get_device_properties": hardware,
+    }
+    cuda = torch.cuda
+    for name, answer in answers.items():
+        setattr(cuda, name, lambda *args, _answer=answer, **kwargs: _answer)
+    cuda._initialized, cuda.default_generators = True, (torch.default_generator,)
+    for module in cuda, cuda.random:
+        module.get_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+        module.set_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+        module.get_rng_state_all = lambda: [torch.get_rng_state()]
+    cuda.memory_allocated = lambda *args: _device.live_bytes()
+    cuda.max_memory_allocated = lambda *args: _device.peak_bytes()
+    cuda.reset_peak_memory_stats = lambda *args: _device.reset_peak()
+    cuda.set_sync_debug_mode = _SyncDebugMode()
+    cuda.amp.common.amp_definitely_not_available = lambda: False
+    stream = torch.Stream(stream_id=0, device_index=0, device_type=1)
+    torch.accelerator.current_stream = lambda *args: stream
+
+    def as_tensor(storage):
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+    def load(storage, place):
+        return as_tensor(storage).cuda().untyped_storage() if place.startswith("cuda") else None
+
+    clone = torch.UntypedStorage.clone
+    torch.UntypedStorage.clone = lambda storage: (
+        as_tensor(storage).clone().untyped_storage() if storage.is_cuda else clone(storage)
+    )
+    torch.serialization.register_package(5, _nothing, load)
+
+
+def _on_host(value):
+    if isinstance(value, torch.Tensor):
+        if not value.is_cuda:
+            raise ValueError(
+                f"a tensor is on the device {value.device}, but all tensors of a call must be on "
+                "one device"
+            )
+        with torch.no_grad(), torch._C.DisableTorchFunction():
+            return torch.ops.stand_in.on_host.default(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*map(_on_host, value))
+    return type(value)(map(_on_host, value)) if isinstance(value, (list, tuple)) else value
+
+
+class _Kernels:
+    """``lsops._cuda``, played by the CPU's module on the same memory."""
+
+    is_dry = False
+    runtime_version = driver_version = staticmethod(lambda: 13000)
+
+    def __getattr__(self, name):
+        kernel = getattr(_native.CPU, name)
+        if self.is_dry:
+            return lambda *args, **kwargs: True
+        return lambda *args, **kwargs: kernel(*_on_host(args), **kwargs)
+
+
+_KERNELS = _Kernels()
+_ATEN.impl("bmm.dtype", _tensor_core_product, "CPU")
+_device.install()
+_patch_torch()
+_native._cuda = lambda: _KERNELS
+sys.modules["bitsandbytes"] = None  # PEFT imports it, and it would load its own CUDA kernels
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(name in item.name for name in ("cuda_graph", "cuda-sparse")):
+            item.add_marker(pytest.mark.skip("the stand-in GPU has no graphs or sparse tensors"))
+
+
+def make_dry():
+    """From now on tensors take no memory and hold no values, so that models can have any size."""
+    _KERNELS.is_dry = True
+    _device.set_dry(True)
+    _ATEN.impl("_fused_sgd_", _nothing, "Meta")
+
+
+@contextlib.contextmanager
+def fused_attention():
+    """Attention as one operator each way, as on a GPU, but without dropout."""
+
+    def attend(q, k, v, attn_mask=None, dropout_p=0, is_causal=False, scale=None, enable_gqa=False):
+        if k.shape[1] != q.shape[1]:
+            k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(q.dtype)
+        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return fused(q, k, v, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("scaled_dot_product_attention", attend, "AutogradCUDA")
+        yield
+
+
+@contextlib.contextmanager
+def without_float64():
+    """As on Apple's GPUs."""
+    _device.set_float64(False)
+    try:
+        yield
+    finally:
+        _device.set_float64(True)
+
+
+class Operand(NamedTuple):
+    dtype: str
+    shape: list[int]
+    bytes: int
+
+
+class Launch(NamedTuple):
+    name: str
+    inputs: list[Operand]
+    outputs: list[Operand]
+
+
+def _operands(text):
+    fields = (each.split(":") for each in text.split())
+    return [Operand(t, [*map(int, shape.split("x")[:-1])], int(n)) for t, shape, n in fields]
+
+
+@contextlib.contextmanager
+def launches():
+    """Gives a list, which afterwards holds each of torch's operators that touched memory."""
+    found = []
+    _device.set_logging(True)
+    try:
+        yield found
+    finally:
+        _device.set_logging(False)
+    for line in _device.read_journal().decode().splitlines():
+        name, *sides = line.split("|")
+        inputs, outputs = map(_operands, sides)
+        if name != "_local_scalar_dense" and any(each.bytes for each in inputs + outputs):
+            found.append(Launch(name, inputs, outputs))
+
+
+@contextlib.contextmanager
+def waits():
+    """Gives a counter of why the host would have waited for the device, and at which line."""
+    found = collections.Counter()
+
+    def note(reason):
+        frames = [
+            frame
+            for frame in traceback.extract_stack()[:-1]
+            if "/torch/" not in frame.filename
+            and frame.name not in ("__torch_function__", "_dispatch")
+        ]
+        line = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "autograd"
+        found[reason.decode(), line] += 1
+
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(note)
+    _device.set_on_wait(callback)
+    try:
+        yield found
+    finally:
+        _device.set_on_wait(None)
