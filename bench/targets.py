@@ -11,6 +11,7 @@ _ADAMS = ("LSAdam.step, ResNet-18", "LSAdamW.step, ResNet-18")
 _EVERYWHERE: Targets = {
     ("solve, 100 elements", "torch.fft"): 1,
     **{(f"{work}, prime length", "2^24"): 1.1 for work in _ORDERS},
+    **{(f"iteration, tanh CNN, batch {n}, sharpened", "not sharpened"): 1.1 for n in (256, 2048)},
     **{
         (f"iteration, {model}, {mode}", "Opacus"): 1
         for model in ("logistic regression", "MLP", "LeNet-5")

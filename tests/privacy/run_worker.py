@@ -6,6 +6,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import sharpening_support
 import torch
 from fsdp_worker import launch
 from run_support import (
@@ -122,6 +123,22 @@ def correlated(wrapper):
     return used, torch.stack(weights).diff(dim=0) * 10 / (0.01 * 1.5)
 
 
+def sharpened(wrapper):
+    """Steps in one pass and one at a time, and of noise alone, plain and sharpened."""
+    mean, nothing = lambda *args: classify(*args).mean(), lambda *args: 0 * classify(*args)
+    moves, plan = [], {"batch_size": 9, "steps": 1, "max_grad_norm": 0.7, "strategy": "sharpen"}
+    for loss, noise, sigma in (classify, 0, 10), (mean, 0, 10), (nothing, 1, 0), (nothing, 1, 10):
+        torch.manual_seed(0)
+        model, data = wrapped(sharpening_support.cnn(), wrapper), sharpening_support.images(2, 7, 8)
+        before = whole(model.parameters())
+        optimizer = sharpening_support.spatial(model, data, sigma=sigma)
+        own = Plan(noise_multiplier=noise, delta=1e-5, **plan)
+        list(PrivateRun(model, optimizer, data, loss, own, part_size=2, noise=NoiseStream(0)))
+        moves.append((before - whole(model.parameters())) * 9)
+    model = wrapped(nn.LayerNorm(6).double(), wrapper)
+    return moves, error_of(lambda: start(model, LSSGD, strategy="sharpen"))
+
+
 def monitored(wrapper):
     torch.manual_seed(0)
     plan = {"batch_size": 13, "steps": 1, "max_grad_norm": 2.0, "clipping": "adaptive"}
@@ -168,6 +185,7 @@ def common(wrapper):
         "sums": {case: sums(case, wrapper) for case in CASES},
         "noise": noise(wrapper),
         "correlated": correlated(wrapper),
+        "sharpened": sharpened(wrapper),
         "monitored": monitored(wrapper),
         "shuffled": [whole([step]) for step in steps],
     }

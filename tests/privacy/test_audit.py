@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import numpy as np
@@ -14,7 +15,8 @@ from lsops.privacy._distributed.ranks import Ranks
 # One unsampled step with these spends epsilon 1.
 MULTIPLIERS = {"gaussian": gaussian_std(sensitivity=1, epsilon=1, delta=1e-5), "laplace": 1.0}
 
-both_strategies = pytest.mark.parametrize("strategy", ["noise_then_smooth", "smooth_then_noise"])
+STRATEGIES = ["noise_then_smooth", "smooth_then_noise", "sharpen"]
+UPHILL = {"momentum": 0.9, "maximize": True}
 both_mechanisms = pytest.mark.parametrize("mechanism", MULTIPLIERS)
 
 
@@ -67,7 +69,7 @@ def test_randomized_response_is_accused_no_more_often_than_the_confidence_allows
     assert 0.02 < stats.binom.pmf(counts, 100, special.expit(1)) @ accused <= 0.05
 
 
-@both_strategies
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @both_mechanisms
 @pytest.mark.parametrize(
     "schedule", [{}, {"steps": 10, "sample_rate": 0.25}], ids=["one step", "sampled"]
@@ -91,17 +93,16 @@ def test_the_audit_stays_under_the_claim_until_sabotage(
         assert broken.epsilon_lower_bound > broken.epsilon_claimed == honest.epsilon_claimed
 
 
-@both_strategies
 @pytest.mark.parametrize(
-    ("options", "layers"),
+    ("strategy", "options", "layers"),
     [
-        ({}, 1),
-        ({"order": 3, "momentum": 0.9, "maximize": True}, 1),
-        ({"layerwise": False, "sigma": 50.0}, 2),
+        *itertools.product(STRATEGIES[:2], [{}, {"order": 3, **UPHILL}], [1]),
+        *itertools.product(STRATEGIES[:2], [{"layerwise": False, "sigma": 50.0}], [2]),
+        ("sharpen", {"order": 3, "shape": (-1, 10, 10), "dim": (1, 2), **UPHILL}, 1),
     ],
 )
 def test_the_audit_of_one_laplace_step_is_nearly_tight(strategy, options, layers):
-    """Smoothing hides nothing from the attack: it finds over half of the true epsilon."""
+    """A filter hides nothing from the attack: it finds over half of the true epsilon."""
     size = {"delta": 0, "canaries": 2000, "guesses": 600 // layers, "layers": layers}
     result = run(mechanism="laplace", strategy=strategy, **options, audit_options=size)
     assert result.epsilon_claimed == pytest.approx(1)

@@ -191,11 +191,11 @@ def test_a_correlation_that_cannot_be_served_is_named(plan, message):
         start(**plan)
 
 
-def audited():
+def audited(sigma):
     """The lower bound and the claim, for 500,000 canaries that a coin puts into one block."""
     canaries, length, guesses = 500_000, 4, 3000
     included = torch.from_numpy(np.random.default_rng(0).random(canaries) < 0.5)
-    data, model = included.nonzero(), nn.Embedding(canaries, 1)
+    data, model = included.nonzero(), nn.Embedding(canaries, 2)
     plan = Plan(
         epsilon=2.0,
         delta=1e-6,
@@ -203,10 +203,14 @@ def audited():
         steps=length,
         correlation=length,
         max_grad_norm=1.0,
+        strategy="sharpen" if sigma else "noise_then_smooth",
     )
-    optimizer = torch.optim.SGD(model.parameters(), 0)
-    run = PrivateRun(model, optimizer, data, lambda m, x: 100 * m(x), plan, noise=NoiseStream(0))
-    released = torch.stack([model.weight.grad[:, 0].double() for _ in run])
+    nn.init.zeros_(model.weight)
+    optimizer = LSSGD(model.parameters(), 1, sigma=sigma, dim=1, boundary="reflect")
+    loud = torch.tensor([100.0, -100.0])  # the direction that sharpening lengthens
+    run = PrivateRun(model, optimizer, data, lambda m, x: m(x) * loud, plan, noise=NoiseStream(0))
+    moves = torch.stack([-model.weight.detach().double() @ loud.double() for _ in run])
+    released = moves.diff(dim=0, prepend=0 * moves[:1])
     scores = torch.linalg.solve(block_covariance([length]), torch.ones(length).double()) @ released
     ranked = included[scores.argsort()]
     correct = int((~ranked[: guesses // 2]).sum() + ranked[-guesses // 2 :].sum())
@@ -214,8 +218,9 @@ def audited():
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_audit_passes_and_catches_a_unit_that_is_dealt_to_two_steps(monkeypatch):
-    found, claimed = audited()
+@pytest.mark.parametrize("sigma", [0, 10], ids=["plain", "sharpened"])
+def test_the_audit_passes_and_catches_a_unit_that_is_dealt_to_two_steps(monkeypatch, sigma):
+    found, claimed = audited(sigma)
     assert 0.3 < found < claimed
     chosen, last = Blocks.chosen, {}
 
@@ -224,4 +229,4 @@ def test_the_audit_passes_and_catches_a_unit_that_is_dealt_to_two_steps(monkeypa
         return np.concatenate([last[step], last.get(step - 1, last[step][:0])])
 
     monkeypatch.setattr(Blocks, "chosen", twice)
-    assert audited()[0] > claimed == pytest.approx(2, rel=0.01)
+    assert audited(sigma)[0] > claimed == pytest.approx(2, rel=0.01)

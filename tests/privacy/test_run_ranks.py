@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import run_worker
+import sharpening_support as sharp
 import torch
 from run_support import block_covariance, classify, definition, mlp, table
 from run_worker import CASES, WRAPPERS
@@ -56,6 +57,24 @@ def test_a_block_uses_each_unit_once_over_all_ranks_and_has_its_noise(ranks):
     used, noise = ranks[0]["correlated"]
     assert_close(used.view(2, 3, 12).sum(1), torch.ones(2, 12).double())
     assert_close(noise.cov(), block_covariance([3, 3]), rtol=0.06, atol=0.15)
+
+
+def test_a_sharpened_step_is_the_dense_definition(ranks, request):
+    torch.manual_seed(0)
+    model, data = sharp.cnn(), sharp.images(2, 7, 8)
+    optimizer = sharp.spatial(model, data)
+    expected = sharp.definition(model, optimizer, data, classify, 0.7)
+    for rank in ranks:
+        (fast, slow, white, noise), error = rank["sharpened"]
+        pieces = sharp.filtered(sharp.filters(optimizer, model), sharp.by_parameter(model, white))
+        assert_close(
+            [fast, slow, noise], [expected, expected, torch.cat(pieces)], rtol=0, atol=1e-9
+        )
+        assert white.std() == pytest.approx(0.7, rel=0.05)
+        if "fsdp" in request.node.name:
+            assert "parameter 0 of group 0, of shape (6,): FSDP splits it" in error
+        else:
+            assert error is None
 
 
 def test_all_ranks_get_the_statistics_of_one_process(ranks):

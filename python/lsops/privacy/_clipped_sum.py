@@ -14,6 +14,7 @@ from ._clipping.bounds import Bounds
 from ._clipping.one_pass.terms import Gradient
 from ._clipping.one_pass.weighing import by_bound, of_units, takes_groups, weigh
 from ._clipping.tally import Tally
+from ._sharpening import Sharpener, sharpeners
 
 _ALIGNMENT = 16  # elements, so that each sum starts a cache line
 _LARGE = 1 << 22  # elements
@@ -133,8 +134,7 @@ class ClippedSum:
 
     def add_examples(self, params: list[Tensor], samples: list[Tensor]) -> None:
         """Clip and add per-example gradients, each of shape (examples, *parameter shape)."""
-        smooth = self.strategy == "smooth_then_noise"
-        for owners, chunk in self._smoothed(params, samples) if smooth else [(params, samples)]:
+        for owners, chunk in self._filtered(params, samples):
             bounds = self.bounds.argument(owners)
             if len(owners) < len(self.params):
                 self.open_with_zeros()
@@ -154,13 +154,14 @@ class ClippedSum:
         """
         gradients = {param: own for param, own in found.items() if param in self.of}
         found.clear()
-        is_weighted = self.mechanism == "gaussian" and self.strategy == "noise_then_smooth"
+        is_weighted = self.mechanism == "gaussian" and self.strategy != "smooth_then_noise"
         group = rows if rows > 1 and is_weighted and takes_groups(gradients, rows) else 1
         gradients = of_units(gradients, size, rows // group)
         if not gradients:
             self.open_with_zeros()
             self.note(size, self.bounds.sensitivity)
         elif is_weighted:
+            self._sharpen_terms(gradients)
             self._add_weighted(gradients, scale, size * group, group)
             self.note(size, self.bounds.sensitivity)
         else:
@@ -217,12 +218,32 @@ class ClippedSum:
         for buffer in self.buffers:
             buffer.zero_()
 
-    def _smoothed(
+    def sharpen_(self) -> None:
+        """Multiply the sums by P, once they hold their noise."""
+        for param, sharpen in self._sharpeners().items():
+            self.of[param].copy_(sharpen(self.of[param]))
+
+    def _sharpen_terms(self, gradients: dict[Tensor, Gradient]) -> None:
+        for param, sharpen in self._sharpeners().items():
+            if param in gradients:
+                gradients[param] = sharpen.of_terms(gradients[param])
+
+    def _sharpeners(self) -> dict[Tensor, Sharpener]:
+        return sharpeners(self.optimizer) if self.strategy == "sharpen" else {}
+
+    def _filtered(
         self, owners: list[Tensor], samples: list[Tensor]
     ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        """Every example smoothed on its own, a few examples at a time."""
+        """Every example as the strategy has it clipped, a few at a time if that makes a copy."""
+        if self.strategy == "noise_then_smooth":
+            yield owners, samples
+            return
+        filters = self._sharpeners()
         for chunk in staging.example_chunks(samples):
             raw = dict(zip(owners, chunk, strict=True))
+            if self.strategy == "sharpen":
+                yield owners, [filters[p](own) if p in filters else own for p, own in raw.items()]
+                continue
             params, results = [], []
             for group in self.optimizer.param_groups:
                 smoothing = Smoothing.of(group)

@@ -43,7 +43,8 @@ class Plan:
             takes the number that leaves the least, which may be 1.
         size: A public count of the units, in place of the data's own.
         mechanism: "gaussian" clips in the L2 norm, "laplace" in the L1 norm.
-        strategy: "noise_then_smooth", or "smooth_then_noise" to smooth before clipping.
+        strategy: "noise_then_smooth", "smooth_then_noise" to smooth before clipping, or "sharpen"
+            to sharpen before clipping and again after the noise.
         monitor: Release ``run.statistics()`` too, for 1.9% more noise on the gradient.
         clipping: "fixed", or "adaptive" for a bound that starts at ``max_grad_norm`` and follows
             the ``quantile`` of the gradients' norms. That turns ``monitor`` on.

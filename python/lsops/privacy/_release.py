@@ -12,8 +12,9 @@ from ..optim._sgd import LSSGD
 from ._clipped_sum import ClippedSum
 from ._clipping.protocol import mark_released
 from ._noise_source import NoiseSource
+from ._sharpening import sharpeners
 
-STRATEGIES = ("noise_then_smooth", "smooth_then_noise")
+STRATEGIES = ("noise_then_smooth", "smooth_then_noise", "sharpen")
 _LARGEST_NOISE = 1e36  # any draw times this is finite in float32
 
 
@@ -25,8 +26,10 @@ def check_optimizer(optimizer: Optimizer, strategy: str) -> None:
         raise TypeError(f"{name} is private already; give its original_optimizer")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise TypeError("LBFGS cannot be made private: it evaluates the raw loss within its step")
-    if strategy == "smooth_then_noise" and not isinstance(optimizer, SmoothingOptimizer):
-        raise ValueError(f"strategy='smooth_then_noise' needs LSSGD or LSAdam, got {name}")
+    if strategy != "noise_then_smooth" and not isinstance(optimizer, SmoothingOptimizer):
+        raise ValueError(f"strategy={strategy!r} needs LSSGD or LSAdam, got {name}")
+    if strategy == "sharpen":
+        sharpeners(optimizer)
 
 
 def check_update(total: ClippedSum, noise_multiplier: float) -> None:
@@ -38,6 +41,8 @@ def check_update(total: ClippedSum, noise_multiplier: float) -> None:
         )
     if isinstance(total.optimizer, SmoothingOptimizer):
         total.optimizer.check_groups()
+    if total.strategy == "sharpen":
+        sharpeners(total.optimizer)
 
 
 def write_grads(total: ClippedSum, source: NoiseSource, noise_scale: float, gain: float) -> None:
@@ -64,7 +69,11 @@ def update(
         keep_grad: As for a ``Feed``.
         hooks: Run before the step, and find the noisy gradient in ``.grad``, unless under LSSGD.
     """
-    optimizer, is_smooth = total.optimizer, total.strategy == "smooth_then_noise"
+    optimizer, is_smooth = total.optimizer, total.strategy != "noise_then_smooth"
+    if total.strategy == "sharpen":
+        source.add_to(total.tensors, noise_scale)
+        total.sharpen_()
+        noise_scale = 0.0
     for param in total.everything():
         param.grad = None
     may_fuse = type(optimizer) is LSSGD or not hooks

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from ..._noise import NoiseStream
 from ..._smoothing import Smoothing
 from .._accounting import accountants, budget
 from .._engine.optimizer import PrivateOptimizer
+from .._sharpening import sharpeners
 from .mechanisms import probability, stream_or_new
 
 _LOUDNESS = 100  # a canary's gradient over the clip bound, so that a missing clip shows
@@ -112,8 +114,8 @@ def _step(optimizer: PrivateOptimizer, params: Sequence[Parameter], batch: Tenso
     optimizer.zero_grad()
     for group in optimizer.param_groups:
         samples = [spikes.clone() for _ in group["params"]]
-        if optimizer.strategy == "smooth_then_noise":
-            samples = Smoothing.of(group).multiply(samples, 1)
+        if optimizer.strategy != "noise_then_smooth":
+            samples = _unfiltered(optimizer, group, samples, 1)
         for param, sample in zip(group["params"], samples, strict=True):
             param.grad_sample = sample
     optimizer.step()
@@ -125,10 +127,20 @@ def _scores(optimizer: PrivateOptimizer) -> Tensor:
     for group in optimizer.param_groups:
         sign = 1 if group.get("maximize") else -1
         moves = [sign * param.detach() for param in group["params"]]
-        if optimizer.strategy == "noise_then_smooth":
-            moves = Smoothing.of(group).multiply(moves)
+        if optimizer.strategy != "smooth_then_noise":
+            moves = _unfiltered(optimizer, group, moves, 0)
         scores += moves
     return torch.stack(scores).sum(dim=0)
+
+
+def _unfiltered(
+    optimizer: PrivateOptimizer, group: dict[str, Any], tensors: list[Tensor], batch_dims: int
+) -> list[Tensor]:
+    """What the group's smoothing or sharpening turns into these tensors."""
+    if optimizer.strategy != "sharpen":
+        return Smoothing.of(group).multiply(tensors, batch_dims)
+    inverses, pairs = sharpeners(optimizer, -1), zip(group["params"], tensors, strict=True)
+    return [inverses[param](own) if param in inverses else own for param, own in pairs]
 
 
 def epsilon_lower_bound(

@@ -89,7 +89,7 @@ class GradSampleClipper:
                 "PrivacyEngine.make_private, or set p.grad_sample to "
                 "the per-example gradients, for example from torch.func"
             )
-        for batch in batches if len(batches) > 1 or total.strategy == "smooth_then_noise" else ():
+        for batch in batches if len(batches) > 1 or total.strategy != "noise_then_smooth" else ():
             self._check(*batch)
         if not batches:
             total.open_with_zeros()

@@ -64,7 +64,8 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
             not be the size of the batch that was drawn.
         mechanism: "gaussian" clips in the L2 norm, "laplace" in the L1 norm.
         strategy: "noise_then_smooth" smooths the noisy sum. "smooth_then_noise" smooths each
-            example before it is clipped, and needs one of ``lsops.optim``'s optimizers.
+            example before it is clipped, and "sharpen" sharpens both. Those two need one of
+            ``lsops.optim``'s optimizers.
         secure_mode: Refuse a seed, and make each normal draw from four.
         noise: The source of noise; by default, a stream with a key from the operating system.
     """

@@ -62,7 +62,7 @@ def _check_options(mode: str, mechanism: str, strategy: str) -> None:
         )
     given = {"mechanism": (mechanism, "gaussian"), "strategy": (strategy, "noise_then_smooth")}
     for name, (value, supported) in given.items():
-        if value != supported:
+        if value not in (supported, "sharpen"):
             raise NotImplementedError(
                 f"{name}={value!r} is not supported under FSDP, since it needs each example's "
                 f"whole gradient on one rank; use {supported!r}, or DDP"

@@ -51,6 +51,7 @@ class ShardedSum(ClippedSum):
         gradients = {param: own for param, own in found.items() if param in self.of}
         found.clear()
         gradients = of_units(gradients, size, rows)
+        self._sharpen_terms(gradients)
         part: Part = {}
         norms = []
         for together, bound in by_bound(gradients, self.bounds) if gradients else ():
