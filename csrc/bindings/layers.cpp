@@ -14,6 +14,7 @@ namespace lsops {
 namespace {
 
 constexpr int64_t kLargestSetting = int64_t{1} << 20;
+constexpr int64_t kLongestRow = 64;              // beyond it, torch's product is as fast
 constexpr double kLargestPaddedInput = 1 << 24;  // elements of one group of one example
 
 void insist(bool condition, const char* rule) {
@@ -173,6 +174,23 @@ bool gram_matrices(py::handle x_object, py::handle out_object) {
   });
 }
 
+bool row_products(py::handle x_object, py::handle matrix_object, py::handle out_object) {
+  Operands operands;
+  const Tensor& x = operands.read(x_object, "input");
+  const Tensor& matrix = operands.read(matrix_object, "matrix");
+  const Tensor& out = operands.written(out_object, "out");
+  out.require_shape_of(x);
+  insist(x.ndim() == 2 && matrix.ndim() == 2 && matrix.shape(0) == x.shape(1) &&
+             matrix.shape(1) == x.shape(1),
+         "the input must have two axes, and the matrix be a square of its rows' length");
+  if (x.size() == 0 || x.shape(1) > kLongestRow) return false;
+  return operands.run([&](auto zero, int threads) {
+    using Real = decltype(zero);
+    cpu::LayerGradients<Real>::row_products(values<Real>(x), values<Real>(matrix), x.shape(0),
+                                            x.shape(1), values<Real>(out), threads);
+  });
+}
+
 // A null `left` is a factor of 1, and a null `sum` is not added to.
 struct Term {
   const Tensor *left, *right, *sum;
@@ -242,6 +260,7 @@ void bind_layers(py::module_& module) {
   module.def("conv_grad_samples", &conv_grad_samples);
   module.def("norm_grad_samples", &norm_grad_samples);
   module.def("gram_matrices", &gram_matrices);
+  module.def("row_products", &row_products);
   module.def("clip_outer", &clip_outer);
 }
 

@@ -167,6 +167,35 @@ void LayerGradients<Real>::grams(const Real* x, const std::array<int64_t, 3>& sh
   });
 }
 
+template <class Real>
+void LayerGradients<Real>::row_products(const Real* x, const Real* matrix, int64_t rows,
+                                        int64_t points, Real* out, int threads) {
+  constexpr int64_t kSlack =
+      int64_t{2} * kMaxLanes;  // that the kernel reads and writes past an end
+  constexpr int64_t kTile = 2048;
+  const int64_t pitch = ceil_div(points, kSlack) * kSlack;
+  const Workspace<Real> padded(points * pitch);
+  std::fill_n(padded.get(), points * pitch, Real{0});
+  for (int64_t j = 0; j < points; ++j) {
+    std::copy_n(matrix + j * points, points, padded.get() + j * pitch);
+  }
+  const int64_t size = rows * points;
+  const int64_t tile = ceil_div(kTile, 4 * points) * 4 * points;
+  const int64_t items = ceil_div(size, tile);
+  threads = threads_for_items(items, size, threads);
+  const Workspace<Real> scratch(tile + kSlack, threads);
+  const TypedKernels<Real>& simd = typed<Real>(kernels());
+  each_item(items, threads, [&](int thread, int64_t item) {
+    const int64_t first = item * tile;
+    const int64_t count = std::min(tile, size - first);
+    Prefetch ahead{};
+    ahead.set(0, x, kDTypeOf<Real>, first + count);
+    ahead.set(1, out, kDTypeOf<Real>, first);
+    simd.dense({padded.get(), pitch}, points, x + first, count, scratch.get(thread), ahead);
+    std::copy_n(scratch.get(thread), count, out + first);
+  });
+}
+
 template struct LayerGradients<float>;
 template struct LayerGradients<double>;
 

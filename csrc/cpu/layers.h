@@ -33,6 +33,10 @@ struct LayerGradients {
 
   // out[b] = x[b] x[b]^T, of which only one half is computed.
   static void grams(const Real* x, const std::array<int64_t, 3>& shape, Real* out, int threads);
+
+  // out = x matrix, for `rows` short rows of `points` values.
+  static void row_products(const Real* x, const Real* matrix, int64_t rows, int64_t points,
+                           Real* out, int threads);
 };
 
 }  // namespace lsops::cpu

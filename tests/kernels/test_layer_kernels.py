@@ -8,6 +8,8 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
+from lsops import _cpu
+
 ops = torch.ops.lsops
 TOLERANCES = {torch.float32: 2e-5, torch.float64: 1e-13}
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -90,6 +92,22 @@ def test_gram_matrices(backend, dtype, shape):
     expected = (x[:, None] * x[:, :, None]).sum(3)
     for layout in x, x.mT.contiguous().mT:
         assert_near(ops.gram_matrices(layout.to(backend, dtype)), expected, dtype)
+
+
+@DTYPES
+@pytest.mark.parametrize("points", [1, 3, 9, 16, 25, 33, 64])
+def test_row_products_keep_rows_apart(backend, set_threads, dtype, points):
+    set_threads(3)
+    x, matrix = torch.randn(4099, points, dtype=dtype), torch.randn(points, points, dtype=dtype)
+    is_broken, out = torch.arange(len(x)) % 7 == 0, torch.zeros(len(x) + 1, points, dtype=dtype)
+    x[is_broken, -1] = math.nan
+    assert _cpu.row_products(x, matrix, out[:-1])
+    assert out[:-1][is_broken].isnan().all()
+    assert_near(out[:-1][~is_broken], x[~is_broken].double() @ matrix.double(), dtype)
+    assert not out[-1].any()
+    assert not _cpu.row_products(x[::2], matrix, x[::2].clone())
+    with pytest.raises(ValueError, match="square"):
+        _cpu.row_products(x, matrix[1:], out[:-1])
 
 
 def outer_products(examples, widest):

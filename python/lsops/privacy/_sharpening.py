@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import _laplacian
+from .. import _laplacian, _native
 from .._ops.staging import large_empty, math_dtype
 from .._sharding.layout import is_sharded
 from .._smoothing import Smoothing
@@ -125,7 +125,9 @@ def _product(matrix: Tensor, x: Tensor, inner: int) -> Tensor:
     """``matrix`` along the axis of x that has ``inner`` elements after it."""
     out = large_empty(x.numel(), x.dtype, x.device)
     if inner == 1:
-        return torch.mm(x.reshape(-1, len(matrix)), matrix.T, out=out.view(-1, len(matrix)))
+        rows, out = x.reshape(-1, len(matrix)), out.view(-1, len(matrix))
+        is_done = x.is_cpu and _native.CPU.row_products(rows, matrix.T.contiguous(), out)
+        return out if is_done else torch.mm(rows, matrix.T, out=out)
     lines = x.reshape(-1, len(matrix), inner)
     return torch.bmm(matrix.expand(len(lines), -1, -1), lines, out=out.view(lines.shape))
 
