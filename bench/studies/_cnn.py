@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+import lsops
 from examples.support import models
 from examples.support.data import SCALE, SHIFT, Split
 from examples.support.training import accuracy, train_private
@@ -24,20 +25,10 @@ def unit_pixels(split: Split) -> Split:
 
 
 def param_groups(model: nn.Module, spatial: bool) -> list[dict[str, Any]]:
-    """Every tensor as a flat ring, or with ``spatial`` only the axes that run across the image.
-
-    Those are the two axes of each convolution kernel, and the 4 x 4 feature maps that the first
-    linear layer reads.
-    """
+    """Every tensor as a flat ring, or with ``spatial`` only the axes that run across the image."""
     groups: list[dict[str, Any]] = [{"params": list(model.parameters())}]
     if spatial:
-        *kernels, hidden, output = (p for p in model.parameters() if p.ndim > 1)
-        biases = (p for p in model.parameters() if p.ndim == 1)
-        groups = [
-            {"params": kernels, "dim": (2, 3), "boundary": "reflect"},
-            {"params": [hidden], "shape": (-1, 4, 4), "dim": (1, 2), "boundary": "reflect"},
-            {"params": [output, *biases], "sigma": 0.0},
-        ]
+        groups = lsops.optim.spatial_groups(model, next(model.parameters()).new_zeros(1, 1, 28, 28))
     return [{**group, "momentum": MOMENTUM} for group in groups]
 
 

@@ -10,7 +10,16 @@ import torch
 from dp_accounting.pld import privacy_loss_distribution as pld
 
 import lsops
-from bench.studies import _cnn, _perturbation, _study, lenet, private_cnn, saddle
+from bench.studies import (
+    _cnn,
+    _perturbation,
+    _recipes,
+    _study,
+    cnn_methods,
+    lenet,
+    private_cnn,
+    saddle,
+)
 from bench.studies._context import Context
 from examples.support import data, models
 from examples.support.training import Outcome
@@ -275,6 +284,43 @@ def test_the_cnn_is_tuned_without_the_test_images(tmp_path, monkeypatch):
     assert [len(split) for split in seen] == [300, 60, 360, 100]
     for split in seen:
         assert [float(end) for end in split.images.aminmax()] == pytest.approx([0, 1], abs=1e-6)
+
+
+def peaked_recipe(context, *, recipe, run, **_):
+    """Each method is best at another rate and batch size, and the test images disagree."""
+    batch_size = 256 if recipe.correlation == 1 else 64
+    lr = batch_size / 16 * (2 if recipe.strategy == "sharpen" else 1)
+    misses = (
+        math.log(recipe.lr / recipe.batch_size * batch_size / lr),
+        math.log(recipe.batch_size / batch_size) / 2,
+    )
+    miss = sum(map(abs, misses)) + abs(recipe.sigma - 1) + abs(recipe.floor - 1)
+    accuracy = 90 - miss if run is None else 50 + run + miss
+    return {"accuracy": accuracy, "last": accuracy, "spent": 1.0, "correlation": 1}
+
+
+def test_cnn_methods_tunes_each_method_on_the_validation_images(execute, monkeypatch):
+    monkeypatch.setattr(cnn_methods, "train", peaked_recipe)
+    rows = execute("cnn-methods", "cpu", batch_size=128)["rows"]
+    names = "batch_size", "lr", "sigma", "floor"
+    assert {row["method"]: [row["recipe"][name] for name in names] for row in rows} == {
+        "DP-SGD": [256, 16, 0, 0],
+        "smoothing": [256, 16, 1, 0],
+        "sharpening": [256, 32, 1, 0],
+        "correlation": [64, 4, 0, 0],
+        "together": [64, 8, 1, 1],
+    }
+    assert rows[-1]["accuracy"]["runs"] == [50, 51]
+
+
+def test_cnn_together_learns_within_its_epsilon(execute, device, monkeypatch):
+    sizes, accuracy = [], _recipes.accuracy
+    monkeypatch.setattr(_recipes, "accuracy", lambda m, s: sizes.append(len(s)) or accuracy(m, s))
+    settings = {"epsilons": (8.0,), "epochs": 6, "batch_size": 120, "runs": 1}
+    (row,) = execute("cnn-together", device, **settings)["rows"]
+    assert 0.99 * 8 < row["spent"] <= 8
+    assert row["accuracy"]["mean"] > 40
+    assert sizes == [100, 100]
 
 
 def test_accounting(execute):
