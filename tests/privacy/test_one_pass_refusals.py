@@ -78,7 +78,7 @@ CASES = {
     "centred input": (lambda: one(lambda m, x: m.a(x / x.max())), f"'a.weight': max {MIXES}"),
     "centred output": (lambda: one(lambda m, x: (h := m.a(x)) - h.mean(0)), OVER_BATCH),
     "reordered": (lambda: between(lambda h: h.flip(0)), f"flip {MIXES}"),
-    "sorted": (lambda: between(lambda h: h[h[:, 0, 0].argsort()]), MIXES),
+    "sorted": (lambda: between(lambda h: h[h[:, 0, 0].argsort()] + h), MIXES),
     "shuffled": (lambda: between(lambda h: h[torch.tensor([1, 0, 2, 3, 4])]), MIXES),
     "mixup": (lambda: one(lambda m, x: m.a(x + x.roll(1, 0))), f"roll {MIXES}"),
     "softmax over examples": (lambda: between(lambda h: h.softmax(0)), f"softmax {MIXES}"),
@@ -89,7 +89,10 @@ CASES = {
     "wrong broadcast": (lambda: between(lambda h: h * h[:, 0, 0]), f"mul {MIXES}"),
     "first row": (lambda: between(lambda h: h - h[:1]), MIXES),
     "write to a row": (lambda: between(add_to_first_row), MIXES),
-    "selected tokens": (lambda: between(lambda h: h[h[..., 0] > 0].sum(0).expand(N, N)), MIXES),
+    "selected tokens": (
+        lambda: between(lambda h: h - h[h[..., 0] > 0].sum(0)),
+        OVER_BATCH,
+    ),
     "attention over examples": (
         lambda: nn.TransformerEncoderLayer(N, 1, N, dropout=0.0),
         f"scaled_dot_product_attention {MIXES}",
@@ -103,7 +106,7 @@ CASES = {
     ),
     "packed": (
         lambda: one(lambda m, x: m.a(pack_padded_sequence(x, [N] * N, True).data).view(N, -1)),
-        "pack_padded_sequence",
+        f"view {MIXES}",
     ),
     "mixing backward": (lambda: between(Leak.apply), f"'a.weight': a backward function.*{MIXES}"),
     "a row for each place in the batch": (
@@ -112,11 +115,13 @@ CASES = {
     ),
     "time-first lstm": (
         lambda: Net(lambda m, x: m.a(x)[0], a=nn.LSTM(N, N)),
-        f"unbind {MIXES}.*batch_first",
+        f"{MIXES}.*batch_first",
     ),
     "bag": (
-        lambda: Net(lambda m, x: m.a(x.argmax(1)), a=nn.EmbeddingBag(N, N)),
-        "'a.weight': embedding_bag has no rule.*use an Embedding",
+        lambda: Net(
+            lambda m, x: m.a(x.argmax(1).flatten(), torch.arange(N)), a=nn.EmbeddingBag(N, N)
+        ),
+        "'a.weight': bag_of",
     ),
     "no rule, before other layers": (
         lambda: one(lambda m, x: m.a(torch.inner(x, m.p)), p=torch.ones(N, N)),

@@ -169,11 +169,15 @@ def convolution():
     return nn.Sequential(nn.Unflatten(1, (12, 2)), *layers, nn.Flatten())
 
 
-SOUND_LAYERS = {"none": nn.Identity, "norm": lambda: nn.LayerNorm(24), "convolution": convolution}
+SOUND_LAYERS = {
+    "none": nn.Identity,
+    "norm": lambda: nn.LayerNorm(24),
+    "convolution": convolution,
+    "experts": Experts,
+}
 OTHER_LAYERS = {
     "centring": lambda: Apply(lambda h: h - 0.5 * h.mean(0)),
     "a kernel": Kernel,
-    "experts": Experts,
 }
 LAYERS = SOUND_LAYERS | OTHER_LAYERS
 

@@ -16,6 +16,7 @@ from .._ops.staging import large_empty, math_dtype
 from .._sharding.layout import is_sharded
 from .._smoothing import Smoothing
 from ..optim._base import namer
+from ._clipping.one_pass.scattered import ScatteredGradient
 from ._clipping.one_pass.terms import Dense, Gradient, Outer, Rows, without_autocast
 
 _LONGEST_AXIS = 2048  # each has a square matrix of eigenvectors
@@ -62,6 +63,7 @@ class Sharpener:
 
     def of_terms(self, gradient: Gradient) -> Gradient:
         """P times each example's gradient. Where P acts on one factor, the other is kept."""
+        gradient = gradient.padded() if isinstance(gradient, ScatteredGradient) else gradient
         result, block = Gradient(gradient.shape, gradient.dtype), math.prod(self.sizes) * self.inner
         widths = [outer.n for outer in gradient.outers]
         if any(n % block and self.inner % n for n in widths) or any(

@@ -98,6 +98,7 @@ class Prover:
                 self._writes = True
                 raise Unproven(_WRITES, lines.of_function(passes.loss), is_mild=True)
             self._test(part, has_branches)
+            self._seen |= rows.counts & rows.branches.keys()
             line, _ = next(iter(rows.branches.keys() - self._seen), ("", None))
             pace.agree(Unproven(_UNREPEATED, line, is_mild=True) if line else None)
         self._seen.add(rows.program)
@@ -148,7 +149,7 @@ class Prover:
         versions = _versions(copy)
         with passes.one(TRIAL), steady(sum(part.counts), device, is_wide, is_low) as draws:
             drawn = drawn_state()
-            rows = together.rows_of(passes, copy, self._seen)
+            rows = together.rows_of(passes, copy, self._seen, draws)
             is_drawn = drawn != drawn_state()
         self._writes |= versions != _versions(copy)
         pace.agree(Unproven(_OTHER_DRAWS, lines.of_function(passes.loss)) if is_drawn else None)

@@ -59,6 +59,15 @@ class FixedDraws(_torch_compat.TorchDispatchMode):  # type: ignore[misc]
         self._is_low, self.has_drawn = is_low, False
         self._rows, self._seed = rows, torch.initial_seed()
 
+    @contextlib.contextmanager
+    def for_any_rows(self) -> Iterator[None]:
+        """Goes around a call whose operands have any number of rows for each example."""
+        rows, self._rows = self._rows, 1
+        try:
+            yield
+        finally:
+            self._rows = rows
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         names, kind = _describe(func)
         if not names:

@@ -8,19 +8,25 @@ import torch
 from torch import Tensor
 
 from . import lines
-from .one_pass.axes import Axis, Lost, by_example
+from .one_pass.axes import Axis, Lost, Owned, by_example
+from .one_pass.owned.rows import as_axis
 from .one_pass.probe import has_reentrant, nodes
 from .one_pass.reads import Branch, Reading
 from .one_pass.state import StoresDataError
 from .one_pass.terms import Gradient
 from .parts import Part
 from .passes import Passes, grads_set_aside, is_out_of_memory
+from .steady import FixedDraws
 from .unproven import Unproven
 
 _WATCHED = 4  # layers, in which padding is looked for
 _SCALAR = (
     "the loss is one number for the whole batch; return one for each row, as reduction='none' and "
     "lsops.privacy.sequence_cross_entropy(..., reduction='none') do"
+)
+_PICKED = (
+    "the loss has a value for each picked token or node; return one for each record, by adding "
+    "them up with index_add"
 )
 _SEVERAL = "; have the loss work on a batch of any size, and without torch.func"
 _REENTRANT = "a checkpoint is reentrant; give it use_reentrant=False"
@@ -37,9 +43,12 @@ class Rows(NamedTuple):
     gradients: dict[Tensor, Gradient]
     branches: dict[Branch, list[int]]
     program: int
+    counts: set[Branch]
 
 
-def rows_of(passes: Passes, part: Part, known: Container[Any]) -> Rows:
+def rows_of(
+    passes: Passes, part: Part, known: Container[Any], draws: FixedDraws | None = None
+) -> Rows:
     """Raises ``Unproven``, on every process, unless each row has kept to itself."""
     recorder, size = passes.pace.recorder, sum(part.counts)
     batch, fields = part.batch(passes.device)
@@ -47,6 +56,7 @@ def rows_of(passes: Passes, part: Part, known: Container[Any]) -> Rows:
     for tensor, dim in fields:
         recorder.enter(reading, tensor, Axis(dim))
     del fields
+    reading.draws = draws
     reading.keeps = _WATCHED * any(field.shapes for field in part.fields.values())
     try:
         with _Agreed(passes, reading):
@@ -69,7 +79,8 @@ def rows_of(passes: Passes, part: Part, known: Container[Any]) -> Rows:
         by_example(losses.detach(), axis, size),
         gradients,
         reading.branches,
-        hash(tuple(reading.program)),
+        reading.program,
+        reading.counts,
     )
 
 
@@ -105,6 +116,8 @@ def _checked(passes: Passes, reading: Reading, losses: Tensor) -> tuple[Axis, li
     if type(tag) is Lost:
         line = tag.line or lines.of_function(passes.loss)
         raise Unproven(f"{tag.function} {tag.reason.partition('. ')[0]}", line)
+    if type(tag) is Owned and (tag := as_axis(losses, tag, reading.taps.size)) is None:
+        raise Unproven(_PICKED, lines.of_function(passes.loss))
     if type(tag) is not Axis or not losses.requires_grad or recorder.parts:
         if reading.summed_at and losses.numel() == 1:
             raise Unproven(_SCALAR, reading.summed_at)

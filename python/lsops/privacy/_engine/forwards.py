@@ -14,6 +14,7 @@ from .._clipping import lines
 from .._clipping.one_pass.axes import OF_THE_BATCH, WHOLE, Axis, Lost, by_example
 from .._clipping.one_pass.call import Call
 from .._clipping.one_pass.gathering import Gathered
+from .._clipping.one_pass.owned.rows import as_axis
 from .._clipping.one_pass.reads import Reading
 from .._clipping.one_pass.recorder import Recorder
 from .._clipping.one_pass.tags import CONSTANT, memory_of
@@ -128,7 +129,7 @@ class Forwards:
         lineage = Lineage.merged(lineages)
         for tensor, tag in made:
             if type(tag) in OF_THE_BATCH:
-                trace.mark(tensor, tag, lineage)
+                trace.mark(tensor, as_axis(tensor, tag, trace.size) or tag, lineage)
         return output
 
     def _trace_of(self, inputs: list[tuple[Any, Tensor]]) -> tuple[Trace, list[tuple[Tensor, Any]]]:

@@ -20,8 +20,8 @@ from torch.utils.data import get_worker_info
 from ... import _torch_compat
 from .._clipping import lines
 from .._clipping.one_pass import recording
-from .._clipping.one_pass.axes import OF_THE_BATCH, TOTAL, UNKNOWN, WHOLE, Axis, Lost
-from .._clipping.one_pass.call import Call, operands
+from .._clipping.one_pass.axes import OF_THE_BATCH, TOTAL, UNKNOWN, WHOLE, Axis, Lost, Owned
+from .._clipping.one_pass.call import Call, operands, results_of
 from .._clipping.one_pass.probe import nodes
 from .._clipping.one_pass.reads import READS
 from .._clipping.one_pass.tags import CONSTANT, Tags
@@ -42,6 +42,10 @@ _JOINS = Lost(
 _PICKED_MEAN = Lost(
     "divides by the batch's count of picked entries, which differs between examples; average "
     "within each example first, as lsops.privacy.sequence_cross_entropy does"
+)
+_PICKED_SUM = Lost(
+    "joins the picked tokens or the nodes of the whole batch; first add them up for each example, "
+    "with index_add"
 )
 
 
@@ -123,6 +127,8 @@ class Trace(recording.Recording):
         is_used: A backward pass has gone through a forward pass on these rows.
         verdict: The root's, while a backward pass runs.
     """
+
+    makes_rows = False  # the loop's selections have traces of their own
 
     def __init__(
         self,
@@ -211,7 +217,8 @@ class Trace(recording.Recording):
         if call.name in ("__getitem__", "__setitem__"):
             call = selections.with_counts(call)
         try:
-            return super()._track(call, out, kinds)
+            tag = super()._track(call, out, kinds)
+            return _PICKED_SUM if tag is TOTAL and Owned in kinds else tag
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
             return UNKNOWN  # the call itself has succeeded, and may only be for a log
 
@@ -239,7 +246,7 @@ class Trace(recording.Recording):
             tag = _PICKED_MEAN
         super()._tagged(call, out, tag)
         is_written = call.is_in_place or "out" in call.kwargs
-        for result in call.tensors[:1] if call.name == "__setitem__" else recording.results_of(out):
+        for result in call.tensors[:1] if call.name == "__setitem__" else results_of(out):
             is_new = is_written or not any(result is tensor for tensor in call.tensors)
             if is_new and type(self.tags.get(result)) in OF_THE_BATCH:
                 self._claim(result, lineage)
@@ -451,7 +458,7 @@ def _backward(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             return func(*args, **kwargs)
     with _torch_compat.without_subclasses():
         trace = Trace.common(marked)
-        tags = list(map(trace.tags.get, marked))
+        tags = [_PICKED_SUM if type(tag) is Owned else tag for tag in map(trace.tags.get, marked)]
     lineage = Lineage.merged([tensor.lsops_lineage for tensor in marked])
     earlier, trace.root.verdict = trace.root.verdict, Verdict(trace.covered, tags, lineage)
     try:

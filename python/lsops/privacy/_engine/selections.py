@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from .._clipping.one_pass.axes import Axis, Lost
-from .._clipping.one_pass.call import Call
+from .._clipping.one_pass.call import Call, results_of
 from .._clipping.one_pass.indexing import count_of
-from .._clipping.one_pass.recording import results_of
 
 _VIEWS = {"split", "split_with_sizes", "tensor_split", "chunk", "unbind", "narrow", "select"}
 

@@ -1,7 +1,7 @@
 """What is known about how a tensor depends on the examples of the batch."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,47 @@ class Axis(NamedTuple):
 
 
 WHOLE = Axis(-1)  # in a batch of one, everything belongs to that example
+
+
+@dataclass(eq=False)
+class Owners:
+    """The example that each of some rows belongs to. They are the rows that it would have alone.
+
+    Attributes:
+        examples: On the CPU.
+        inner: As in ``Axis``, if the rows are known to lie like that.
+        is_ragged: The batch's values have decided their number.
+        piece: If they were cut from the batch by their place in it: that place, and the calls
+            that they have gone through.
+        keys: The values by which they were sorted.
+        packing: For a packed sequence's steps, the sequences and its ``batch_sizes``.
+    """
+
+    examples: Tensor
+    inner: int = 0
+    is_ragged: bool = True
+    piece: tuple[int, Any] | None = None
+    keys: Tensor | None = None
+    packing: "tuple[Owners, Tensor] | None" = None
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def is_same(self, other: "Owners") -> bool:
+        return self is other or torch.equal(self.examples, other.examples)
+
+
+class Owned(NamedTuple):
+    """Rows that each have an owner, which lie along ``axis`` as if each were an example.
+
+    Attributes:
+        into: The values are places among these rows, each that of a row with the same owner. They
+            depend on the other examples, and so may serve only as an index.
+    """
+
+    axis: Axis
+    rows: Owners
+    into: Owners | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +86,8 @@ class Lost:
     line: str = field(default="", compare=False)
 
 
-OF_THE_BATCH = (Axis, Total, Lost)
+IN_ROWS = (Axis, Owned)
+OF_THE_BATCH = (*IN_ROWS, Total, Lost)
 TOTAL = Total()
 MIXES = Lost(
     "mixes or reorders the examples of the batch; keep each example in its own row, apart from "
@@ -66,6 +108,30 @@ def by_example(tensor: Tensor, axis: Axis, size: int) -> Tensor:
         return torch.unflatten(tensor, 0, (size, inner)) if inner > 1 else tensor.unsqueeze(1)
     split = torch.unflatten(tensor, dim, (-1, size, inner))
     return split.movedim(dim + 1, 0).flatten(dim + 1, dim + 2)
+
+
+def owners_of(tensor: Tensor, tag: Axis | Owned, size: int) -> tuple[int, Owners]:
+    """The axis that has the examples, with an owner for each index along it."""
+    dim, inner = tag.axis if isinstance(tag, Owned) else tag
+    length = tensor.shape[dim]
+    if isinstance(tag, Owned) and length == len(tag.rows):
+        return dim, tag.rows
+    places = torch.arange(length, device="cpu") // inner
+    if isinstance(tag, Owned):
+        return dim, Owners(tag.rows.examples[places % len(tag.rows)], 0, tag.rows.is_ragged)
+    return dim, Owners(places % size, inner, is_ragged=False)
+
+
+def share_of(tensor: Tensor, tag: Axis | Owned, size: int, example: int) -> Tensor:
+    """What the tensor would be for one example alone."""
+    if isinstance(tag, Axis):
+        return by_example(tensor, tag, size)[example]
+    dim, rows = owners_of(tensor, tag, size)
+    own = tensor.index_select(dim, (rows.examples == example).nonzero()[:, 0].to(tensor.device))
+    if tag.into is None:
+        return own
+    before = torch.nn.functional.pad((tag.into.examples == example).cumsum(0), (1, 0))
+    return before.to(own)[own]
 
 
 def locate(view: Tensor, offset: int, step: int, size: int) -> Axis | None:

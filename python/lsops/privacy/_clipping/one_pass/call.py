@@ -60,20 +60,23 @@ class Call:
         ) is True
 
     def assuming(self, tensor: Tensor, axis: Axis | Count) -> "Call":
+        return self.retagged({**self.tags, id(tensor): axis}, self.size)
+
+    def retagged(self, tags: dict[int, Any], size: int) -> "Call":
         arguments = self.func, self.name, self.args, self.kwargs, self.tensors
-        return Call(*arguments, {**self.tags, id(tensor): axis}, self.size, self.suspect)
+        return Call(*arguments, tags, size, self.suspect)
 
     def run(self, swaps: Mapping[int, Tensor]) -> Any:
         """Call the function, with the operands of these ids replaced."""
-        args = [_swapped(value, swaps) for value in self.args]
-        return self.func(*args, **{k: _swapped(v, swaps) for k, v in self.kwargs.items()})
+        args = [swapped(value, swaps) for value in self.args]
+        return self.func(*args, **{k: swapped(v, swaps) for k, v in self.kwargs.items()})
 
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor"
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 
-def _swapped(value: Any, swaps: Mapping[int, Tensor]) -> Any:
+def swapped(value: Any, swaps: Mapping[int, Any]) -> Any:
     if type(value) in (list, tuple):
         return type(value)([swaps.get(id(item), item) for item in value])
     return swaps.get(id(value), value)
@@ -99,3 +102,11 @@ def operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         elif isinstance(value, (list, tuple)):
             found += operands(value, {})
     return found
+
+
+def results_of(out: Any) -> Sequence[Tensor]:
+    if isinstance(out, Tensor):
+        return (out,)
+    return (
+        [item for item in out if isinstance(item, Tensor)] if isinstance(out, (tuple, list)) else ()
+    )

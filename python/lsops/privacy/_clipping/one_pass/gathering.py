@@ -1,11 +1,14 @@
 """The terms that one backward pass leaves."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .... import _torch_compat
+from .scattered import Scattered, ScatteredGradient
 from .shared import Shared, carry_back
-from .terms import Gradient, Outer, Term, without_autocast
+from .terms import Dense, Gradient, Outer, Term, without_autocast
 
 _HOOKED = (
     "{!r} has a gradient hook, which would never run, since one-pass clipping forms no raw "
@@ -35,27 +38,32 @@ class Gathered:
         self._names: dict[Tensor, str] = {}
         self._shared: dict[Shared, tuple[Tensor, Gradient]] = {}
 
-    def add(self, value: Tensor, tag: Shared, term: Term) -> None:
+    def add(self, value: Tensor, tag: Shared, term: Term | Scattered) -> None:
         """Take a term of a parameter, or of a value made from parameters."""
         param = tag.parameter_in(value)
-        if param is not None and not tag.is_transposed:
-            self._gradient(param, tag.name).add(term)
-        elif param is not None and type(term) is Outer:
-            self._gradient(param, tag.name).add(Outer(term.right, term.left))
+        if param is not None and (own := _transposed(term) if tag.is_transposed else term):
+            self._add_to_parameter(param, tag.name, own)
+        elif tag.whole and tag.is_intact(value) and (own := _in_whole(value, tag.whole[2], term)):
+            self.add(*tag.whole[:2], own)
         else:
             if not self._shared:  # the script may change the weights before the step
                 _torch_compat.after_backward(self._carry_back)
-            entry = self._shared.setdefault(tag, (value, Gradient(value.shape, value.dtype)))
-            entry[1].add(term)
+            _, gradient = self._shared.get(tag, (value, None))
+            self._shared[tag] = value, self._with(gradient, value, term)
 
-    def _gradient(self, param: Tensor, name: str) -> Gradient:
-        gradient = self._gradients.get(param)
-        if gradient is None:
-            gradient = Gradient(param.shape, param.dtype)
-            if param.requires_grad:  # or it was frozen after the forward pass
-                self._gradients[param], self._names[param] = gradient, name
-                if _torch_compat.has_hooks(param):
-                    self.fault = ValueError(_HOOKED.format(name))
+    def _add_to_parameter(self, param: Tensor, name: str, term: Term | Scattered) -> None:
+        if not param.requires_grad:  # it was frozen after the forward pass
+            return
+        if param not in self._names and _torch_compat.has_hooks(param):
+            self.fault = ValueError(_HOOKED.format(name))
+        self._names.setdefault(param, name)
+        self._gradients[param] = self._with(self._gradients.get(param), param, term)
+
+    def _with(self, gradient: Gradient | None, like: Tensor, term: Any) -> Gradient:
+        gradient = gradient or Gradient(like.shape, like.dtype)
+        if type(term) is Scattered and type(gradient) is Gradient:
+            gradient = ScatteredGradient(gradient, self.size, like.device)
+        gradient.add(term)
         return gradient
 
     @_torch_compat.outside_compiler
@@ -67,7 +75,7 @@ class Gathered:
                     raise RuntimeError(_CHANGED.format(tag.name))
                 with torch.no_grad(), without_autocast(value):
                     for param, name, term in carry_back(value, tag, gradient.examples(slice(None))):
-                        self._gradient(param, name).add(term)
+                        self._add_to_parameter(param, name, term)
         except Exception as error:
             self.fault = error
             raise
@@ -87,3 +95,23 @@ class Gathered:
 
     def drop(self) -> None:
         self._shared, self._gradients = {}, {}
+
+
+def _transposed(term: Term | Scattered) -> Outer | Scattered | None:
+    if isinstance(term, Scattered) and term.left is not None:
+        return term._replace(left=term.right, right=term.left)
+    return Outer(term.right, term.left) if type(term) is Outer else None
+
+
+def _in_whole(
+    value: Tensor, number: int | None, term: Term | Scattered
+) -> Outer | Scattered | None:
+    """A term of one matrix of a stack, or of a transpose, as one of the whole."""
+    is_by_matrix = isinstance(term, Scattered) and term.form() == value.shape[-2:]
+    if number is None:
+        return _transposed(term) if is_by_matrix or type(term) is Outer else None
+    if type(term) is Outer or type(term) is Dense:
+        term, is_by_matrix = Scattered.of(term), True
+    if isinstance(term, Scattered) and is_by_matrix:
+        return term._replace(blocks=term.blocks + number)
+    return None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .axes import MIXES, Axis, Count, Lost, locate
+from .axes import MIXES, Axis, Count, Lost, by_example, locate
 from .call import Call
 
 _SELECTS = Lost(
@@ -46,7 +46,7 @@ def view(call: Call, out: Any) -> list[Axis | Lost] | Lost:
     )
 
 
-def _items(source: Tensor, index: Any) -> list[Any]:
+def items_of(source: Tensor, index: Any) -> list[Any]:
     """An index as a list, with the ellipsis written out."""
     is_sequence = isinstance(index, tuple) or (
         isinstance(index, list)  # torch reads a short list as a tuple, unless it is all numbers
@@ -65,17 +65,17 @@ def _is_basic(item: Any) -> bool:
     return item is None or item is ... or isinstance(item, slice) or type(item) is int
 
 
-def _is_mask(item: Any) -> bool:
+def is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
 
 
 def _width(item: Any) -> int:
-    return 0 if item is None else item.ndim if _is_mask(item) else 1
+    return 0 if item is None else item.ndim if is_mask(item) else 1
 
 
 def count_of(rows: Tensor, size: int) -> Count | None:
     """For a constant index that was made out of sight, as a list or a NumPy array is."""
-    if _is_mask(rows) or rows.numel() != size or size not in rows.shape:
+    if is_mask(rows) or rows.numel() != size or size not in rows.shape:
         return None
     is_count = rows.flatten().tolist() == list(range(size))
     return Count(Axis(rows.shape.index(size))) if is_count else None
@@ -86,18 +86,18 @@ def _still_counts(rows: Tensor) -> bool:
     return bool((rows.flatten(1) == torch.arange(len(rows), device=rows.device)[:, None]).all())
 
 
-def _picked(call: Call, source: Tensor, index: Any) -> tuple[Axis | Lost | None, int]:
+def picked(call: Call, source: Tensor, index: Any) -> tuple[Axis | Lost | None, int]:
     """The examples' axis in ``source[index]``, and how many axes that has."""
     basic: list[Any] = []
     picks: dict[int, Tensor] = {}  # the index tensors, by their axis after the slicing
-    for item in _items(source, index):
+    for item in items_of(source, index):
         is_tensor = isinstance(item, Tensor)
-        if _is_mask(item) and (not item.ndim or call.axis(item)):
+        if is_mask(item) and (not item.ndim or call.axis(item)):
             return _SELECTS, 0
         if is_tensor and item.ndim:
             for _ in range(_width(item)):  # a mask stands for one list of places for each axis
                 place = sum(not isinstance(each, int) for each in basic)
-                picks[place] = item.flatten() if _is_mask(item) else item
+                picks[place] = item.flatten() if is_mask(item) else item
                 basic.append(slice(None))
         else:
             basic.append(0 if is_tensor else item)
@@ -116,13 +116,13 @@ def _picked(call: Call, source: Tensor, index: Any) -> tuple[Axis | Lost | None,
         dim = axis.dim - sum(other < axis.dim for other in picks)
         return MIXES if found else Axis(dim + depth * (dim >= start), axis.inner), ndim
     if axis is not None:
-        rows = picks[axis.dim]
-        count = call.tag(rows) or count_of(rows, call.size)
-        if not isinstance(count, Count) or axis.inner > 1:
+        rows, length = picks[axis.dim], sliced.shape[axis.dim]
+        count = call.tag(rows) or count_of(rows, length)
+        if not isinstance(count, Count) or rows.shape[count.axis.dim] != length * count.axis.inner:
             return MIXES, ndim
-        if not _still_counts(call.split(rows, count.axis)):
+        if not _still_counts(by_example(rows, count.axis, length)):
             return MIXES, ndim
-        found.add((count.axis, rows.ndim))
+        found.add((Axis(count.axis.dim, count.axis.inner * axis.inner), rows.ndim))
     places = {Axis(start + depth - rank + own.dim, own.inner) for own, rank in found}
     return (MIXES if len(places) > 1 else places.pop() if places else None), ndim
 
@@ -131,14 +131,14 @@ def get_item(call: Call, out: Any) -> Any:
     source, index = call.args
     if all(map(_is_basic, index if isinstance(index, tuple) else [index])):
         return view(call, out)
-    return _picked(call, source, index)[0] or MIXES
+    return picked(call, source, index)[0] or MIXES
 
 
 def written(call: Call) -> tuple[Axis | Lost, Axis | None]:
     """For ``target[index] = value``: the target's axis after it, and the value's from the end."""
     target, index, value = call.args
     own, given = call.axis(target), call.axis(value) if isinstance(value, Tensor) else None
-    if _is_mask(index) and (mask := call.axis(index)):
+    if is_mask(index) and (mask := call.axis(index)):
         is_row = not isinstance(value, Tensor) or value.ndim <= target.ndim - index.ndim
         return mask if is_row and given is None and own in (None, mask) else MIXES, None
     if own is None and given is None:  # as in zeros[arange(size), labels] = 1
@@ -152,7 +152,7 @@ def written(call: Call) -> tuple[Axis | Lost, Axis | None]:
                 break
     if own is None:
         return MIXES, None
-    place, ndim = _picked(call.assuming(target, own), target, index)
+    place, ndim = picked(call.assuming(target, own), target, index)
     if not isinstance(place, Axis):
         return MIXES, None
     from_end = Axis(place.dim - ndim, place.inner)

@@ -12,9 +12,11 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from .... import _torch_compat
 from . import indexing, tracking
-from .axes import WHOLE, Axis, Lost, locate
+from .axes import MIXES, WHOLE, Axis, Lost, Owned, Owners, locate
 from .call import Call
-from .rules import RULES, embedding
+from .owned import rows as owned
+from .owned import segments
+from .rules import RULES, embedding, linear
 from .rules.site import Site
 from .shared import Shared, Source
 from .tags import Tags
@@ -24,6 +26,7 @@ _LARGEST_DEAL = 1 << 26  # elements of a batched backward pass that is quadratic
 _version = _torch_compat.version_or_zero
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile")
 _ALSO_BROADCAST = ("max", "min", "__setitem__", "cosine_similarity", "pairwise_distance")
+_FLIPS = ("T", "mT", "t", "transpose", "permute")
 _LOOKUPS = ("__getitem__", "index_select", "gather")
 _ARITHMETIC = """
     add radd sub rsub mul rmul div truediv rdiv neg where masked_fill pow square sqrt reciprocal
@@ -31,7 +34,7 @@ _ARITHMETIC = """
 """
 _REPEATABLE = {*tracking.CASTS, *_ARITHMETIC.split()}  # pointwise, cheap and not random
 _CURES = {
-    "embedding": "use an Embedding without max_norm or scale_grad_by_freq, and pool its output",
+    "embedding": "leave out max_norm and scale_grad_by_freq",
     "batch_norm": "use GroupNorm, or keep the layer in eval mode",
     "setitem": "use torch.where or torch.cat",
 }
@@ -67,6 +70,26 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
 
 
+def _is_copies(source: Tensor, result: Tensor) -> bool:
+    pairs = zip(source.shape[::-1], result.shape[::-1], strict=False)
+    return all(old in (1, new) for old, new in pairs)
+
+
+def _flips_matrices(source: Tensor, result: Tensor) -> bool:
+    strides = source.stride()
+    is_plain = source.ndim > 1 and len(set(strides)) == source.ndim
+    return is_plain and result.stride() == (*strides[:-2], strides[-1], strides[-2])
+
+
+def _matrix_number(call: Call) -> int | None:
+    """For ``stack[number]``, where the stack has several matrices."""
+    if call.name != "__getitem__" or call.args[0].ndim != 3 or len(call.args[0]) < 2:
+        return None
+    stack, index = call.args
+    is_one = isinstance(index, Tensor) and not index.ndim and not indexing.is_mask(index)
+    return int(index) % len(stack) if is_one or type(index) is int else None
+
+
 def _site_of(call: Call) -> Site | None:
     """A rule's reading of the call, if only its weights are shared."""
     rule = RULES.get(call.func)
@@ -83,10 +106,39 @@ def _site_of(call: Call) -> Site | None:
 
 
 class Meeting:
-    """Keeps shared values out of the batch's graph, and taps their gradients instead."""
+    """Keeps shared values out of the batch's graph, and taps their gradients instead.
 
-    def __init__(self, tags: Tags, taps: Taps) -> None:
-        self._tags, self._taps = tags, taps
+    Args:
+        rows: The owned rows that its calls take for the examples.
+    """
+
+    def __init__(self, tags: Tags, taps: Taps, rows: Owners | None = None) -> None:
+        self._tags, self._taps, self._rows = tags, taps, rows
+
+    def _own(self, axis: Axis) -> Axis | Owned:
+        return axis if self._rows is None else Owned(axis, self._rows)
+
+    def with_rows(self, call: Call) -> tuple[Any, Any]:
+        """``with_batch``, for a call with owned rows."""
+        if any(map(call.axis, call.tensors)) and (plain := owned.regular(call)):
+            return self.with_batch(plain)
+        if any(owned.target_of(call, tensor) is not None for tensor in call.tensors):
+            raise Unsupported(owned.PLACES)
+        if (found := owned.as_examples(call)) is None:
+            raise Unsupported(MIXES)
+        each, rows = found
+        out, tag = Meeting(self._tags, self._taps, rows).with_batch(each)
+        return out, owned.lifted(each, out, tag, rows)
+
+    def grouped(self, call: Call) -> tuple[Any, Any]:
+        """A product of each run of rows with its own matrix."""
+        experts, (x, weight, *_) = segments.experts_of(call), call.tensors
+        tag = _shared(call, weight)
+        if experts is None or tag is None:
+            raise Unsupported(segments.NOT_SORTED)
+        axis = WHOLE if call.size < 2 else Owned(Axis(0), owned.rows_along(call, x, 0))  # type: ignore[arg-type]
+        site = linear.stacked(x, weight, experts)
+        return self._taps.site(call.run(detached(call)), axis, site, [tag], call.name), axis
 
     def with_batch(self, call: Call) -> tuple[Any, Any]:
         """Run a call on both shared values and the batch. Return its result, and that's tag."""
@@ -98,7 +150,7 @@ class Meeting:
             if not isinstance(axis, Axis) or axis != call.axis(site.input):
                 return out, axis if isinstance(axis, Lost) else no_rule(call)
             tags = [_shared(call, weight) for weight in site.weights]
-            return self._taps.site(out, axis, site, tags, call.name), axis
+            return self._taps.site(out, self._own(axis), site, tags, call.name), axis
         if call.is_in_place and _shared(call, call.tensors[0]):
             raise Unsupported(_IN_PLACE)
         if call.size < 2 and (rule is not tracking.unknown or call.name == "__setitem__"):
@@ -154,7 +206,7 @@ class Meeting:
         axis = Axis(len(shape) + from_end.dim, from_end.inner)
         if shape[axis.dim] == 1:
             shape[axis.dim] = length
-            return self._taps.spread(value, tag, shape, axis, function)
+            return self._taps.spread(value, tag, shape, self._own(axis), function)
         if tag.param is not None:
             raise Unsupported(
                 Lost(
@@ -166,11 +218,11 @@ class Meeting:
         is_hooked = _torch_compat.has_hooks(value)  # only autograd's own way back runs a hook
         if tag.recipe is not None and not is_hooked:
             recipe, versions = tag.recipe
-            if versions == list(map(_version, [value, *recipe.tensors])):
-                swaps = self._for_each_example(recipe, from_end, length)
-                if recipe.name in _BROADCASTS:
-                    return next(iter(swaps.values())).expand(value.shape)
-                return recipe.run(swaps)  # type: ignore[no-any-return]
+            is_intact = versions == list(map(_version, [value, *recipe.tensors]))
+            if is_intact and (found := self._again(value, recipe, axis, function)) is not None:
+                return found
+        if self._rows is not None:
+            raise Unsupported(owned.BY_PLACE)
         source, *others = tag.sources
         may_skip = not (others or is_hooked or _torch_compat.has_hooks(source.tensor))
         if may_skip and (found := self._in_source(value, axis, source, function)) is not None:
@@ -183,6 +235,30 @@ class Meeting:
                 )
             )
         return self._taps.deal(value, tag, axis, function)
+
+    def _again(self, value: Tensor, recipe: Call, axis: Axis, function: str) -> Tensor | None:
+        """Make a value anew, from operands of which each example has its own."""
+        first, length = recipe.tensors[0], value.shape[axis.dim]
+        from_end, tag = Axis(axis.dim - value.ndim, axis.inner), _shared(recipe, first)
+        if recipe.name == "einsum":
+            parsed = tracking.subscripts(recipe)
+            is_plain = parsed is not None and self._rows is None
+            return self._einsum(recipe, *parsed, axis, length) if parsed and is_plain else None
+        if recipe.name in _FLIPS and tag is not None:
+            if from_end.dim >= -2:
+                return None
+            return recipe.run({id(first): self._with_rows(first, tag, from_end, length, function)})  # type: ignore[no-any-return]
+        if recipe.name in _BROADCASTS and not _is_copies(first, value):
+            shape = list(value.shape)
+            shape[axis.dim] = axis.inner
+            is_tiled = list(first.shape) == shape and length == axis.inner * self._taps.size
+            if is_tiled and tag is not None and self._rows is None:
+                return self._taps.tile(value, first, tag, axis, function)
+            return None
+        swaps = self._for_each_example(recipe, from_end, length)
+        if recipe.name in _BROADCASTS:
+            return next(iter(swaps.values())).expand(value.shape)
+        return recipe.run(swaps)  # type: ignore[no-any-return]
 
     def _in_source(self, value: Tensor, axis: Axis, source: Source, function: str) -> Tensor | None:
         """A view of a rule's result, whose constant input thus has a row for each example."""
@@ -213,7 +289,8 @@ class Meeting:
         """Any entries of a shared table, which each example picks for itself."""
         table = call.tensors[0]
         tag = _shared(call, table)
-        if tag is None or (tag.param is None and table.numel() * call.size > _LARGEST_DEAL):
+        is_large = table.numel() * call.size > _LARGEST_DEAL
+        if tag is None or (is_large and (tag.param is None or self._rows is not None)):
             raise Unsupported(no_rule(call))
         numbers = torch.arange(table.numel(), device=table.device).view(table.shape)
         places = call.run({id(table): numbers})
@@ -221,13 +298,21 @@ class Meeting:
         if not isinstance(axis, Axis):
             raise Unsupported(axis)
         site = embedding.entries(places, table)
-        return self._taps.site(call.run(detached(call)), axis, site, [tag], call.name), axis
+        out = call.run(detached(call))
+        return self._taps.site(out, self._own(axis), site, [tag], call.name), axis
 
     def _product(self, call: Call) -> tuple[Any, Any]:
         """Any product, as an einsum in which the shared operands get the examples' axis too."""
         axis, parsed = tracking.product(call, None), tracking.subscripts(call)
         if not isinstance(axis, Axis) or parsed is None:
             raise Unsupported(axis)
+        x, weight = parsed[0][0], parsed[0][-1]
+        is_stack = parsed[1] == ["Amk", "Akn"] and len(x) == len(weight) and len(call.tensors) == 2
+        if is_stack and axis.dim == 1 and call.axis(x) and (tag := _shared(call, weight)):
+            rows = x.shape[1] // (call.size if self._rows is None else max(len(self._rows), 1))
+            matrices = torch.arange(len(x), device="cpu").repeat_interleave(rows)
+            site, out = linear.stacked(x, weight, matrices), call.run(detached(call))
+            return self._taps.site(out, self._own(axis), site, [tag], call.name), axis
         if len(parsed[0]) == len(call.tensors):
             return self._einsum(call, *parsed, axis), axis
         alpha, beta = (call.kwargs.get(name, 1) for name in ("alpha", "beta"))
@@ -265,10 +350,16 @@ class Meeting:
         return call.run({id(points): points[:, None], id(others): others_each})[:, 0], Axis(0)
 
     def _einsum(
-        self, call: Call, tensors: Sequence[Tensor], letters: Sequence[str], result: str, axis: Axis
+        self,
+        call: Call,
+        tensors: Sequence[Tensor],
+        letters: Sequence[str],
+        result: str,
+        axis: Axis,
+        length: int = 0,
     ) -> Tensor:
         letter, operands, terms = result[axis.dim], [], []
-        length = next(t.shape[own.dim] for t in tensors if (own := call.axis(t)))
+        length = next((t.shape[own.dim] for t in tensors if (own := call.axis(t))), length)
         for tensor, names in zip(tensors, letters, strict=True):
             if tag := _shared(call, tensor):
                 names = names if letter in names else letter + names
@@ -295,6 +386,7 @@ class Meeting:
         if (
             site is not None
             and not site.input.requires_grad
+            and _matrix_number(call) is None
             and all(tag.param is tensor for tensor, tag in shared.values())
         ):
             params = [weight if id(weight) in shared else None for weight in site.weights]
@@ -344,14 +436,15 @@ class Meeting:
         if call.is_in_place:
             return
         if first is not None and first.parameter_in(call.tensors[0]) is not None:
-            flips = call.name in ("T", "mT", "t", "transpose", "permute") and result.ndim == 2
+            flips = call.name in _FLIPS and result.ndim == 2
             if call.name in tracking.CASTS or (
                 flips and result.stride() == call.tensors[0].stride()[::-1]
             ):
                 tag.param, tag.is_transposed = first.param, first.is_transposed != flips
-        is_copies = call.name in _BROADCASTS and all(
-            old in (1, new)
-            for old, new in zip(call.tensors[0].shape[::-1], result.shape[::-1], strict=False)
-        )
-        if is_copies or call.name.strip("_") in _REPEATABLE:
+        source = call.tensors[0]
+        is_flip = call.name in _FLIPS and _flips_matrices(source, result)
+        number = _matrix_number(call)
+        if first and (number is not None or (is_flip and (first.whole or source.ndim == 3))):
+            tag.whole = source, first, number
+        if is_flip or call.name in (*_BROADCASTS, "einsum") or call.name.strip("_") in _REPEATABLE:
             tag.recipe = call, list(map(_version, [result, *call.tensors]))

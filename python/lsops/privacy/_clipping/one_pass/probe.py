@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .axes import MIXES, Axis, Lost, by_example
+from .axes import MIXES, Axis, Lost, Owned, owners_of
 from .taps import refusal
 
 REENTRANT = 0  # in place of a leaf's id: a checkpoint whose graph cannot be probed
@@ -25,7 +25,7 @@ def send_back(outputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> None:
 
 
 def probe(
-    roots: Sequence[tuple[Tensor, Axis]],
+    roots: Sequence[tuple[Tensor, Axis | Owned]],
     edges: Sequence[Any],
     size: int,
     send: Callable[[Sequence[Tensor], Sequence[Tensor]], None] = send_back,
@@ -40,28 +40,30 @@ def probe(
         example: int,
         index: int,
         shape: torch.Size,
-        axis: Axis,
+        axis: Axis | Owned,
         name: str,
         function: str,
         grads: Any,
     ) -> None:
-        if grads[index] is None:
+        if grads[index] is None or not shape.numel():
             return
         # An example that is not finite turns its own zeros into NaNs.
-        rows = by_example(grads[index].reshape(shape), axis, size)
+        rows = grads[index].reshape(shape)
+        dim, owners = owners_of(rows, axis, size)
         rows = rows.abs() if rows.is_complex() else rows
-        is_reached = (rows > 0).logical_or_(rows < 0).flatten(1).any(1)
-        if int(is_reached.sum()) > int(is_reached[example]):
+        is_reached = (rows > 0).logical_or_(rows < 0).movedim(dim, 0)[..., None].flatten(1).any(1)
+        if (is_reached.cpu() & (owners.examples != example)).any():
             where = f"a backward function after its {function}"
             faults.append(refusal(name, Lost(MIXES.reason, where)))
 
     for example in 0, size - 1:
-        cotangents = []
+        cotangents: list[Tensor] = []
         for root, axis in roots:
-            cotangents.append(root.new_zeros(root.shape))
-            rows = torch.unflatten(cotangents[-1], axis.dim, (-1, size, axis.inner))
+            dim, owners = owners_of(root, axis, size)
             generator = torch.Generator(root.device).manual_seed(len(cotangents))
-            rows.select(axis.dim + 1, example).uniform_(0.5, 1.5, generator=generator)
+            values = root.new_empty(root.shape).uniform_(0.5, 1.5, generator=generator)
+            others = (owners.examples != example).nonzero()[:, 0].to(root.device)
+            cotangents.append(values.index_fill_(dim, others, 0))
         # Each gradient is checked as it passes, so that none has to be kept.
         hooks = [
             node.register_prehook(functools.partial(check, example, *rest)) for node, *rest in edges

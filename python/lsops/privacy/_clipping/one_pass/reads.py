@@ -1,15 +1,17 @@
 """A recording with the loss inside, which also sees values leave torch for Python."""
 
+import contextlib
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import lines
+from ..steady import FixedDraws
 from ..unproven import Unproven
-from .axes import OF_THE_BATCH, TOTAL, Axis, Lost
+from .axes import IN_ROWS, OF_THE_BATCH, TOTAL, Axis, Lost, Owned, Owners, share_of
 from .call import Call
 from .recording import Recording
 from .shared import Shared
@@ -34,8 +36,12 @@ _LEAVES = (
     "a value of the whole batch goes to Python, where it could change every unit's gradient; keep "
     "it a tensor with a row for each record, and branch with torch.where"
 )
+_COUNTED = Lost(
+    "sums over the batch in a pass that has read how many rows the whole batch has picked; return "
+    "a loss for each example, and take their mean outside the model"
+)
 
-Branch = tuple[str, int]  # a line, and the value that it read
+Branch = tuple[str, Hashable]  # a line, and the value that it read
 
 
 class Reading(Recording):
@@ -52,9 +58,9 @@ class Reading(Recording):
         fault: The first read that is not sound. The pass goes on, as other ranks may need.
         branches: For each branch that is not known, the rows that alone would have gone otherwise.
         layers: The results of the first ``keeps`` layers that have more than features in a row.
-        program: The calls on the batch, with the rough size of their constant factors. It changes
-            when a script switches a term of its loss on, or raises its weight.
         summed_at: The line of the last sum or mean over the batch.
+        counts: The branches that stand for a number of owned rows, which dropout may change.
+        draws: Those of an experiment, which are told when the rows are not the examples.
     """
 
     def __init__(
@@ -73,23 +79,64 @@ class Reading(Recording):
         self.fault: Unproven | None = None
         self.branches: dict[Branch, list[int]] = {}
         self.summed_at = ""
-        self.program: list[Any] = []
+        self.counts: set[Branch] = set()
+        self._tests: dict[int, tuple[Tensor, Unproven]] = {}  # masks that have decided a branch
+        self.draws: FixedDraws | None = None
+        self._steps: list[Any] = []
+        self._repeated: set[Any] = set()
         self.keeps, self.layers = 0, list[tuple[Tensor, Axis]]()
+
+    @property
+    def program(self) -> int:
+        """Stands for the calls on the batch, with the rough size of their constant factors.
+
+        It changes when a script switches a term of its loss on, or raises its weight.
+        """
+        return hash((tuple(self._steps), frozenset(self._repeated)))
 
     def forget(self) -> None:
         """Free what was kept for reads, once the forward pass is over."""
+        while self._tests:  # no rows were picked by it
+            _, fault = self._tests.popitem()[1]
+            self.fault = self.fault or fault
         self._recipes, self._sized, self.keeps, self.layers = {}, {}, 0, []
 
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self._before is not None:
             self._before(func, args, kwargs)
-        if self._sized and func in _SIZES and args and id(args[0]) in self._sized:
-            self._end()
+        if func in _SIZES and args:
+            self._read_size(args[0])
+        elif func is Tensor.data_ptr and type(self.tags.get(args[0])) in OF_THE_BATCH:
+            self._assume(range(self.taps.size))  # a kernel that torch does not see may work on it
         elif func is Tensor.__getitem__ or func is Tensor.__setitem__:
             self._read_slices(args[1])
         elif func in _BACKWARD:
             self.fault = self.fault or Unproven(_GOES_BACK, lines.here())
         return super()._dispatch(func, args, kwargs)
+
+    def _read_size(self, tensor: Tensor) -> None:
+        if id(tensor) in self._sized:
+            self._end()
+        elif self.tags.has_rows and type(tag := self.tags.get(tensor)) is Owned:
+            self._count(tag.rows, lines.here())
+
+    def _count(self, rows: Owners, line: str) -> None:
+        """An example with such rows, and one without, are tested at each order of magnitude."""
+        owners = set(rows.examples.unique().tolist())
+        others = set(range(self.taps.size)) - owners
+        for some in (owners, others) if rows.is_ragged and not self.taps.is_replay else ():
+            branch = line, (len(rows).bit_length(), len(owners) > 1, some is owners)
+            self.counts.add(branch)
+            self._assume(sorted(some), branch)
+
+    def _assume(self, rows: Sequence[int], branch: Branch | None = None) -> None:
+        branch = branch or (lines.here(), -1)
+        if rows and branch not in self._known and not self.taps.is_replay:
+            self.branches[branch] = list(rows)
+
+    def _run_on_rows(self, call: Call) -> Any:
+        with contextlib.nullcontext() if self.draws is None else self.draws.for_any_rows():
+            return super()._run_on_rows(call)
 
     def _read_slices(self, index: Any) -> None:
         for item in index if type(index) is tuple else (index,):
@@ -98,16 +145,29 @@ class Reading(Recording):
                     self._dispatch(Tensor.item, (end,), {})
 
     def _tagged(self, call: Call, out: Any, tag: Any) -> Any:
-        if type(tag) is not Axis and not self.taps.is_replay:
+        if tag is TOTAL and self.counts and out.requires_grad:
+            tag = _COUNTED
+        own = tag[0] if type(tag) is list and tag else tag
+        for tensor in call.tensors if self._tests and type(own) is Owned else ():
+            if found := self._tests.pop(id(tensor), None):
+                self._count(own.rows, found[1].line)
+        if type(tag) not in IN_ROWS and not self.taps.is_replay:
             if call.name in READS:
                 self._read(call, out)
             elif type(tag) in OF_THE_BATCH:
                 self._note(call, out, tag)
         if len(self.layers) < self.keeps and type(tag) is Axis and getattr(out, "ndim", 0) > 2:
             self.layers += [(out, tag)] * any(type(each) is Shared for each in call.tags.values())
-        self.program.append(call.name)
+        steps: list[Any] = [call.name]
         if call.name.strip("_") in _ARITHMETIC:
-            self.program += (_magnitude(each) for each in call.args if call.tag(each) is None)
+            steps += (_magnitude(each) for each in call.args if call.tag(each) is None)
+        may_repeat = call.name == "__getitem__" or (  # once for each expert that has got a token
+            self.tags.has_rows and Owned in map(type, (own, *call.tags.values()))
+        )
+        if may_repeat:
+            self._repeated.add(tuple(steps))
+        else:
+            self._steps += steps
         return super()._tagged(call, out, tag)
 
     def _note(self, call: Call, out: Any, tag: Any) -> None:
@@ -124,6 +184,8 @@ class Reading(Recording):
     def _read(self, call: Call, value: Any) -> None:
         if self.fault or self._holds_for_each(call, value):
             return
+        if call.name == "__format__" and lines.calling_package() == "transformers":
+            return  # for the message of a check
         branch = (lines.here(), value) if isinstance(value, int) else None
         if branch in self._known:
             return
@@ -134,8 +196,17 @@ class Reading(Recording):
             return
         if rows and branch and lines.calling_package() == "transformers":
             self.branches[branch] = rows
+        elif rows and type(value) is bool and (mask := self._mask_behind(call)) is not None:
+            self._tests[id(mask)] = mask, Unproven(_LEAVES, lines.here())
         elif rows:
             self._end()
+
+    def _mask_behind(self, call: Call) -> Tensor | None:
+        """For ``if mask.any():``, which reads the number of the rows that the mask then picks."""
+        (tensor, *others), tag = call.tensors, call.tag(call.tensors[0])
+        if type(tag) in IN_ROWS or others:
+            return tensor if tensor.dtype == torch.bool and not others else None
+        return self._mask_behind(self._recipes[id(tensor)][1])
 
     def _holds_for_each(self, call: Call, value: Any) -> bool:
         """Whether it reads a true ``all`` or a false ``any`` of the rows."""
@@ -149,8 +220,8 @@ class Reading(Recording):
         swaps = {}
         for tensor in call.tensors:
             tag = call.tag(tensor)
-            if type(tag) is Axis:
-                swaps[id(tensor)] = call.split(tensor, tag)[row]
+            if type(tag) in IN_ROWS:
+                swaps[id(tensor)] = share_of(tensor, tag, call.size, row)
             elif type(tag) in OF_THE_BATCH:
                 swaps[id(tensor)] = self._alone(self._recipes[id(tensor)][1], row)
         with torch.no_grad():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .... import _torch_compat
 from . import replay
-from .axes import Axis, Lost
+from .axes import IN_ROWS, Axis, Lost, Owned
 from .gathering import Gathered
 from .probe import REENTRANT, probe, users_of_leaves
 from .recording import Recording
@@ -59,7 +59,7 @@ class Recorder:
         self._backward = -1
         self._running: Recording | None = None
         self._unseen: dict[int, str] | None = None
-        self._proven: set[tuple[Axis, str, str]] = set()  # uses of parameters that passed the probe
+        self._proven: set[tuple[Any, ...]] = set()  # uses of parameters that passed the probe
         self._state: Any = None
         # The memory that holds values from earlier batches, and from the last one.
         self._earlier: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -140,7 +140,7 @@ class Recorder:
         for tensor, tag in outputs:
             if type(tag) is Lost:  # by a write to its memory, or out of sight
                 recording.forbid(tensor, tag)
-        uses = {edge[3:] for edge in taps.edges}
+        uses = {(getattr(axis, "axis", axis), *use) for _, _, _, axis, *use in taps.edges}
         if self._unseen is None:
             self._unseen = users_of_leaves(tensors)
         holders = self._state.holders(recording.tags, self.params.values())
@@ -184,7 +184,9 @@ class Recorder:
         return current
 
 
-def roots_of(recording: Recording, outputs: Outputs) -> list[tuple[Tensor, Axis]]:
+def roots_of(recording: Recording, outputs: Outputs) -> list[tuple[Tensor, Axis | Owned]]:
     """The last tensors that have a row for each example, from which the probe starts."""
     tagged = (*outputs, *recording.reduced)
-    return [(tensor, tag) for tensor, tag in tagged if type(tag) is Axis and tensor.requires_grad]
+    return [
+        (tensor, tag) for tensor, tag in tagged if type(tag) in IN_ROWS and tensor.requires_grad
+    ]

@@ -14,10 +14,12 @@ from torch.overrides import TorchFunctionMode
 from .... import _torch_compat
 from .. import lines
 from . import indexing, replay, tracking
-from .axes import MIXES, TOTAL, WHOLE, Axis, Count, Lost
-from .call import Call, operands
+from .axes import IN_ROWS, MIXES, TOTAL, WHOLE, Axis, Count, Lost, Owned
+from .call import Call, operands, results_of
 from .composites import COMPOSITES
 from .meeting import Meeting, Unsupported
+from .owned import following, segments
+from .owned.rows import LIKE
 from .probe import users_of_leaves
 from .shared import Shared
 from .tags import CONSTANT, Tags
@@ -32,7 +34,6 @@ _BLIND_NAMES = """
 _BLIND = set(_BLIND_NAMES.split())
 # Only the first operand's values go into the result; the others give a type or a shape.
 _TEMPLATES = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
-_LIKE = {f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn")}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _WRITTEN_OUT = {*COMPOSITES, functional.multi_head_attention_forward, _SET_DATA}
 
@@ -62,7 +63,10 @@ class Recording(TorchFunctionMode):
 
     Attributes:
         reduced: The tensors that were summed over the batch, as for a loss, with their axes.
+        makes_rows: Whether a mask or a sort of the batch gives owned rows.
     """
+
+    makes_rows = True
 
     def __init__(
         self, params: Mapping[int, Shared], tags: Tags, taps: Taps, may_wait: bool
@@ -72,7 +76,7 @@ class Recording(TorchFunctionMode):
         self._meeting = Meeting(self.tags, taps)
         self._suspect = functools.partial(_suspect, taps, may_wait)  # a method would make a cycle
         self._latest = ""  # the parameter that was used last
-        self.reduced: list[tuple[Tensor, Axis]] = []
+        self.reduced: list[tuple[Tensor, Axis | Owned]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():  # the compiler must not keep what depends on identities
@@ -117,8 +121,11 @@ class Recording(TorchFunctionMode):
             if not is_batch:
                 return self._meeting.alone(call)
             out, tag = self._with_parameters(call, kinds)
+        elif Owned in kinds and call.is_in_place and id(tensors[0]) not in tags:
+            tag = self._track(call, tensors[0], kinds)  # while the constant still is one
+            out = self._run_on_rows(call)
         elif is_batch:
-            out = func(*args, **kwargs)
+            out = self._run_on_rows(call) if Owned in kinds else func(*args, **kwargs)
             tag = self._track(call, out, kinds)
         else:
             return self._counts(call)
@@ -152,9 +159,39 @@ class Recording(TorchFunctionMode):
                 self.tags.set(out, Count(axis) if isinstance(axis, Axis) else CONSTANT)
         return self._constant(out, call.name, (), {})
 
+    def _run_on_rows(self, call: Call) -> Any:
+        return call.func(*call.args, **call.kwargs)
+
+    def _assume(self, rows: Sequence[int]) -> None:
+        """The running line is sound only if these rows are as they would be alone."""
+
     def _track(self, call: Call, out: Any, kinds: set[type]) -> Any:
+        if Owned in kinds and (results_of(out) or call.name == "__setitem__"):
+            tag = following.follow(call, out, kinds)
+            if type(tag) is Call:
+                tag = self._track(tag, out, kinds - {Owned} | {Axis})
+            elif call.name == "_pad_packed_sequence" and type(tag) is list:  # to the longest
+                self._assume(segments.shorter(call))
+        else:
+            tag = self._by_axes(call, out, kinds)
+            if type(tag[0] if type(tag) is list and tag else tag) is Lost and call.size > 1:
+                tag = self._with_owners(call, out, kinds) or tag
+        if tag is TOTAL and type(TOTAL) not in kinds and not self.taps.is_replay:
+            self.reduced += [(t, own) for t in call.tensors if type(own := call.tag(t)) in IN_ROWS]
+        return tag
+
+    def _with_owners(self, call: Call, out: Any, kinds: set[type]) -> Any:
+        """For a call that does not keep the examples on an axis."""
+        first = call.tag(call.tensors[0])
+        is_in_use = type(first) is Lost and first.reason == tracking.IN_USE.reason
+        if is_in_use and call.name == "nonzero" and lines.calling_package() == "transformers":
+            self._assume(range(call.size))  # it only skips the experts that get no token
+            return CONSTANT
+        return following.made(call, out, kinds) if self.makes_rows else None
+
+    def _by_axes(self, call: Call, out: Any, kinds: set[type]) -> Any:
         if Lost in kinds:
-            if call.name in _LIKE and len(call.tensors) == 1:
+            if call.name in LIKE and len(call.tensors) == 1:
                 return CONSTANT
             return next(tag for tag in call.tags.values() if type(tag) is Lost)
         if call.size < 2:
@@ -167,18 +204,11 @@ class Recording(TorchFunctionMode):
             return None
         if type(TOTAL) in kinds:
             return tracking.of_totals(call)
-        tag = tracking.rule_for(call.func)(call, out)
-        if tag is TOTAL and not self.taps.is_replay:
-            self.reduced += [(t, axis) for t in call.tensors if (axis := call.axis(t))]
-        return tag
+        return tracking.rule_for(call.func)(call, out)
 
     def _with_parameters(self, call: Call, kinds: set[type]) -> tuple[Any, Any]:
         try:
-            if Lost in kinds:
-                raise Unsupported(next(tag for tag in call.tags.values() if type(tag) is Lost))
-            if type(TOTAL) in kinds:
-                raise Unsupported(Lost(_PENALTY) if Axis not in kinds else tracking.of_totals(call))
-            out, tag = self._meeting.with_batch(call)
+            out, tag = self._meet(call, kinds)
         except Unsupported as error:
             # The operands stay in the graph, but no gradient will get as far as them.
             out, tag = call.func(*call.args, **call.kwargs), error.args[0]
@@ -186,6 +216,17 @@ class Recording(TorchFunctionMode):
         if type(tag) is Lost and isinstance(out, Tensor) and not out.requires_grad:
             out = joined(out)
         return out, tag
+
+    def _meet(self, call: Call, kinds: set[type]) -> tuple[Any, Any]:
+        is_grouped = tracking.key_of(call.func) in following.GROUPED
+        if is_grouped and type(call.tag(call.tensors[0])) is not Lost:
+            return self._meeting.grouped(call)
+        if Lost in kinds:
+            raise Unsupported(next(tag for tag in call.tags.values() if type(tag) is Lost))
+        if type(TOTAL) in kinds:
+            is_penalty = kinds.isdisjoint(IN_ROWS)
+            raise Unsupported(Lost(_PENALTY) if is_penalty else tracking.OVER_THE_BATCH)
+        return self._meeting.with_rows(call) if Owned in kinds else self._meeting.with_batch(call)
 
     def _tagged(self, call: Call, out: Any, tag: Any) -> Any:
         if type(tag) is Axis and type(out) is Tensor and id(out) not in map(id, call.tensors):
@@ -195,7 +236,7 @@ class Recording(TorchFunctionMode):
         for index, result in enumerate(results):
             own = tag[index] if type(tag) is list else tag
             if type(own) is Lost:
-                if not own.line:
+                if not own.line and (own is not segments.BATCH_SIZES or len(results) < 2):
                     function = own.function or call.name
                     own = dataclasses.replace(own, function=function, line=lines.here())
                 if result.requires_grad:
@@ -261,11 +302,3 @@ def _is_at_hand(flag: Tensor) -> bool:
 
 def _is_followed(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
-
-
-def results_of(out: Any) -> Sequence[Tensor]:
-    if isinstance(out, Tensor):
-        return (out,)
-    return (
-        [item for item in out if isinstance(item, Tensor)] if isinstance(out, (tuple, list)) else ()
-    )

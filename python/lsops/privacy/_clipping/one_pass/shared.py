@@ -51,7 +51,10 @@ class Shared:
 
     Attributes:
         param: The parameter that this is, or its cast or transpose.
-        recipe: The broadcasting or pointwise call that made it, and its operands' versions.
+        recipe: The call that made it, if that can be made again for each example, and its operands'
+            versions.
+        whole: The stack of matrices that this is one of, with its number. Or, with None, that whose
+            matrices this has transposed.
     """
 
     name: str
@@ -60,13 +63,17 @@ class Shared:
     is_transposed: bool = False
     recipe: tuple[Call, list[int]] | None = None
     version: int = 0
+    whole: "tuple[Tensor, Shared, int | None] | None" = None
 
     def parameter_in(self, value: Tensor) -> Tensor | None:
         """``param``, unless a write or a hook has made the value's gradient another than its."""
         if self.param is None or not self.sources:
             return self.param
-        is_intact = _torch_compat.version_of(value) == self.version
-        return self.param if is_intact and not _torch_compat.has_hooks(value) else None
+        return self.param if self.is_intact(value) else None
+
+    def is_intact(self, value: Tensor) -> bool:
+        is_same = _torch_compat.version_of(value) == self.version
+        return is_same and not _torch_compat.has_hooks(value)
 
 
 def carry_back(value: Tensor, tag: Shared, grad: Tensor) -> Iterator[tuple[Tensor, str, Term]]:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from .... import _torch_compat
-from .axes import OF_THE_BATCH, TOTAL, WHOLE, Axis, Lost, locate
+from .axes import OF_THE_BATCH, TOTAL, WHOLE, Axis, Lost, Owned, locate
 
 CONSTANT = object()  # for a tensor that needs a gradient, but not for the model's parameters
 _UNSEEN = Lost(
@@ -36,12 +36,14 @@ class Tags:
     Attributes:
         memories: By its id, the memory that holds values from this batch.
         written: The ids of that which got them by a write in place.
+        has_rows: Some tensor has had owned rows.
     """
 
     def __init__(self, size: int, earlier: Mapping[int, Any]) -> None:
         self._size, self._earlier = size, earlier
         self.memories: dict[int, weakref.ref[Any]] = {}
         self.written: set[int] = set()
+        self.has_rows = False
         self._tags: dict[int, tuple[weakref.ref[Tensor], Any]] = {}
         # By memory: why a write has mixed it, or the stride of the examples written to a constant.
         self._spoiled: dict[int, tuple[weakref.ref[Any], Lost]] = {}
@@ -49,6 +51,8 @@ class Tags:
 
     def set(self, tensor: Tensor, tag: Any) -> None:
         self._tags[id(tensor)] = weakref.ref(tensor), tag
+        if type(tag) is Owned:
+            self.has_rows = True
 
     def items(self) -> list[tuple[Tensor, Any]]:
         """The living tensors that have been given a tag, with the one that they have now."""
@@ -124,7 +128,7 @@ class Tags:
         if isinstance(tag, Lost) or base is not tensor:
             lost = tag if isinstance(tag, Lost) else _WRITTEN
             self._spoiled[id(memory)] = weakref.ref(memory), lost
-        elif tag is TOTAL:
+        elif tag is TOTAL or type(tag) is Owned:
             self._filled[id(memory)] = weakref.ref(memory), 0
 
     def assign(self, tensor: Tensor, value: Tensor) -> None:

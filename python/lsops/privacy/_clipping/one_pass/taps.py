@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from .... import _torch_compat
-from .axes import Axis, Lost, by_example
+from .axes import Axis, Lost, Owned, by_example
 from .gathering import Gathered
 from .rules.site import Site
+from .scattered import regrouped
 from .shared import Shared
 from .tags import memory_of
 from .terms import Dense, without_autocast
@@ -76,7 +77,7 @@ class Taps:
         self.part: Gathered | None = None
         self.fault: Exception | None = None
         self.suspicions: list[tuple[Tensor, str]] = []
-        self.edges: list[tuple[Any, int, torch.Size, Axis, str, str]] = []
+        self.edges: list[tuple[Any, int, torch.Size, Axis | Owned, str, str]] = []
         self.arguments: list[weakref.ref[Any]] = []
         self.calls: set[Hashable] = set()
         self.reused: set[int] = set()
@@ -128,7 +129,12 @@ class Taps:
             self._watch(tensor, error)
 
     def site(
-        self, out: Tensor, axis: Axis, site: Site, tags: Sequence[Shared | None], function: str
+        self,
+        out: Tensor,
+        axis: Axis | Owned,
+        site: Site,
+        tags: Sequence[Shared | None],
+        function: str,
     ) -> Tensor:
         """Take the terms of a rule's weights from the gradient of its result."""
         out = out if out.requires_grad else joined(out)
@@ -143,7 +149,7 @@ class Taps:
     def _on_site(
         self,
         held: list[Any],
-        axis: Axis,
+        axis: Axis | Owned,
         weights: Sequence[Any],
         terms: Callable[..., Any],
         tags: Sequence[Shared | None],
@@ -159,25 +165,47 @@ class Taps:
             held.clear()
         if self.reused and id(memory_of(x)) in self.reused:
             x = x.clone()
-        grad, x = by_example(grad, axis, self.size), by_example(x, axis, self.size)
-        found = terms(grad, x, [tag is not None for tag in tags])
+        if type(axis) is Owned and not len(axis.rows):
+            return
+        found = terms(self._split(grad, axis), self._split(x, axis), [t is not None for t in tags])
         for weight, tag, term in zip(weights, tags, found, strict=True):
             if tag is not None:
-                self.part.add(weight, tag, term)  # type: ignore[union-attr]
+                self._add(weight, tag, term, axis)
+
+    def _split(self, tensor: Tensor, axis: Axis | Owned) -> Tensor:
+        """``by_example``, with each owned row as an example."""
+        if isinstance(axis, Owned):
+            return by_example(tensor, axis.axis, len(axis.rows))
+        return by_example(tensor, axis, self.size)
+
+    def _add(self, value: Tensor, tag: Shared, term: Any, axis: Axis | Owned) -> None:
+        term = regrouped(term, axis.rows, self.size) if isinstance(axis, Owned) else term
+        self.part.add(value, tag, term)  # type: ignore[union-attr]
 
     def spread(
-        self, value: Tensor, tag: Shared, shape: Sequence[int], axis: Axis, function: str
+        self, value: Tensor, tag: Shared, shape: Sequence[int], axis: Axis | Owned, function: str
     ) -> Tensor:
         """A shared value, broadcast along the examples' axis so that each has its own gradient."""
         out = joined(value.detach().expand(shape))
+        dim = axis.axis.dim if isinstance(axis, Owned) else axis.dim
 
         def hook(grad: Tensor) -> None:
-            grad = by_example(grad, axis, self.size)
-            if axis.dim >= 0 and grad.shape[axis.dim + 1] > 1:
-                grad = grad.sum(axis.dim + 1, dtype=torch.promote_types(grad.dtype, torch.float32))
-            self.part.add(value, tag, Dense(grad))  # type: ignore[union-attr]
+            if type(axis) is Owned and not len(axis.rows):
+                return
+            grad = self._split(grad, axis)
+            if dim >= 0 and grad.shape[dim + 1] > 1:
+                grad = grad.sum(dim + 1, dtype=torch.promote_types(grad.dtype, torch.float32))
+            self._add(value, tag, Dense(grad), axis)
 
         return self._tapped(out, hook, axis, tag, function)
+
+    def tile(self, tiled: Tensor, value: Tensor, tag: Shared, axis: Axis, function: str) -> Tensor:
+        """Copies of a shared value one after another, of which each example has one."""
+
+        def hook(grad: Tensor) -> None:
+            self._add(value, tag, Dense(self._split(grad, axis)), axis)
+
+        return self._tapped(joined(tiled.detach()), hook, axis, tag, function)
 
     def deal(self, value: Tensor, tag: Shared, axis: Axis, function: str) -> Tensor:
         """A shared value with a row for each example. Each one's gradient is zero in the others."""
@@ -194,7 +222,12 @@ class Taps:
         return self._tapped(out, hook, axis, tag, function)
 
     def _tapped(
-        self, out: Tensor, hook: Callable[[Tensor], None], axis: Axis, tag: Shared, function: str
+        self,
+        out: Tensor,
+        hook: Callable[[Tensor], None],
+        axis: Axis | Owned,
+        tag: Shared,
+        function: str,
     ) -> Tensor:
         if not self.is_replay:
             self.edges.append((*self._watch(out, hook), out.shape, axis, tag.name, function))

@@ -34,7 +34,7 @@ def embedding(
 
 def get_item(table: Tensor, index: Any) -> Site | None:
     is_rows = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
-    if not is_rows or table.ndim != 2 or index.device != table.device:
+    if not is_rows or table.ndim < 2 or index.device != table.device:
         return None
     return embedding(index, table)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ....._ops.staging import math_dtype
+from ..scattered import Scattered
 from ..terms import Dense, Outer, Term
 from .site import Site, by_position
 
@@ -44,3 +45,16 @@ def matmul(input: Tensor, other: Tensor | None = None, **options: Any) -> Site |
     if other is None or other.ndim != 2 or options:
         return None
     return Site(input, (other, None), functools.partial(_terms, True, other.shape[1]))
+
+
+def stacked(input: Tensor, weight: Tensor, matrices: Tensor) -> Site:
+    """For products with a stack of matrices, whose numbers ``matrices`` has for the input's rows.
+
+    They are in the order of ``by_position``, and are repeated if they are fewer.
+    """
+
+    def terms(grad: Tensor, x: Tensor, wanted: Sequence[bool]) -> list[Scattered]:
+        term = Scattered.of(Outer(by_position(x, x.shape[-1]), by_position(grad, grad.shape[-1])))
+        return [term._replace(blocks=matrices.repeat(len(term.blocks) // max(len(matrices), 1)))]
+
+    return Site(input, (weight,), terms)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..scattered import Scattered
 from ..terms import Term
 
 
@@ -19,7 +20,7 @@ class Site(NamedTuple):
 
     input: Tensor
     weights: tuple[Tensor | None, ...]
-    terms: Callable[[Tensor, Tensor, Sequence[bool]], Sequence[Term | None]]
+    terms: Callable[[Tensor, Tensor, Sequence[bool]], Sequence[Term | Scattered | None]]
 
 
 def by_position(tensor: Tensor, features: int) -> Tensor:

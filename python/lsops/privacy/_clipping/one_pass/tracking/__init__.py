@@ -18,17 +18,20 @@ from .functions import (
 )
 from .losses import pointwise_loss
 from .products import product, subscripts
-from .table import CASTS, name_of, rule_for
-from .totals import of_totals
+from .table import CASTS, key_of, name_of, rule_for
+from .totals import IN_USE, OVER_THE_BATCH, of_totals
 
 __all__ = [
     "CASTS",
+    "IN_USE",
     "NORMS",
+    "OVER_THE_BATCH",
     "Rule",
     "aligned",
     "attention",
     "cat",
     "joins_examples",
+    "key_of",
     "name_of",
     "of_totals",
     "pointwise",

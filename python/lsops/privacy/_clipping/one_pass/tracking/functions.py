@@ -200,5 +200,17 @@ def attention(call: Call, out: Any) -> Result:
     return pointwise(call, out) if axis and axis.dim < first_mixed else MIXES
 
 
+def flash_attention(call: Call, out: Any) -> Result:
+    """The operands have the axes (sequences, tokens, heads, features)."""
+    axis = leading(3, shared=3)(call, out)
+    return [axis, *[UNKNOWN] * (len(out) - 1)] if isinstance(axis, Axis) else axis
+
+
+def matrices(call: Call, out: Any) -> Result:
+    """For a function of matrices, whose other axes broadcast."""
+    axis = aligned(call)
+    return pointwise(call, out) if axis and axis.dim < -2 else MIXES
+
+
 def unknown(call: Call, out: Any) -> Result:
     return UNKNOWN

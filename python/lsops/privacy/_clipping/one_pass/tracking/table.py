@@ -18,10 +18,12 @@ from .functions import (
     cat,
     diag_embed,
     distance,
+    flash_attention,
     gather,
     index_select,
     instance_norm,
     leading,
+    matrices,
     new,
     normalized_axes,
     pad,
@@ -87,6 +89,9 @@ for _names, _rule in (
     ("scaled_dot_product_attention", attention),
     ("embedding one_hot isin view_as_real bucketize", leading(0)),
     ("linear view_as_complex stft multinomial", leading(1)),
+    ("bitsandbytes.gemm_4bit bitsandbytes.gemv_4bit", leading(1)),
+    ("flash_attn._flash_attn_forward", flash_attention),
+    ("linalg_solve_triangular cholesky_solve", matrices),
     ("diag_embed", diag_embed),
     ("tril triu linalg_inv linalg_cholesky det linalg_det matrix_exp", leading(2)),
     ("pixel_shuffle pixel_unshuffle", leading(3)),
@@ -95,7 +100,8 @@ for _names, _rule in (
     ("cdist", cdist),
     ("layer_norm rms_norm", leading(normalized_axes)),
     ("pad", pad),
-    ("group_norm local_response_norm interpolate prelu channel_shuffle", leading(all_but_first)),
+    ("interpolate", leading(lambda call: call.tensors[0].ndim - 2)),
+    ("group_norm local_response_norm prelu channel_shuffle", leading(all_but_first)),
     ("affine_grid", leading(all_but_first)),
     ("grid_sample", leading(all_but_first, shared=2)),
     *((f"max_unpool{n}d", leading(n, shared=2)) for n in (1, 2, 3)),
@@ -126,10 +132,17 @@ def name_of(func: Any) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
+def key_of(func: Any) -> str:
+    """The name by which rules are found. Another library's operator has that library's too."""
+    packet = getattr(func, "overloadpacket", func)
+    if _torch_compat.is_foreign_operator(packet):
+        return str(packet)
+    return name_of(func).strip("_").removeprefix("special_")
+
+
+@functools.lru_cache(maxsize=4096)
 def rule_for(func: Any) -> Rule:
-    name = name_of(func).strip("_").removeprefix("special_")
-    if _torch_compat.is_foreign_operator(func):
-        return unknown  # another library's operator, which only shares a name with one of torch's
+    name = key_of(func)
     if found := _BY_FUNCTION.get(func) or _RULES.get(name):
         return found
     packet = getattr(torch.ops.aten, name, None)

@@ -9,6 +9,14 @@ from .table import CASTS, rule_for
 # The functions that keep a sum of the examples' terms such a sum, for any constants.
 _LINEAR = {"sum", "mean", "add", "sub", "neg", "rsub", "radd", "iadd", "isub", "stack", "cat"}
 _SCALING = {"mul", "rmul", "imul", "div", "truediv", "itruediv", "true_divide"}
+OVER_THE_BATCH = Lost(
+    "uses a sum or a mean over the whole batch, so one example changes every other's gradient; "
+    "take such statistics within each example"
+)
+IN_USE = Lost(
+    "asks what any example of the whole batch uses, as of a set of experts; go through all of "
+    "them, also those that get no rows"
+)
 
 
 def of_totals(call: Call) -> Result:
@@ -20,7 +28,6 @@ def of_totals(call: Call) -> Result:
         is_dividend = call.tag(call.argument(0, ("input", "self"))) is TOTAL
         if name in _SCALING and sum(sums) == 1 and (is_dividend or "mul" in name):
             return TOTAL
-    return Lost(
-        "uses a sum or a mean over the whole batch, so one example changes every other's "
-        "gradient; take such statistics within each example"
-    )
+        if name in ("gt", "greater") and len(call.tensors) == 1 and call.args[1:] == (0,):
+            return IN_USE
+    return OVER_THE_BATCH

@@ -1,0 +1,67 @@
+"""Rows that are cut from the batch by their places, as for a list of images or to save memory.
+
+Where a cut falls depends on the other examples. So all the pieces must go through the same calls,
+with no other operands than pieces, and then be put back in their order.
+"""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import torch
+
+from ..axes import MIXES, Axis, Lost, Owned, Owners
+from ..call import Call, swapped
+from .rows import as_axis, row_by_row, rows_along
+
+CUT = Lost(MIXES.reason, "a cut along the examples")
+
+
+def cut(call: Call, out: Any) -> Any:
+    """``unbind``, ``split`` and their kin."""
+    source, is_unbind = call.tensors[0], call.name == "unbind"
+    rows = rows_along(call, source, 0) if call.axis(source) else None
+    dim = call.argument(1 if is_unbind else 2, ("dim",), 0) % source.ndim
+    if rows is None or dim or not out[0].ndim or len(call.tensors) > 1:
+        return None
+    lengths, calls = [1 if is_unbind else len(each) for each in out], object()
+    places = zip(rows.examples.split(lengths), itertools.accumulate(lengths), strict=True)
+    return [Owned(Axis(0), Owners(own, 0, False, (end, calls))) for own, end in places]
+
+
+def follow(call: Call, out: Any) -> Any:
+    """The tag from a call of which an operand is a piece."""
+    tags = list(map(call.tag, call.tensors))
+    found = [tag.rows.piece for tag in tags if type(tag) is Owned and tag.rows.piece]
+    if len(found) < len(tags) or call.is_in_place or "out" in call.kwargs:
+        return CUT
+    places, calls = zip(*found, strict=True)
+    if len(set(places)) > 1:
+        is_in_order = all(one < two for one, two in itertools.pairwise(places))
+        is_alike = all(each == calls[0] for each in calls)
+        return (is_in_order and is_alike and _joined(call, out)) or CUT
+    plain = {
+        key: tag._replace(rows=dataclasses.replace(tag.rows, piece=None))
+        for key, tag in call.tags.items()
+    }
+    tag = row_by_row(call.retagged(plain, call.size), out)
+    tag = tag[0] if type(tag) is list and len(tag) == 1 else tag
+    if type(tag) is not Owned:
+        return CUT
+    known = dict(zip(map(id, call.tensors), calls, strict=True))
+    arguments = [swapped(each, known) for each in (*call.args, *call.kwargs.values())]
+    piece = places[0], (call.func, arguments, list(call.kwargs))
+    return tag._replace(rows=dataclasses.replace(tag.rows, piece=piece))
+
+
+def _joined(call: Call, out: Any) -> Axis | None:
+    is_stack = call.name == "stack"
+    if not is_stack and call.name not in ("cat", "concat", "concatenate"):
+        return None
+    dim, found = call.argument(1, ("dim", "axis"), 0) % out.ndim, []
+    for tensor in call.tensors:
+        rows = call.tag(tensor).rows if is_stack else rows_along(call, tensor, dim)
+        if rows is None or (is_stack and len(rows) != 1):
+            return None
+        found.append(rows.examples)
+    return as_axis(out, Owned(Axis(dim), Owners(torch.cat(found))), call.size)
