@@ -61,8 +61,7 @@ $(VENV)/.dev: $(VENV)/.base
 	touch $@
 
 $(VENV)/.lsops: $(VENV)/.base $(SOURCES)
-	$(RUN) LSOPS_CUDA=$(LSOPS_CUDA) $(if $(HAS_GPU),CUDAARCHS=$${CUDAARCHS:-native}) \
-		$(PIP) --no-build-isolation --no-deps . \
+	$(RUN) LSOPS_CUDA=$(LSOPS_CUDA) $(PIP) --no-build-isolation --no-deps . \
 		--config-settings=build-dir=build/dev \
 		--config-settings=cmake.define.LSOPS_TEST_KERNELS=$(TEST_KERNELS) \
 		--config-settings=cmake.define.LSOPS_WERROR=$(WERROR)

@@ -28,7 +28,9 @@ macro(lsops_without_cuda reason)
   return()
 endmacro()
 
-set(cuda_hints "$ENV{CUDA_HOME}" "$ENV{CUDA_PATH}")
+# NVIDIA's wheels come first, since lsops_backend.py asks for them only if no other nvcc will do.
+lsops_package_dir(nvidia.cu13 cuda_wheels)
+set(cuda_hints ${cuda_wheels} "$ENV{CUDA_HOME}" "$ENV{CUDA_PATH}")
 if(DEFINED ENV{CUDACXX} AND NOT CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_COMPILER "$ENV{CUDACXX}")
 endif()
@@ -44,9 +46,36 @@ if(NOT nvcc_release OR nvcc_release VERSION_LESS 12.1)  # for arguments of more 
   lsops_without_cuda("${CMAKE_CUDA_COMPILER} is not nvcc 12.1 or later")
 endif()
 
-# Machine code for each generation, and PTX for those to come. CUDAARCHS overrides it.
+# The wheels keep the runtime in lib, and their nvcc looks in lib64.
+cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH nvcc_folder)
+if(EXISTS "${nvcc_folder}/../lib/libcudart_static.a")
+  set(cuda_libraries "${nvcc_folder}/../lib")
+  string(JOIN ":" library_path "${cuda_libraries}" $ENV{LIBRARY_PATH})
+  set(ENV{LIBRARY_PATH} "${library_path}")
+endif()
+
+# The architectures of this machine's GPUs, or none if nvcc does not know them all.
+function(lsops_visible_gpus result)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE listing RESULT_VARIABLE failed ERROR_QUIET TIMEOUT 60)
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" gpus "${listing}")
+  string(REPLACE "." "" gpus "${gpus}")
+  list(REMOVE_DUPLICATES gpus)
+  foreach(gpu ${gpus})
+    if(failed OR NOT known MATCHES "sm_${gpu}\n")
+      return()
+    endif()
+  endforeach()
+  set(${result} ${gpus} PARENT_SCOPE)
+endfunction()
+
+# Machine code for those, or else for each generation, and PTX for those to come.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
-  if(nvcc_release VERSION_LESS 12.8)
+  lsops_visible_gpus(visible_gpus)
+  if(visible_gpus)
+    set(CMAKE_CUDA_ARCHITECTURES ${visible_gpus})
+  elseif(nvcc_release VERSION_LESS 12.8)
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
   else()
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 100-real 120-real)
@@ -89,9 +118,11 @@ set(CMAKE_CUDA_EXTENSIONS OFF)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
+message(STATUS "lsops: building for CUDA ${CMAKE_CUDA_ARCHITECTURES} with ${CMAKE_CUDA_COMPILER}")
 
 lsops_add_module(_cuda kDLCUDA "${PROJECT_SOURCE_DIR}/csrc/bindings/cuda_extras.cpp"
   "${PROJECT_SOURCE_DIR}/csrc/cuda/driver.cu" ${LSOPS_CUDA_SOURCES})
+target_link_directories(_cuda PRIVATE ${cuda_libraries})
 target_link_libraries(_cuda PRIVATE ${CMAKE_DL_LIBS})
 set(cuda_warnings -Xcompiler=-Wall,-Wextra)
 if(LSOPS_WERROR)
