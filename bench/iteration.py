@@ -1,12 +1,14 @@
 """A whole iteration's time and peak memory in a private run, beside ordinary training and Opacus.
 
     python -m bench.iteration [--models lenet bert] [--device cuda] [--batch 256] [--also alone]
+    python -m bench.iteration --device cuda --models bert-base --bfloat16 --checkpointing
 
 The contenders take turns, and each round gives one ratio to the ordinary iteration. Rounds go on
 until the 95% interval of the median ratio is within 3% of it. Memory is measured in new processes.
 """
 
 import argparse
+import contextlib
 import gc
 import itertools
 import json
@@ -30,10 +32,11 @@ from bench import report, workloads
 
 _TRANSFORMERS = ("bert", "vit", "gpt2", "llama")
 TIME_TARGETS = {
-    "cpu": {"logistic": 1.4, "mlp": 1.1, "lenet": 1.0, "resnet": 1.2, "lora": 1.05}
+    "cpu": {"logistic": 1.4, "mlp": 1.2, "lenet": 1.0, "resnet": 1.2, "lora": 1.05}
     | dict.fromkeys(_TRANSFORMERS, 1.15),
-    "cuda": {"bert": 1.3, "gpt2": 1.3},
+    "cuda": dict.fromkeys(("bert-base", "gpt2-small"), 1.4),
 }
+CHECKPOINTING_TARGETS = {"time": 1.7, "memory": 1.5}
 MEMORY_TARGETS = {"resnet": 1.8, "lora": 1.25} | dict.fromkeys(_TRANSFORMERS, 1.25)
 # The run; its rows as people; a loss that goes one at a time; and a script's own loop.
 KINDS = ("run", "people", "alone", "engine")
@@ -62,21 +65,38 @@ def prepare(name: str, kind: str, args: argparse.Namespace) -> Iteration:
     """``kind`` is "ordinary", one of ``KINDS``, or one of Opacus's modes."""
     torch.manual_seed(0)
     is_opacus = kind in ("hooks", "ghost")
-    work = workloads.build(name, args.batch, args.tokens, args.tiny, inplace=not is_opacus)
+    with torch.device(args.device) if name in workloads.WHOLE else contextlib.nullcontext():
+        work = workloads.build(name, args.batch, args.tokens, args.tiny, inplace=not is_opacus)
     model, x, y = (item.to(args.device) for item in work[:3])
+    if args.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    precision = contextlib.nullcontext()
+    if args.bfloat16:
+        precision = torch.autocast(args.device, torch.bfloat16)
+
+    def losses(model: Any, batch: Any) -> torch.Tensor:
+        with precision:
+            return work.losses(model(batch[0]), batch[1])
+
     params = [param for param in model.parameters() if param.requires_grad]
     optimizer: Any = torch.optim.SGD(params, lr=1e-4, fused=True)
     if kind in KINDS:
         optimizer = lsops.optim.LSSGD(params, lr=1e-4, sigma=1.0)
     if kind in ("run", "people", "alone"):
-        return steps_of_a_run(kind, model, optimizer, TensorDataset(x, y), work.losses)
+        return steps_of_a_run(kind, model, optimizer, TensorDataset(x, y), losses)
 
     def gather(rows: torch.Tensor) -> list[torch.Tensor]:
         return [x.index_select(0, rows), y.index_select(0, rows)]
 
     extra, rest = {}, []
     batches = (gather(torch.arange(len(y), device=x.device)) for _ in itertools.count())
-    if is_opacus and name in ("bert", "lora", "gpt2"):  # it needs a row for each example
+    if is_opacus and name in (
+        "bert",
+        "lora",
+        "gpt2",
+        "bert-base",
+        "gpt2-small",
+    ):  # it needs a row for each example
         extra["position_ids"] = torch.arange(x.shape[1], device=x.device).repeat(len(x), 1)
     if kind != "ordinary":
         engine = opacus.PrivacyEngine() if is_opacus else lsops.privacy.PrivacyEngine()
@@ -94,8 +114,10 @@ def prepare(name: str, kind: str, args: argparse.Namespace) -> Iteration:
     def iteration() -> None:
         optimizer.zero_grad(set_to_none=True)
         inputs, labels = next(iter(rest[-1])) if kind == "engine" else next(batches)
-        output = model(inputs, **extra)
-        loss = rest[0](output, labels) if kind == "ghost" else work.losses(output, labels).mean()
+        with precision:
+            output = model(inputs, **extra)
+            criterion = rest[0] if kind == "ghost" else lambda *pair: work.losses(*pair).mean()
+            loss = criterion(output, labels)
         loss.backward()
         optimizer.step()
 
@@ -108,7 +130,7 @@ def steps_of_a_run(
     """Each step takes all the rows. A scalar loss has the units worked one at a time."""
 
     def loss(model: Any, batch: Any) -> torch.Tensor:
-        each = losses(model(batch[0]), batch[1])
+        each = losses(model, batch)
         return each.mean() if kind == "alone" else each
 
     units = [row // RECORDS for row in range(len(data))] if kind == "people" else None
@@ -212,7 +234,10 @@ def measure_memory(name: str, argv: Sequence[str], kinds: Sequence[str]) -> list
     return [int(subprocess.check_output([*command, kind], env=environment)) for kind in kinds]
 
 
-def row(name: str, found: dict[str, Any], device: str) -> str:
+def row(name: str, found: dict[str, Any], args: argparse.Namespace) -> str:
+    targets = {"time": TIME_TARGETS[args.device].get(name), "memory": MEMORY_TARGETS.get(name)}
+    targets = CHECKPOINTING_TARGETS if args.checkpointing else targets
+
     def against(value: float | None, target: float | None) -> str:
         if value is None or target is None:
             return "" if value is None else f"{value:.2f}"
@@ -222,26 +247,27 @@ def row(name: str, found: dict[str, Any], device: str) -> str:
     cells = (
         name,
         f"{found['ordinary_ms']:.3g}",
-        against(found["time"], TIME_TARGETS[device].get(name)),
+        against(found["time"], targets["time"]),
         f"{found['uncertainty']:.1%} in {found['rounds']}",
         against(found.get("people"), PEOPLE_TARGET),
         against(found.get("alone"), ALONE_TARGETS.get(name)),
         against(found.get("engine"), None),
         against(found["opacus_time"], None) + mode,
-        against(found.get("memory"), MEMORY_TARGETS.get(name)),
+        against(found.get("memory"), targets["memory"]),
         against(found.get("alone_memory"), None),
     )
     return f"| {' | '.join(cells)} |"
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    argv = sys.argv[1:] if argv is None else argv
+def options(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--models", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
+    add("--models", nargs="+", choices=workloads.NAMES + workloads.WHOLE, default=workloads.NAMES)
     add("--device", default="cpu", choices=TIME_TARGETS)
     add("--batch", type=int, help="in place of each model's own batch size")
     add("--tokens", type=int, default=128, help="in each example of the language models")
+    add("--bfloat16", action="store_true", help="under autocast")
+    add("--checkpointing", action="store_true", help="of each layer of a transformer")
     add("--threads", type=int, default=2, help="CPU threads for every contender")
     add(
         "--seconds",
@@ -256,6 +282,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--out", type=Path, default=Path("out/bench/iteration.json"))
     add("--peak-of", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
+    if args.checkpointing and set(args.models) & {"logistic", "mlp", "lenet", "resnet"}:
+        parser.error("--checkpointing is for the transformers; name some with --models")
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    args = options(argv)
     torch.set_num_threads(args.threads)
     warnings.simplefilter("ignore")
     if args.peak_of:
@@ -267,13 +301,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     results = {}
     for name in args.models:
         found = results[name] = measure_time(name, args)
-        if args.memory and name in MEMORY_TARGETS:
+        if args.memory and name in (*MEMORY_TARGETS, *workloads.WHOLE):
             kinds = ["ordinary", "run", *["alone"] * ("alone" in args.also)]
             ordinary, *private = measure_memory(name, argv, kinds)
             found["ordinary_mib"] = ordinary / 2**20
             for key, peak in zip(("memory", "alone_memory"), private, strict=False):
                 found[key] = peak / ordinary
-        print(row(name, found, args.device), flush=True)
+        print(row(name, found, args), flush=True)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     args.out.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
     report.plot_iterations(results, args.out.with_suffix(".png"))

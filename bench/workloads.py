@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 NAMES = ("logistic", "mlp", "lenet", "resnet", "bert", "vit", "gpt2", "llama", "lora")
+WHOLE = ("bert-base", "gpt2-small", "llama-1b")  # of their published sizes, for a GPU
 _BATCHES = {"logistic": 512, "mlp": 256, "lenet": 256, "resnet": 32, "vit": 32}
 
 
@@ -75,10 +76,35 @@ def build(
         "lenet": (_lenet, (1, 28, 28)),
         "resnet": (lambda: _resnet(16 if tiny else 64, inplace), (3, 32, 32)),
     }
+    if name in WHOLE:
+        return _whole(name, batch, 4 if tiny else tokens, tiny)
     if name not in plain:
         return _transformer(name, batch, *((48, 7, 30) if tiny else (768, tokens, 8000)))
     make, shape = plain[name]
     return Workload(make(), torch.randn(batch, *shape), torch.randint(10, (batch,)), classify)
+
+
+def _whole(name: str, batch: int, tokens: int, tiny: bool) -> Workload:
+    """With dropout. Llama has TinyLlama's sizes. Tiny ones are narrow, but have twelve layers."""
+    import transformers as hf
+
+    sizes: dict[str, Any] = {"use_cache": False}
+    if name == "llama-1b":
+        sizes |= {"hidden_size": 2048, "intermediate_size": 5632, "num_key_value_heads": 4}
+        sizes |= {"num_hidden_layers": 22, "num_attention_heads": 32}
+    if tiny:
+        sizes |= {"hidden_size": 16, "intermediate_size": 64, "vocab_size": 32}
+        sizes |= {"num_hidden_layers": 12, "num_attention_heads": 4, "eos_token_id": 0}
+    kind = {
+        "bert-base": hf.BertForSequenceClassification,
+        "gpt2-small": hf.GPT2LMHeadModel,
+        "llama-1b": hf.LlamaForCausalLM,
+    }[name]
+    model = kind(kind.config_class(bos_token_id=0, **sizes))
+    ids = torch.randint(model.config.vocab_size, (batch, tokens), device="cpu")
+    if name == "bert-base":
+        return Workload(model, ids, ids[:, 0] % 2, classify)
+    return Workload(model, ids, ids.roll(-1, 1), next_token)
 
 
 def _transformer(name: str, batch: int, width: int, tokens: int, words: int) -> Workload:

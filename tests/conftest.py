@@ -1,4 +1,5 @@
 import gc
+import sys
 from collections import Counter
 
 import pytest
@@ -18,6 +19,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+on_stand_in_gpu = [
+    needs_gpu,
+    pytest.mark.skipif("stand_in_gpu" not in sys.modules, reason="see make stand-in-gpu"),
+]
 
 
 def pytest_terminal_summary(terminalreporter):

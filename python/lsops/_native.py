@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import warnings
 from typing import Any
 
 import torch  # before the native modules, so that they bind to torch's OpenMP runtime
@@ -13,23 +14,40 @@ CPU = _cpu
 
 
 def module(tensor: Tensor) -> Any:
-    """The module whose kernels run where ``tensor`` is."""
-    if tensor.is_cpu:
-        return CPU
-    if tensor.is_cuda:
-        return _cuda()
-    raise RuntimeError(f"lsops has no kernels for the device {tensor.device}")
+    """The module whose kernels run where ``tensor`` is, or None after one warning."""
+    return CPU if tensor.is_cpu else _module_for("cuda" if tensor.is_cuda else tensor.device.type)
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cpu" or _module_for(device.type) is not None
 
 
 def resolve(device: torch.device | str) -> torch.device:
-    """``device`` as its tensors report it, if there are kernels for it."""
+    """``device`` as its tensors report it."""
     device = torch.device(device)
     if device.type == "cpu":
         return torch.device("cpu")
-    if device.type != "cuda":
-        raise RuntimeError(f"lsops has no kernels for the device {device}")
-    _cuda()
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+    device = device if device.index is not None else torch.empty(0, device=device).device
+    _module_for(device.type)
+    return device
+
+
+@functools.cache
+def _module_for(kind: str) -> Any:
+    reason = "there are none for it"
+    if kind == "meta":
+        raise RuntimeError("lsops has no kernels for the device meta")
+    if kind == "cuda":
+        try:
+            return _cuda()
+        except _NoCudaError as error:
+            reason = error.reason
+    warnings.warn(
+        f"on {kind} devices lsops uses torch's operators, with noise from the CPU, so its solves "
+        f"and steps are slower than with its own kernels: {reason}",
+        stacklevel=2,
+    )
+    return None
 
 
 def cuda_status() -> str:
@@ -55,7 +73,9 @@ class _NoCudaError(RuntimeError):
         self.reason = reason
 
     def __str__(self) -> str:
-        return f"lsops cannot use its CUDA kernels: {self.reason}. CPU tensors still work"
+        return (
+            f"lsops cannot use its CUDA kernels: {self.reason}. It uses torch's operators instead"
+        )
 
 
 def _release(version: int) -> str:

@@ -126,7 +126,7 @@ class NoiseStream:
         if self._device.type == "cpu":
             self._state.numpy()[_POSITION] = position
         else:
-            self._state[_POSITION] = position
+            self._state[_POSITION].fill_(position)  # an assignment would wait for the device
 
     def _child(self, name: str, device: torch.device | str = "cpu") -> "NoiseStream":
         """An independent stream, which is repeatable if this one is."""

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from . import _arrays, _checks, _native
-from ._ops import derivatives, dispatch, grid, scalar
+from ._ops import derivatives, dispatch, grid, scalar, staging
 from ._ops import solve as op
 
 
@@ -134,7 +134,10 @@ def _strength(sigma: Any, x: Any) -> Tensor | float:
             raise ValueError("sigma has masked values; give each a number with sigma.filled")
         if array.size != 1:
             values = torch.from_numpy(array.astype(np.float64, order="C"))
-            return grid.checked(values).to(device)
+            values = grid.checked(values)
+            return (values if staging.has_float64(torch.device(device)) else values.float()).to(
+                device
+            )
         sigma = array.item()
     return _checks.nonnegative("sigma", sigma)
 

@@ -54,6 +54,8 @@ def _always(*args: Any) -> bool:
     return True
 
 
+mps_generator = _require("torch.mps:_get_default_mps_generator", "private training on MPS")
+
 # Tracing and dispatch
 
 _transforms_active = _find("torch._C:_are_functorch_transforms_active", _always)
@@ -164,6 +166,9 @@ _tensor_hooks = [
 foreach_mul: Callable[[list[Tensor], float], list[Tensor]] = _find(
     "torch:_foreach_mul", lambda tensors, factor: [tensor * factor for tensor in tensors]
 )
+_InPlace = Callable[[list[Tensor], list[Tensor]], Any]
+foreach_add_: _InPlace = _find("torch:_foreach_add_", lambda *lists: [*map(Tensor.add_, *lists)])
+foreach_copy_: _InPlace = _find("torch:_foreach_copy_", lambda *lists: [*map(Tensor.copy_, *lists)])
 
 
 def version_or_zero(tensor: Tensor) -> int:

@@ -9,6 +9,11 @@ import lsops
 from lsops import _native
 
 
+def forget():
+    _native._cuda.cache_clear()
+    _native._module_for.cache_clear()
+
+
 @pytest.fixture
 def install(monkeypatch):
     """Stands a module, or the error that importing it raises, in for lsops._cuda."""
@@ -21,10 +26,10 @@ def install(monkeypatch):
 
         monkeypatch.setattr(_native, "importlib", SimpleNamespace(import_module=import_module))
         monkeypatch.setattr(torch.version, "cuda", torch_cuda)
-        _native._cuda.cache_clear()
+        forget()
 
     yield use
-    _native._cuda.cache_clear()
+    forget()
 
 
 def built(driver, problem="", runtime=13000):
@@ -50,11 +55,12 @@ def built(driver, problem="", runtime=13000):
         (built(13000), None, "install a CUDA build of torch"),
     ],
 )
-def test_the_error_says_what_to_do_and_the_cpu_goes_on(install, outcome, torch_cuda, advice):
+def test_one_warning_says_what_to_do_and_the_cpu_goes_on(install, outcome, torch_cuda, advice):
     install(outcome, torch_cuda)
-    with pytest.raises(RuntimeError, match=advice) as caught:
-        lsops.NoiseStream(device="cuda:0")
-    assert lsops.build_info()["cuda"] in str(caught.value)
+    with pytest.warns(UserWarning, match=advice) as caught:
+        assert not any(_native.has_kernels(torch.device("cuda", index)) for index in (0, 1))
+    (warning,) = caught
+    assert lsops.build_info()["cuda"] in str(warning.message)
     assert lsops.solve([3.0, 3.0]).tolist() == pytest.approx([3, 3])
 
 
@@ -65,6 +71,6 @@ def test_an_older_driver_that_works_is_accepted(install):
     assert _native.resolve("cuda:1") == torch.device("cuda", 1)
 
 
-def test_other_devices_are_refused():
+def test_the_meta_device_is_refused():
     with pytest.raises(RuntimeError, match="no kernels for the device meta"):
         lsops.NoiseStream(device="meta")

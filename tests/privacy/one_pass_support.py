@@ -97,7 +97,7 @@ def own_batches():
 
 
 def summed(run):
-    return torch.cat([param.summed_grad.flatten().double().cpu() for param in run.optimizer.params])
+    return torch.cat([param.summed_grad.flatten().cpu().double() for param in run.optimizer.params])
 
 
 def clipped(run, inputs, losses=default_losses):

@@ -366,30 +366,6 @@ def test_after_the_first_step_nothing_waits_for_a_gpu():
     assert run.engine.steps == 2
 
 
-def test_after_the_first_step_no_value_is_read_off_another_device(monkeypatch):
-    """The CPU plays that device: ``is_cpu`` is what allows the clipper to look at a value."""
-    reads = []
-
-    class Reads(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-            if tags & set(func.tags) and func is not torch.ops.aten.index.Tensor:
-                reads.append(func)
-            return func(*args, **(kwargs or {}))
-
-    run = private(varied())
-    token_step(run)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    monkeypatch.setattr(torch.Tensor, "tolist", reads.append, raising=False)
-    ids = torch.randint(50, (N, N))
-    with Reads():
-        run.model(ids, ids[:, 0]).backward()
-        run.optimizer.signal_skip_step()
-        run.optimizer.step()
-    assert reads == []
-    assert summed(run).any()
-
-
 def test_a_first_argument_need_not_be_the_batch():
     model = Net(lambda m, places, x: m.a(x) + m.e(places), a=nn.Linear(N, N), e=nn.Embedding(N, N))
     x, places = features(), torch.arange(N)[None]

@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .. import _native
-from . import staging
+from . import backend, staging
 from .arguments import is_laplace, number, require_no_grad
 from .dispatch import list_operator
 
@@ -37,7 +36,7 @@ def clip_sum(
     if not sums and not grad_samples:
         return
     require_no_grad(sums)
-    native = _native.module((sums or grad_samples)[0])
+    native = backend.of((sums or grad_samples)[0])
     bounds, l1 = bounds_of(max_grad_norm), is_laplace(mechanism)
     if not native.clip_sum(sums, grad_samples, bounds, l1, accumulate, automatic):
         with staging.writable(sums) as staged:

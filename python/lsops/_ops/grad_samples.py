@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.nn import grad as torch_grad
 
 from .. import _checks, _native
+from . import products
 from .library import LIBRARY
 from .staging import math_dtype
 
@@ -131,13 +132,21 @@ def _norm_samples(
         return weight.zero_(), bias.zero_()
     if groups is not None and not centred:
         raise ValueError("a group norm is always centred")
-    grad, x = _plain(grad, weight.dtype), _plain(x, weight.dtype)
+    x = _plain(x, weight.dtype)
+    if x.is_cpu or groups is not None:
+        grad = _plain(grad, weight.dtype)
     if x.is_cpu and _native.CPU.norm_grad_samples(grad, x, weight, bias, groups, eps, centred):
         return weight, bias
-    if groups is not None:
-        return torch.group_norm(x, groups, eps=eps).mul_(grad).sum(2), grad.sum(2)
-    norm = functional.layer_norm if centred else functional.rms_norm
-    return norm(x, x.shape[2:], eps=eps).mul_(grad).sum(1), grad.sum(1)
+    if groups is None:
+        norm = functional.layer_norm if centred else functional.rms_norm
+        return norm(x, x.shape[2:], eps=eps).mul_(grad).sum(1), grad.sum(1, dtype=x.dtype)
+    # torch's own gradients, for one example that has the channels of all. It reads no weight.
+    sizes = 1, weight.numel(), x.shape[2], len(x) * groups
+    grad, x = grad.contiguous().view(sizes[:3]), x.contiguous().view(sizes[:3])
+    _, *moments = torch.native_group_norm(x, None, None, *sizes, eps)
+    backward, wanted = torch.ops.aten.native_group_norm_backward.default, [False, True, True]
+    _, *found = backward(grad, x, *moments, weight.view(-1), *sizes, wanted)
+    return found[0].view(weight.shape), found[1].view(weight.shape)
 
 
 def _empty_grams(x: Tensor) -> Tensor:
@@ -149,6 +158,8 @@ def _empty_grams(x: Tensor) -> Tensor:
 
 
 def _grams(x: Tensor) -> Tensor:
+    if x.ndim == 3 and products.on_tensor_cores(x):
+        return products.batched(x.detach(), x.detach().mT)
     out = _empty_grams(x)
     x = x.detach().to(out.dtype)
     return out if x.is_cpu and _native.CPU.gram_matrices(x, out) else torch.bmm(x, x.mT, out=out)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import _checks, _laplacian, _native
+from . import backend, spectral, staging
 from . import solve as line
-from . import spectral, staging
 from .arguments import Grids
 from .library import LIBRARY
 
@@ -75,6 +75,8 @@ def solve_into(
 ) -> None:
     """Write the solution to ``out``, which has x's shape and device and its result dtype."""
     dims = _check(x, sigma, order, dim, method, boundary)
+    if not (x.is_cpu or staging.has_float64(x.device)):
+        return staging.on_cpu(solve_into, x, out, sigma.cpu(), order, dim, method, boundary)
     is_number = sigma.is_cpu and sigma.numel() == 1
     strength = (
         _checks.nonnegative("sigma", sigma) if is_number else aligned(checked(sigma), x, dims)
@@ -109,7 +111,7 @@ def _multiply(
         return False
     grid = tuple((x.shape[dim], dim in dims) for dim in range(dims[0], x.ndim))
     arguments = (sigma, order, True, Grids([grid], boundary == "reflect"))
-    return line.solve_copy(x, out, lambda copy: _native.module(x).smooth([copy], *arguments))
+    return line.solve_copy(x, out, lambda copy: backend.of(x).smooth([copy], *arguments))
 
 
 def _transform_and_sweep(

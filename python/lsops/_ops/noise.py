@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from .. import _native
-from . import staging
+from . import backend, staging
 from .arguments import Noise, Number, is_laplace, number, require_no_grad
 from .dispatch import list_operator
 
@@ -20,7 +19,7 @@ def add_noise(
     lag: int = 0,
 ) -> None:
     require_no_grad(tensors)
-    native = _native.module(stream)
+    native = backend.of(stream)
     noise = Noise(stream, number("scale", scale), is_laplace(mechanism), secure_mode, lag)
     if not native.add_noise(tensors, noise, accumulate):
         with staging.writable(tensors) as staged:

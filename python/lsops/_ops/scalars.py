@@ -18,7 +18,7 @@ def scalar(value: Any) -> Tensor:
 
 def _computed(value: Any) -> Tensor:
     if isinstance(value, Tensor):
-        return value.detach().to("cpu", torch.float64).reshape(())
+        return value.detach().cpu().double().reshape(())
     # A product keeps the number symbolic; a constructor would recompile at each new value.
     product: Tensor = torch.ones((), dtype=torch.float64, device="cpu") * value
     return product

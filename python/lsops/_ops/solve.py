@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks, _laplacian, _native
-from . import spectral, staging
+from . import backend, spectral, staging
 from .library import LIBRARY
 
 _COMPLEX = (torch.complex64, torch.complex128, torch.complex32)
@@ -53,9 +53,11 @@ def solve_into(
     x: Tensor, out: Tensor, sigma: float, order: int, dim: int, method: str, boundary: str
 ) -> None:
     """Write the solution to ``out``, which has x's shape and device and its result dtype."""
+    if not (x.is_cpu or staging.has_float64(x.device)):
+        return staging.on_cpu(solve_into, x, out, sigma, order, dim, method, boundary)
     check_options(order, method, boundary)
     dim = _laplacian.axis(x.ndim, dim)
-    native = _native.module(x)
+    native = backend.of(x)
     x, out = real_views(x, out)
     # Where both methods apply, the sweeps measured faster at every length and sigma.
     fft = method == "fft" or order > 1
@@ -77,13 +79,13 @@ def sweep_each(x: Tensor, out: Tensor, sigma: Tensor, dim: int, boundary: str) -
     """Order 1 on real tensors, with a float64 ``sigma`` that has length 1 along ``dim``."""
     sigmas = staging.copy(sigma.expand_as(x.narrow(dim, 0, 1)))
     arguments = (0.0, 1, dim, False, boundary == "reflect", sigmas)
-    if not _native.module(x).solve(x, out, *arguments):
+    if not backend.of(x).solve(x, out, *arguments):
         _solve_staged(x, out, *arguments)
 
 
 def solve_copy(x: Tensor, out: Tensor, kernel: Callable[[Tensor], bool]) -> bool:
     """Run an in-place kernel on a plain copy of x. If it declines, x is as it was."""
-    suits = not _same_memory(x, out) and _native.module(x).is_plain(out)
+    suits = not _same_memory(x, out) and staging.is_plain(out)
     staged = out if suits else out.new_empty(out.shape)
     served = kernel(staged.copy_(x))
     if served and staged is not out:
@@ -93,7 +95,7 @@ def solve_copy(x: Tensor, out: Tensor, kernel: Callable[[Tensor], bool]) -> bool
 
 def _solve_staged(x: Tensor, out: Tensor, *arguments: Any) -> None:
     """For tensors that the kernels cannot use where they lie."""
-    if not solve_copy(x, out, lambda copy: _native.module(x).solve(copy, copy, *arguments)):
+    if not solve_copy(x, out, lambda copy: backend.of(x).solve(copy, copy, *arguments)):
         raise RuntimeError(f"lsops has no kernel for this solve on {x.device}")
 
 

@@ -83,7 +83,9 @@ def solve(x: Tensor, sigma: Tensor | float, order: int, dims: list[int], boundar
     # The transform sums many values, so each grid is scaled to about 1, by a power of two.
     largest = wide.abs().amax(dims, keepdim=True)
     scale = torch.exp2(largest.log2().floor().clamp(-1022, 1022))
-    spectrum = transform(wide / scale, dims, boundary)
+    # A transform may pair two grids, so one that is not finite is kept out of it.
+    scale = scale.where(largest.isfinite(), math.nan)
+    spectrum = transform((wide / scale).nan_to_num_(0), dims, boundary)
     gain = 1 / (1 + sigma * eigenvalues(x, dims, boundary) ** order)
     result = restore(spectrum.mul_(gain[..., None]), x.shape, dims, boundary) * scale
     return torch.where(sigma == 0, x, result) if isinstance(sigma, Tensor) else result

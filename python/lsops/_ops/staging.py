@@ -1,7 +1,9 @@
 """Copies for the tensors that the kernels cannot work on where they lie."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,9 +23,39 @@ def math_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+@functools.cache
+def has_float64(device: torch.device) -> bool:
+    """Apple's GPUs have not."""
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def float64(tensor: Tensor) -> Tensor:
+    """In that type, and on the CPU if its own device lacks it."""
+    return (tensor if tensor.is_cpu or has_float64(tensor.device) else tensor.cpu()).double()
+
+
+def on_cpu(solve_into: Callable[..., None], x: Tensor, out: Tensor, *arguments: Any) -> None:
+    """A solve for a device without float64, which its transforms and its sigmas need."""
+    _native.module(x)  # to say so
+    _native.CPU.require_writable("out", out.shape, out.stride())
+    result = torch.empty(out.shape, dtype=out.dtype, device="cpu")
+    solve_into(x.cpu(), result, *arguments)
+    out.copy_(result)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """torch's operators, which serve a device without kernels, take any tensor."""
+    native = _native.module(tensor)
+    return native is None or bool(native.is_plain(tensor))
+
+
 def plain(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """``tensor`` if it is contiguous, aligned and of ``dtype``, or else such a copy."""
-    if dtype in (None, tensor.dtype) and _native.module(tensor).is_plain(tensor):
+    if dtype in (None, tensor.dtype) and is_plain(tensor):
         return tensor
     return copy(tensor, dtype)
 

@@ -3,6 +3,7 @@
 With ``halos``, which no schema has, each tensor is a shard, and is solved in one line with its two.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -10,9 +11,9 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from .. import _checks, _native
+from .. import _checks
 from .._smoothing import Smoothing, geometry
-from . import clip, staging
+from . import backend, clip, staging
 from .arguments import (
     AdamRule,
     Grids,
@@ -50,7 +51,7 @@ def smooth(
     strength = number("sigma", sigma)
     shaped = _shaped(strength, order, layerwise, dim, shape, boundary)
     grids = None if shaped is None else _grids(shaped, tensors, "tensors")
-    if not _native.module(tensors[0]).smooth(tensors, strength, order, layerwise, grids):
+    if not backend.of(tensors[0]).smooth(tensors, strength, order, layerwise, grids):
         results = (shaped or Smoothing(strength, order, layerwise)).solve(tensors)
         for tensor, result in zip(tensors, results, strict=True):
             tensor.copy_(result)
@@ -266,7 +267,7 @@ def _update(
     if source.noise is not None:
         changed.append(source.noise.stream)
     require_no_grad(changed)
-    kernel = getattr(_native.module((params or grads)[0]), name)
+    kernel = getattr(backend.of((params or grads)[0]), name)
     if halos is None:
         _run(kernel, operands, source, shaped, rule, after_checks)
     else:
@@ -315,32 +316,31 @@ def _run(
         after_checks()
     if not kernel(operands, source, rule):
         smoothing = shaped or Smoothing(source.sigma, source.order, source.layerwise)
-        _update_copies(lambda *staged: kernel(*staged, rule), operands, source, smoothing)
+        _update_in_stages(kernel, operands, source, smoothing, rule)
 
 
-def _update_copies(
-    kernel: Callable[[Operands, Source], bool],
+def _update_in_stages(
+    kernel: Callable[..., bool],
     operands: Operands,
     source: Source,
     smoothing: Smoothing,
+    rule: SgdRule | AdamRule,
 ) -> None:
-    """The same step on contiguous copies, and if that is declined too, one part at a time."""
+    """For a step that a module declines: the noise, the smoothing and the rule, on plain copies."""
+    pairs = zip(operands.grads, operands.params, strict=True)
+    grads = [staging.copy(grad, staging.math_dtype(param.dtype)) for grad, param in pairs]
+    if source.noise is not None:
+        is_drawn = backend.of(grads[0]).add_noise(grads, source.noise, True)
+        assert is_drawn, "every module takes plain tensors"
+    for kept, grad in zip(operands.noisy_grads or (), grads, strict=False):
+        torch.mul(grad, source.grad_scale, out=kept)
+    if source.sigma:
+        smooth(grads, *dataclasses.astuple(smoothing))
     with ExitStack() as stack:
         params, *states = (
             stack.enter_context(staging.writable(tensors))
             for tensors in (operands.params, *operands.states)
         )
-        pairs = zip(operands.grads, params, strict=True)
-        grads = [staging.copy(grad, staging.math_dtype(param.dtype)) for grad, param in pairs]
-        if operands.noisy_grads is None and kernel(Operands(params, grads, states), source):
-            return
-        if source.noise is not None:
-            _native.module(params[0]).add_noise(grads, source.noise, True)
-        for kept, grad in zip(operands.noisy_grads or (), grads, strict=False):
-            torch.mul(grad, source.grad_scale, out=kept)
-        source = source._replace(noise=None)
-        if kernel(Operands(params, grads, states), source):
-            return
-        grads = smoothing.solve(grads)
-        if not kernel(Operands(params, grads, states), source._replace(sigma=0.0)):
+        plain = source._replace(noise=None, sigma=0.0)
+        if not kernel(Operands(params, grads, states), plain, rule):
             raise RuntimeError(f"lsops has no kernel for this update on {params[0].device}")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks, _laplacian, _native
-from . import grid, staging
+from . import backend, grid, staging
 from .library import LIBRARY
 
 MAX_ORDER = 3
@@ -64,7 +64,7 @@ def smooth_into(
 ) -> None:
     """Write the solution to ``out``, a new contiguous float64 tensor like y."""
     dim = check(y, sigma, weights, order, dim)
-    native = _native.module(y)
+    native = backend.of(y)
     if y.numel() == 0:
         return
     if weights is None:

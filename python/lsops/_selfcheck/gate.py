@@ -29,7 +29,7 @@ def _require_sound(device: torch.device) -> None:
     device = _native.resolve(device)
     with _lock:
         if device not in _mismatches:
-            _mismatches[device] = _check(device)
+            _mismatches[device] = _check(device) if _native.has_kernels(device) else []
     if found := _mismatches[device]:
         raise RuntimeError(
             f"lsops refuses to take private steps on {device}: its kernels gave wrong results in "

@@ -11,6 +11,7 @@ from .. import _checks, _selfcheck
 from .._ops import staging
 from .._smoothing import Smoothing
 from ._clipping.bounds import Bounds
+from ._clipping.one_pass import stacks
 from ._clipping.one_pass.terms import Gradient
 from ._clipping.one_pass.weighing import by_bound, of_units, takes_groups, weigh
 from ._clipping.tally import Tally
@@ -126,7 +127,8 @@ class ClippedSum:
                 pieces = buffers[-1].split(sizes)
                 for param, shape, piece in zip(members, shapes, pieces, strict=True):
                     sums[param] = piece[: shape.numel()].view(shape)
-                    piece[shape.numel() :].zero_()
+                    if len(piece) > shape.numel():
+                        piece[shape.numel() :].zero_()
         self.params, self.of, self.buffers = params, sums, buffers
         self.tensors = [sums[param] for param in params]
         self.elements = sum(param.numel() for param in params)
@@ -183,9 +185,7 @@ class ClippedSum:
         for together, bound in by_bound(gradients, self.bounds):
             weights = weigh(together, bound, *settings, group)
             norms.append((weights.norms, bound))
-            while together:  # each one's memory is freed as soon as it is added
-                param, gradient = together.popitem()
-                gradient.add_to(self.of[param], weights, is_first)
+            stacks.add(together, self.of, weights, is_first)
         if self.tally is not None:
             self.tally.add_norms([(each[::group], bound) for each, bound in norms])
 

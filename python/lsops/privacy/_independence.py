@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .. import _checks, _torch_compat
+from .._ops.staging import float64
 from ._clipping.one_pass.terms import input_roundoff
 from ._engine.installation import unwrapped
 
@@ -121,7 +122,7 @@ class _Total:
 
 
 def _norm(gradients: Mapping[str, Tensor]) -> float:
-    return float(torch.stack([grad.norm().double() for grad in gradients.values()]).norm())
+    return float(torch.stack([float64(grad.norm()) for grad in gradients.values()]).norm())
 
 
 def _sum_over(
@@ -151,7 +152,7 @@ def _sum_over(
 def _differ(one: Tensor, other: Tensor, run: _Run) -> bool:
     if one.shape != other.shape:
         return True
-    one, other = one.double().nan_to_num(0, 0, 0), other.double().nan_to_num(0, 0, 0)
+    one, other = float64(one).nan_to_num(0, 0, 0), float64(other).nan_to_num(0, 0, 0)
     return bool((one - other).norm() > run.tolerance * one.norm())
 
 

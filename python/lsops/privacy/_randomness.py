@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from .. import _torch_compat
 from .._noise import NoiseStream
 from ._reach import reachable
 
@@ -49,8 +50,11 @@ class Generators:
 
     def _torch(self) -> list[torch.Generator]:
         own = [each for each in self._own if isinstance(each, torch.Generator)]
-        if self._device is not None and self._device.type == "cuda":
-            own.append(torch.cuda.default_generators[self._device.index])
+        device = self._device
+        if device is not None and device.type == "mps":
+            own.append(_torch_compat.mps_generator())
+        elif device is not None and device.type != "cpu":
+            own.append(torch.get_device_module(device).default_generators[device.index])
         return [torch.default_generator, *own]
 
     def _others(self) -> list[Any]:

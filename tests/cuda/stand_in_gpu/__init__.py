@@ -48,6 +48,9 @@ import torch  # noqa: E402
 import torch._dynamo  # noqa: E402  it must not see the patches
 
 from lsops import _native  # noqa: E402
+from lsops._ops import staging  # noqa: E402
+from lsops._selfcheck import gate  # noqa: E402
+from lsops.privacy._clipping.experiment import Prover  # noqa: E402
 
 _ATEN = torch.library.Library("aten", "IMPL")
 
@@ -60,6 +63,12 @@ def _tensor_core_product(left, right, out_dtype):
     assert left.dtype == right.dtype
     assert out_dtype == torch.float32
     return left.float() @ right.float()
+
+
+def _add_tensor_core_product(total, left, right, out_dtype, *, beta=1, alpha=1, out):
+    assert total.dtype == out.dtype
+    product = alpha * _tensor_core_product(left, right, out_dtype)
+    return out.copy_(beta * total + product if beta else product)
 
 
 class _SyncDebugMode(contextlib.ExitStack):
@@ -137,19 +146,43 @@ class _Kernels:
     is_dry = False
     runtime_version = driver_version = staticmethod(lambda: 13000)
 
+    def __init__(self):
+        self.steps = collections.deque(maxlen=64)  # the bytes that each of the latest has moved
+
     def __getattr__(self, name):
-        kernel = getattr(_native.CPU, name)
-        if self.is_dry:
-            return lambda *args, **kwargs: True
-        return lambda *args, **kwargs: kernel(*_on_host(args), **kwargs)
+        def launch(*args, **kwargs):
+            if name.endswith("_step"):  # it reads the gradients, and reads and writes the rest
+                params, grads, states, _ = args[0]
+                traffic = [*grads, *2 * [*params, *(each for kind in states for each in kind)]]
+                self.steps.append(sum(each.nbytes for each in traffic))
+            return self.is_dry or getattr(_native.CPU, name)(*_on_host(args), **kwargs)
+
+        return launch
 
 
 _KERNELS = _Kernels()
 _ATEN.impl("bmm.dtype", _tensor_core_product, "CPU")
+_ATEN.impl("addmm.dtype_out", _add_tensor_core_product, "CPU")
+_ATEN.impl("addmm.dtype_out", lambda *args, out, **kwargs: out, "Meta")
+_ATEN.impl("_fused_sgd_", _nothing, "Meta")
 _device.install()
 _patch_torch()
 _native._cuda = lambda: _KERNELS
 sys.modules["bitsandbytes"] = None  # PEFT imports it, and it would load its own CUDA kernels
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without-kernels", action="store_true", help="as in a build without nvcc")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _kernels(request):
+    is_bare = request.config.getoption("--without-kernels")
+    with without_kernels() if is_bare else contextlib.nullcontext():
+        if is_bare:
+            with pytest.warns(UserWarning, match="torch's operators"):
+                _native.resolve("cuda")
+        yield
 
 
 def pytest_collection_modifyitems(items):
@@ -158,11 +191,27 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip("the stand-in GPU has no graphs or sparse tensors"))
 
 
-def make_dry():
-    """From now on tensors take no memory and hold no values, so that models can have any size."""
-    _KERNELS.is_dry = True
-    _device.set_dry(True)
-    _ATEN.impl("_fused_sgd_", _nothing, "Meta")
+@contextlib.contextmanager
+def dry():
+    """New tensors take no memory and hold no values, so that models can have any size.
+
+    lsops's experiments then run, but find nothing wrong.
+    """
+    compare = Prover._compare
+
+    def agree(prover, part, rows, search, unit, *found):
+        compare(prover, part, rows, search, unit, *found)
+        search.note_gradient(unit)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Prover, "_compare", agree)
+        patch.setattr(gate, "_TRUSTED_DEVICE_TYPES", ("cpu", "cuda"))
+        patch.setattr(_KERNELS, "is_dry", True)
+        _device.set_dry(True)
+        try:
+            yield
+        finally:
+            _device.set_dry(False)
 
 
 @contextlib.contextmanager
@@ -183,13 +232,29 @@ def fused_attention():
 
 
 @contextlib.contextmanager
+def without_kernels():
+    def refuse():
+        raise _native._NoCudaError("not built")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_native, "_cuda", refuse)
+        _native._module_for.cache_clear()
+        try:
+            yield
+        finally:
+            _native._module_for.cache_clear()
+
+
+@contextlib.contextmanager
 def without_float64():
     """As on Apple's GPUs."""
     _device.set_float64(False)
+    staging.has_float64.cache_clear()
     try:
         yield
     finally:
         _device.set_float64(True)
+        staging.has_float64.cache_clear()
 
 
 class Operand(NamedTuple):
@@ -211,8 +276,9 @@ def _operands(text):
 
 @contextlib.contextmanager
 def launches():
-    """Gives a list, which afterwards holds each of torch's operators that touched memory."""
+    """Gives a list, which afterwards holds the operators that touched memory, and our steps."""
     found = []
+    _KERNELS.steps.clear()
     _device.set_logging(True)
     try:
         yield found
@@ -223,6 +289,7 @@ def launches():
         inputs, outputs = map(_operands, sides)
         if name != "_local_scalar_dense" and any(each.bytes for each in inputs + outputs):
             found.append(Launch(name, inputs, outputs))
+    found += [Launch("step", [Operand("Float", [], moved)], []) for moved in _KERNELS.steps]
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch_compat
+from ..._ops.staging import float64
 from .._randomness import drawn_state
 from . import alone, lines, together
 from .one_pass.terms import input_roundoff, widened, without_autocast
@@ -77,6 +78,11 @@ class Prover:
         self._most_padding: dict[Any, int] = {}  # by the part's shapes
         self._seen: set[Any] = set()  # branches and programs
 
+    def preview(self, part: Part) -> None:
+        """A few units go first, so that what cannot be proven never takes a whole part's memory."""
+        if self._passes.pace.any(self._most_rows == 0):
+            self._experiment(part.of(_few(part)))
+
     def rows_of(self, part: Part) -> together.Rows:
         passes, pace = self._passes, self._passes.pace
         kind = _kind(part)
@@ -105,13 +111,9 @@ class Prover:
         return rows
 
     def _test(self, part: Part, is_whole: bool) -> None:
-        """A few units, padded as in the part, show what its shape does at little cost.
-
-        They also go first, so that what cannot be proven never takes a whole part's memory.
-        """
-        pace, is_shown = self._passes.pace, False
-        if not is_whole or pace.any(self._most_rows == 0):
-            is_shown = self._experiment(part.of(_few(part))).is_shown
+        """A few units, padded as in the part, show what its shape does at little cost."""
+        pace = self._passes.pace
+        is_shown = not is_whole and self._experiment(part.of(_few(part))).is_shown
         if is_whole or pace.any(not is_shown):
             search = self._experiment(part)
             line = lines.of_function(self._passes.loss)
@@ -180,7 +182,7 @@ class Prover:
     ) -> Unproven | None:
         start, count = part.span(unit)
         own = slice(start, start + count)
-        squares = torch.zeros(3, dtype=torch.float64, device=loss.device)
+        squares = float64(loss.new_zeros(3))
         with torch.no_grad(), without_autocast(loss):
             for param in reference.keys() | rows.gradients.keys():
                 theirs = ours = loss.new_zeros(())
@@ -189,7 +191,7 @@ class Prover:
                 if param in rows.gradients:
                     ours = rows.gradients[param].of_units(own, 1).examples(slice(None))[0] / count
                 norms = [torch.linalg.vector_norm(each) for each in (ours, theirs, ours - theirs)]
-                squares += torch.stack([norm.double() for norm in norms]).square()
+                squares += torch.stack(list(map(float64, norms))).square()
         *sizes, gap = (size if size < math.inf else 0.0 for size in squares.sqrt().tolist())
         if max(sizes) < _FAINT:
             return None
@@ -197,7 +199,7 @@ class Prover:
         error = gap / max(sizes) if all(sizes) else 1.0
         roundoff = _roundoff(self._passes, part) if self._may_widen else 2.0**-8  # under autocast
         tolerance = next(each for least, each in _TOLERANCES.items() if roundoff <= least)
-        is_level = math.isclose(rows.losses[own].double().mean(), loss, rel_tol=tolerance.loss)
+        is_level = math.isclose(float64(rows.losses[own]).mean(), loss, rel_tol=tolerance.loss)
         if error <= (tolerance.kink if is_level else tolerance.gradient):
             return None
         cure = _PADDING if any(field.shapes for field in part.fields.values()) else _SIZE

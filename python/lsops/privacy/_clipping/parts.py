@@ -72,7 +72,7 @@ class Part:
 
     def batch(self, device: torch.device) -> tuple[Any, list[tuple[Tensor, int]]]:
         """What the loss gets, and its tensors of rows with their axes."""
-        moved = {path: field.values.to(device) for path, field in self.fields.items()}
+        moved = {path: _sent(field.values, device) for path, field in self.fields.items()}
         rows = [(moved[path], field.axis) for path, field in self.fields.items()]
         return self._filled(moved, device), rows
 
@@ -116,7 +116,7 @@ class Part:
         rows = torch.tensor([row for u in units for row in range(starts[u], starts[u + 1])])
         fields = {
             path: field._replace(
-                values=field.values.index_select(field.axis, rows.to(field.values.device)),
+                values=field.values.index_select(field.axis, _sent(rows, field.values.device)),
                 shapes=field.shapes and [field.shapes[unit] for unit in units],
             )
             for path, field in self.fields.items()
@@ -219,6 +219,11 @@ class Joiner:
 
     def _give_up(self, reason: str) -> NoReturn:
         raise Unproven(reason, lines.of_function(self._collate))
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """CUDA takes its own copy of ordinary memory, so the host need not wait."""
+    return tensor.to(device, non_blocking=device.type == "cuda" and not tensor.is_pinned())
 
 
 def _is_same(one: Any, other: Any) -> bool:

@@ -70,9 +70,11 @@ class Passes:
         start: The model as the step found it.
         expected: If passes change the model, what one on blank data has left.
         refusal: The error, if a pass has left other values than that.
+        row_bytes: Each row's terms in the latest pass, if that had checkpoints.
     """
 
     start: Snapshot
+    row_bytes = 0.0
 
     def __init__(
         self,

@@ -33,6 +33,8 @@ _NO_GRADIENT = (
     "the loss has no gradient for any of the optimizer's parameters; return it without detach(), "
     "item() or no_grad, and make the optimizer from this model's parameters"
 )
+# Under checkpoints, the terms get so many bytes for each parameter, and a share of a whole part's.
+_ROOM_EACH, _ROOM_SHARE, _LEAST_ROOM = 3, 1 / 5, 1 << 26
 
 
 class Piece(NamedTuple):
@@ -199,9 +201,13 @@ class Summation:
                 pace.agree(part if isinstance(part, Unproven) else None)
                 assert isinstance(part, Part)
                 rows = sum(part.counts)
-                losses, gradients, *_ = self._prover.rows_of(part)
-                self._add_rows(losses, gradients, [] if own is None else part.counts)
-                pace.after_round()
+                self._prover.preview(part)
+                for some in pace.in_turn(() if own is None else self._slices(part)):
+                    worked = some or part.of(range(min(len(part.counts), 2)))
+                    rows = sum(worked.counts)
+                    losses, gradients, *_ = self._prover.rows_of(worked)
+                    self._add_rows(losses, gradients, some.counts if some else [])
+                    pace.after_round()
         except Unproven as error:
             return Unproven(*error.args)  # without the frames, which hold the pass's memory
         except (RuntimeError, MemoryError) as error:
@@ -213,6 +219,18 @@ class Summation:
         total.prepare()
         total.open_with_zeros()
         return None if rows else last
+
+    def _slices(self, part: Part) -> Iterator[Part]:
+        """The part, or several if its terms would take the memory that checkpoints are to save."""
+        units, start = len(part.counts), 0
+        while start < units:
+            unit_bytes = self._passes.row_bytes * sum(part.counts) / units
+            size = sum(map(Tensor.numel, self._passes.params)) if unit_bytes else 0
+            room = max(size * _ROOM_EACH + unit_bytes * units * _ROOM_SHARE, _LEAST_ROOM)
+            count = max(math.ceil((units - start) * unit_bytes / room), 1)
+            end = start + math.ceil((units - start) / count)
+            yield part if end - start == units else part.of(range(start, end))
+            start = end
 
     def _add_rows(
         self, losses: Tensor, gradients: dict[Tensor, Gradient], counts: list[int]

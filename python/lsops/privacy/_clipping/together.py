@@ -75,6 +75,8 @@ def rows_of(
             reading.branches[branch] = rows
     owners = passes.pace.stand_for(passes.params)
     gradients = {owners[param]: own for param, own in found.items() if param in owners}
+    held = sum(own.nbytes() for own in gradients.values()) if reading.taps.saves_memory else 0
+    passes.row_bytes = held / size
     return Rows(
         by_example(losses.detach(), axis, size),
         gradients,

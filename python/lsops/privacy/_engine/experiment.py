@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ... import _torch_compat
+from ..._ops.staging import float64
 from .._clipping import batches, lines
 from .._clipping.batches import Path, corner
 from .._clipping.model_state import Snapshot
@@ -141,7 +142,7 @@ class Experiment:
     def _differ(self, one: Tensor, other: Tensor, least: float = 0.0) -> bool:
         if not one.is_floating_point():
             return False
-        one, other = one.double().nan_to_num(0, 0, 0), other.double().nan_to_num(0, 0, 0)
+        one, other = float64(one).nan_to_num(0, 0, 0), float64(other).nan_to_num(0, 0, 0)
         return bool((one - other).norm() > max(self._tolerance, least) * max(one.norm(), 0.01))
 
 

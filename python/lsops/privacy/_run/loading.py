@@ -147,7 +147,8 @@ class _Gather:
         if self.places is not None:
             return self.source(self.places[rows])
         if isinstance(self.source, Tensor):
-            return self.source.detach().index_select(0, rows.to(self.source.device))
+            rows = rows.to(self.source.device, non_blocking=self.source.is_cuda)
+            return self.source.detach().index_select(0, rows)
         return [_Gather(tensor)(rows) for tensor in self.source.tensors]
 
 

@@ -32,6 +32,7 @@ def follow(recording: TorchFunctionMode, taps: Taps, pack: Any, unpack: Any) -> 
     """Have the second run that these hooks' ``unpack`` may start go through the recording."""
     if isinstance(unpack, _Replay) or taps.is_replay:
         return
+    taps.saves_memory = True
     hooks = saved_tensors_hooks(pack, _Replay(recording, taps, unpack))
     hooks.__exit__()
     if _torch_compat.saved_tensor_hooks() is not None and _torch_compat.is_checkpoint(unpack):

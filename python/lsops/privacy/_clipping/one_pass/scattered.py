@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .... import _torch_compat
+from ...._ops.staging import float64
 from .axes import Owners
-from .terms import Dense, Gradient, Outer, Rows, Term, Weights, input_roundoff
+from .terms import Dense, Gradient, Outer, Rows, Term, Weights
 
 _GROWTH = 1.4  # the most by which padding lengthens a run of rows
 
@@ -104,6 +105,10 @@ class ScatteredGradient(Gradient):
             self._terms.append(term)
             self._held += [(t, _torch_compat.version_of(t)) for t in term[2:] if t is not None]
 
+    def nbytes(self) -> int:
+        factors = (t for term in self._terms for t in term[2:] if t is not None)
+        return self._plain.nbytes() + sum(factor.nbytes for factor in factors)
+
     def was_changed(self) -> bool:
         held, self._held = self._held, []
         is_changed = any(_torch_compat.version_of(tensor) != version for tensor, version in held)
@@ -135,6 +140,9 @@ class ScatteredGradient(Gradient):
             values = whole.right.new_zeros((len(keys), whole.right.shape[1]), dtype=self.dtype)
             values.index_add_(0, inverse.to(values.device), whole.right.to(self.dtype))
             whole = Scattered(keys % self._size, keys // self._size, None, values)
+        else:
+            left, right = Outer(whole.left[None], whole.right[None]).narrowed({}).factors()
+            whole = whole._replace(left=left[0], right=right[0])
         self._terms, self._plain = [whole], Gradient(self.shape, self.dtype)
         return self
 
@@ -177,28 +185,23 @@ class ScatteredGradient(Gradient):
         return None
 
     def squares(self, cache: dict[Any, Tensor]) -> tuple[Tensor, Tensor]:
-        (term,), device = self._terms, self._device
-        found = torch.zeros((2, self._size), dtype=torch.float64, device=device)
+        (term,) = self._terms
+        found = float64(term.right.new_zeros((2, self._size)))
         if term.left is None:
-            lengths = torch.linalg.vector_norm(term.right, dim=1, dtype=torch.float64)
-            found[0].index_add_(0, term.examples.to(device), lengths.square())
+            lengths = float64(term.right).norm(dim=1)
+            found[0].index_add_(0, term.examples.to(found.device), lengths.square())
         for examples, _, outer in () if term.left is None else term.segments():
-            found.index_add_(1, examples.to(device), torch.stack(self._squares_of(outer)))
+            found.index_add_(1, examples.to(found.device), torch.stack(self._squares_of(outer)))
         return found[0], found[1]
 
     def _squares_of(self, outer: Outer) -> tuple[Tensor, Tensor]:
-        """A sum of T products is off by about sqrt(T) u S, as ``Gradient.squares`` explains."""
+        """A sum of T products is off by about sqrt(T) u S, as ``Outer.squares`` explains."""
         if outer.is_cheaper_than_dense():
-            gradient = Gradient(torch.Size((outer.m, outer.n)), self.dtype)
-            gradient.add(outer)
-            return gradient.squares({})
-        left, right = (
-            torch.linalg.vector_norm(f, dim=2, dtype=torch.float64) for f in outer.factors()
-        )
+            return outer.squares(outer.measures(self.dtype, {}))
+        left, right = (float64(factor).norm(dim=2) for factor in outer.factors())
         spread = (left * right).sum(1)
-        norms = torch.linalg.vector_norm(outer.dense().flatten(1), dim=1, dtype=torch.float64)
-        norms += 4 * input_roundoff(spread.device, self.dtype) * spread
-        error = 2 * torch.finfo(self.dtype).eps * outer.positions**0.5 * spread
+        norms = float64(outer.dense()).norm(dim=(1, 2)) + outer.roundoff(self.dtype) * spread
+        error = outer.sum_roundoff(self.dtype, outer.positions) * spread
         return norms.square(), error * (2 * norms + error)
 
     def add_to(self, total: Tensor, weights: Weights, is_first: bool) -> None:

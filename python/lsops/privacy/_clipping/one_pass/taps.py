@@ -11,6 +11,7 @@ from torch import Tensor
 from .... import _torch_compat
 from .axes import Axis, Lost, Owned, by_example
 from .gathering import Gathered
+from .held import Held
 from .rules.site import Site
 from .scattered import regrouped
 from .shared import Shared
@@ -66,10 +67,11 @@ class Taps:
             A checkpoint's second run is held to both.
         reused: The ids of the inputs' memory that the script may write to after ``backward()``.
         frees_params: A parameter's memory may be gone once its layer has run, as under FSDP.
+        saves_memory: Some of the pass is within a checkpoint.
         cure: Is added to each refusal.
     """
 
-    frees_params = False
+    frees_params = saves_memory = False
     cure = ""
 
     def __init__(self, size: int, open_part: Callable[["Taps"], Gathered]) -> None:
@@ -138,17 +140,19 @@ class Taps:
     ) -> Tensor:
         """Take the terms of a rule's weights from the gradient of its result."""
         out = out if out.requires_grad else joined(out)
+        held = [Held(site.input)]
         if not self.is_replay:
             name = next(tag.name for tag in tags if tag is not None)
-            held = [site.input.detach(), _torch_compat.version_of(site.input)]
             use = site.weights, site.terms, tags, name
             edge = self._watch(out, functools.partial(self._on_site, held, axis, *use))
             self.edges.append((*edge, out.shape, axis, name, function))
+            if held[0].is_remade:
+                edge[0].register_prehook(functools.partial(_let_go, held))
         return out
 
     def _on_site(
         self,
-        held: list[Any],
+        held: list[Held],
         axis: Axis | Owned,
         weights: Sequence[Any],
         terms: Callable[..., Any],
@@ -158,9 +162,9 @@ class Taps:
     ) -> None:
         if not held:
             self.refuse(RuntimeError(_FREED))
-        x, version = held
-        if _torch_compat.version_of(x) != version:
+        if held[0].was_changed():
             self.refuse(RuntimeError(_CHANGED.format(name)))
+        x = held[0].take()
         if not _torch_compat.keeps_graph():
             held.clear()
         if self.reused and id(memory_of(x)) in self.reused:
@@ -232,6 +236,12 @@ class Taps:
         if not self.is_replay:
             self.edges.append((*self._watch(out, hook), out.shape, axis, tag.name, function))
         return out
+
+
+def _let_go(held: list[Held], grads: Any) -> None:
+    """In a backward pass that takes no terms, the checkpoint would keep what it has made again."""
+    if held and not _torch_compat.accumulates():
+        held[0].take()
 
 
 _SECOND_ORDER = (

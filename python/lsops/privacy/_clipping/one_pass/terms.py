@@ -5,18 +5,24 @@ float64, whatever the factors' type.
 """
 
 import contextlib
-import functools
+import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .... import _torch_compat
-from ...._ops.staging import math_dtype
+from ...._ops import products
+from ...._ops.staging import float64, math_dtype
 
 # Two Gram matrices take T^2 (m + n) products, and the weighted product then T m n more. The dense
 # gradients take T m n, and three trips through memory.
 _GRAM_SHARE = 0.6
+_HALF_GRAM_SHARE = 1.5  # on tensor cores products are cheap, and the factors take half the memory
+_SPLIT_ROUNDOFF = 2.0**-16  # of a number that is held as the sum of two in bfloat16
+_LOOSE = 8e-3  # a margin on an ordinary squared norm that is worth two more calls to narrow
+SMALL = 1 << 22  # elements that a GPU copies in the time that the host takes for a call
 _ROUNDOFFS = {"tf32": 2.0**-10, "bf16": 2.0**-8}
 _NOTHING = contextlib.nullcontext()
 _version = _torch_compat.version_of
@@ -60,41 +66,143 @@ class Outer:
         """What it keeps, in order to make the factors."""
         return self.left, self.right
 
+    def like(self, *tensors: Tensor) -> "Outer":
+        """The same kind of term, from other ``tensors``."""
+        return Outer(*tensors)
+
+    def form(self) -> Hashable:
+        """Terms that have the same can be joined along the examples' axis."""
+        first, second = self.tensors()
+        return first.shape, first.dtype, second.shape, second.dtype
+
     def of_units(self, rows: slice, units: int) -> "Outer":
-        return Outer(*(by_unit(tensor, rows, units) for tensor in self.tensors()))
+        return self.like(*(by_unit(tensor, rows, units) for tensor in self.tensors()))
+
+    def _half(self) -> torch.dtype | None:
+        """The type of a factor that is for the tensor cores."""
+        return next((each.dtype for each in self.tensors() if products.on_tensor_cores(each)), None)
+
+    def narrowed(self, cache: dict[Any, Any]) -> "Outer":
+        """Under autocast, with the layer's input in the type in which the layer has used it."""
+        first, second = self.tensors()
+        if first.dtype is second.dtype or (half := self._half()) is None:
+            return self
+        return self.like(*_shared(cache, Tensor.to, half, first, second))
 
     def is_cheaper_than_dense(self) -> bool:
-        positions = self.positions
-        return positions == 1 or positions * (self.m + self.n) < _GRAM_SHARE * self.m * self.n
+        share = _GRAM_SHARE if self._half() is None else _HALF_GRAM_SHARE
+        return self.positions == 1 or self.positions * (self.m + self.n) < share * self.m * self.n
 
     def is_rank_one(self) -> bool:
         return self.positions == 1
 
     def dense(self) -> Tensor:
         left, right = self.factors()
-        dtype = math_dtype(torch.promote_types(left.dtype, right.dtype))
-        return left.to(dtype).mT @ right.to(dtype)
+        return products.batched(left.mT, right)
 
-    def grams(self, dtype: torch.dtype, cache: dict[Any, Tensor]) -> list[Tensor]:
-        """Each factor's Gram matrices. Layers that share an input share those of it."""
-        keys = [(each.data_ptr(), each.shape, each.stride(), dtype) for each in self.factors()]
-        for key, factor in zip(keys, self.factors(), strict=True):
-            if key not in cache:
-                cache[key] = gram(factor.to(dtype))
-        return [cache[key] for key in keys]
+    def grams(self, dtype: torch.dtype, cache: dict[Any, Any]) -> list[Tensor]:
+        return _shared(cache, gram, dtype, *self.factors())
+
+    def sum_roundoff(self, dtype: torch.dtype, *counts: int) -> float:
+        """Four times sqrt(k) u for each sum of k products. Tensor cores also cut it every 16."""
+        cuts = 0 if self._half() is None else sum(counts) / 16
+        return torch.finfo(dtype).eps * (2 * sum(map(math.sqrt, counts)) + cuts)
+
+    def _is_split(self, dtype: torch.dtype) -> bool:
+        """float16 lacks the range for a scaled factor."""
+        first, second = self.tensors()
+        is_bfloat16 = first.dtype is second.dtype is torch.bfloat16
+        return is_bfloat16 and dtype is torch.float32 and products.on_tensor_cores(first)
+
+    def roundoff(self, dtype: torch.dtype) -> float:
+        """By how much of S the rounding of the factors may lengthen the weighted gradient."""
+        coarse = 4 * input_roundoff(self.tensors()[0].device, dtype)
+        return _SPLIT_ROUNDOFF if self._is_split(dtype) else coarse
+
+    def measures(self, dtype: torch.dtype, cache: dict[Any, Any]) -> Tensor:
+        """What ``squares`` needs of the Gram matrices, as a row for each example."""
+        grams = self.grams(dtype, cache)
+        flat = [each.flatten(1) for each in grams]
+        found = [torch.linalg.vecdot(*flat)[:, None], *(each.diagonal(0, 1, 2) for each in grams)]
+        if self.positions * self.sum_roundoff(dtype, self.m, self.n) > _LOOSE:
+            found += [torch.linalg.vector_norm(each, dim=1, keepdim=True) for each in flat]
+        return torch.cat(found, 1)
+
+    def squares(self, measures: Tensor, table: "Rows | None" = None) -> tuple[Tensor, Tensor]:
+        """Each example's squared norm, with a table's added in, and a bound on its rounding error.
+
+        A Gram entry is off by the roundoff of its sum times the two vectors' lengths. So the
+        squared norm is off by that times S^2, where S sums |left[t]| |right[t]| over the positions.
+        This matters when positions cancel, and the norm is far below S. No partial sum of a Gram
+        matrix has a larger norm than the whole, so the two norms' product may stand for S^2.
+        """
+        dtype, count, wide = measures.dtype, self.positions, float64(measures)
+        info, roundoff = torch.finfo(dtype), self.sum_roundoff(dtype, self.m, self.n)
+        squares, diagonals, norms = wide[:, 0], wide[:, 1 : 1 + 2 * count], wide[:, 1 + 2 * count :]
+        # This makes the error cover the products that underflow.
+        diagonals = diagonals + info.tiny * max(self.m, self.n) * count / roundoff
+        spread = (diagonals[:, :count] * diagonals[:, count:]).sqrt_().sum(1)
+        error = spread.square()
+        if norms.shape[1]:
+            error = error.minimum((norms + count * info.tiny**0.5).prod(1))
+        error *= roundoff
+        if table is not None:
+            picked = self.left.gather(2, table.rows[:, None].expand(-1, count, -1))
+            across = picked.to(dtype) * (self.right.to(dtype) @ table.values.mT)
+            lengths = float64(torch.linalg.vector_norm(table.values, dim=2))
+            own = lengths.square().sum(1)
+            squares = squares + 2 * float64(across.sum((1, 2))) + own
+            error += (own + 2 * spread * own.sqrt()) * (4 * info.eps * self.n**0.5)
+            if coarse := 4 * input_roundoff(across.device, dtype):
+                return (
+                    squares.clamp(min=0).sqrt() + coarse * (spread + lengths.sum(1))
+                ) ** 2, error
+        squares = squares.clamp(min=0)
+        if coarse := self.roundoff(dtype):
+            squares = squares.sqrt_().add_(spread, alpha=coarse).square_()
+        return squares, error
+
+    def _weighted(self, weights: "Weights", dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
+        """Factors whose product is the weighted gradients, less that of a second pair if any."""
+        left, right = self.factors()
+        small, large = (left, right) if self.m < self.n else (right, left)
+        if self._is_split(dtype):
+            parts = weights.halves(small)
+        else:
+            parts, large = [weights.scaled(weights.kept(small.to(dtype)))], large.to(dtype)
+        large = weights.kept(large)
+        return [(part, large) if self.m < self.n else (large, part) for part in parts]
 
     def add_to(self, total: Tensor, weights: "Weights", is_first: bool) -> None:
-        left, right = self.factors()
-        left, right = weights.kept(left.to(total.dtype)), weights.kept(right.to(total.dtype))
-        left, right = (
-            (weights.scaled(left), right) if self.m <= self.n else (left, weights.scaled(right))
+        matrix, beta, alpha = total.view(self.m, self.n), int(not is_first), 1
+        for left, right in self._weighted(weights, total.dtype):
+            products.add_(matrix, left.flatten(0, 1).T, right.flatten(0, 1), beta, alpha)
+            beta, alpha = 1, -1
+
+    def sums(self, weights: "Weights", dtype: torch.dtype) -> Tensor:
+        """For terms that were joined, the weighted sum of each."""
+        length = len(weights.factors) * self.positions
+        total, *excess = (
+            products.batched(left.reshape(-1, length, self.m).mT, right.reshape(-1, length, self.n))
+            for left, right in self._weighted(weights, dtype)
         )
-        matrix = total.view(self.m, self.n)
-        matrix.addmm_(left.flatten(0, 1).T, right.flatten(0, 1), beta=0 if is_first else 1)
+        return total.sub_(*excess) if excess else total
 
 
-def gram(factor: Tensor) -> Tensor:
-    found: Tensor = torch.ops.lsops.gram_matrices(factor)
+def _shared(cache: dict[Any, Any], function: Any, option: Any, *factors: Tensor) -> list[Any]:
+    """``function(factor, option)`` of each. Successive layers that share an input share its."""
+    earlier, found = cache.copy(), []
+    cache.clear()
+    for factor in factors:
+        key = factor.data_ptr(), factor.shape, factor.stride(), factor.dtype, option
+        cache[key] = earlier.get(key) or (function(factor, option), factor)  # which holds the key
+        found.append(cache[key][0])
+    return found
+
+
+def gram(factor: Tensor, dtype: torch.dtype) -> Tensor:
+    is_served = math_dtype(factor.dtype) is dtype  # by the operator's own choice of type
+    found: Tensor = torch.ops.lsops.gram_matrices(factor if is_served else factor.to(dtype))
     return found
 
 
@@ -119,25 +227,51 @@ Term = Dense | Outer | Rows
 
 
 class Weights:
-    """Each example's clipping factor, in float64. A zero drops its example, by selection."""
+    """Each example's clipping factor, in float64. A zero drops its example, by selection.
+
+    A tensor that is given to it may have the examples several times over.
+    """
 
     def __init__(self, factors: Tensor, norms: Tensor) -> None:
         self.factors, self.norms = factors, norms
         self._scales: dict[torch.dtype, Tensor] = {}
+        self._halves: dict[Any, Any] = {}
+        self._keeps_all: bool | None = None
 
-    @functools.cached_property
-    def _is_kept(self) -> Tensor | None:
-        return None if self.factors.is_cpu and self.factors.all() else self.factors != 0
+    def like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """The factors on its device, and in its type unless another is given."""
+        dtype = dtype or tensor.dtype
+        if dtype not in self._scales:
+            self._scales[dtype] = self.factors.to(dtype).to(tensor.device)
+        return self._scales[dtype]
+
+    def _beside(self, tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """A view of the tensor, and the factors in a shape that broadcasts to it."""
+        scales = self.like(tensor, dtype).view(-1, *[1] * (tensor.ndim - 1))
+        is_once = len(tensor) == len(scales)
+        return tensor if is_once else torch.unflatten(tensor, 0, (-1, len(scales))), scales
 
     def kept(self, tensor: Tensor) -> Tensor:
-        if self._is_kept is None:
+        """To spare the copy of a large tensor, it waits once for the device."""
+        if self._keeps_all is None and (self.factors.is_cpu or tensor.numel() > SMALL):
+            self._keeps_all = bool(self.factors.all())
+        if self._keeps_all:
             return tensor
-        return tensor.where(self._is_kept.view(-1, *[1] * (tensor.ndim - 1)), 0)
+        rows, is_kept = self._beside(tensor, torch.bool)
+        return rows.where(is_kept, 0).reshape(tensor.shape)
 
     def scaled(self, tensor: Tensor) -> Tensor:
-        if tensor.dtype not in self._scales:
-            self._scales[tensor.dtype] = self.factors.to(tensor.dtype)
-        return tensor * self._scales[tensor.dtype].view(-1, *[1] * (tensor.ndim - 1))
+        return torch.mul(*self._beside(tensor, tensor.dtype)).reshape(tensor.shape)
+
+    def halves(self, tensor: Tensor) -> list[Tensor]:
+        """Scaled and rounded to its own type, and what that is too large by, in the same type."""
+        return _shared(self._halves, self._split, torch.float32, tensor)[0]  # type: ignore[no-any-return]
+
+    def _split(self, tensor: Tensor, dtype: torch.dtype) -> list[Tensor]:
+        rows, scales = self._beside(self.kept(tensor), dtype)
+        high = torch.mul(rows, scales, out=rows.new_empty(rows.shape))
+        excess = torch.addcmul(high, rows, scales, value=-1, out=torch.empty_like(high))
+        return [high.view(tensor.shape), excess.view(tensor.shape)]
 
 
 class Gradient:
@@ -167,7 +301,14 @@ class Gradient:
             self.outers.append(term)
             self._versions += [(tensor, _version(tensor)) for tensor in term.tensors()]
         else:
-            self.add(Dense(term.dense()))
+            self.add(Dense(term.narrowed({}).dense()))
+
+    def nbytes(self) -> int:
+        held = [t for outer in self.outers for t in outer.tensors()]
+        held += [term.values for term in self.rows]
+        return sum(tensor.nbytes for tensor in held) + (
+            0 if self.dense is None else self.dense.nbytes
+        )
 
     def was_changed(self) -> bool:
         """Whether a term was written to since it was added. Ask once, after the last term."""
@@ -202,12 +343,27 @@ class Gradient:
             self.dense, self.outers, self.rows = self.examples(slice(None)).contiguous(), [], []
         return self
 
+    def form(self) -> tuple[Hashable, int]:
+        """Once settled, what those have in common that can be joined, if any; and its size."""
+        if self.dense is not None:
+            return self.dtype, self.dense.numel()
+        if self.rows or not self.outers:
+            return None, 0
+        outer = self.outers[0]
+        rows = len(outer.tensors()[0]) * outer.positions
+        size = rows * (outer.m + outer.n + outer.positions) + outer.m * outer.n
+        return (self.dtype, outer.form()), size
+
+    def dense_rows(self) -> Tensor:
+        assert self.dense is not None
+        return self.dense.view(self.dense.shape[0], self.shape.numel())
+
     def examples(self, some: slice) -> Tensor:
         """The gradients of some examples, whole."""
         parts = [] if self.dense is None else [self.dense[some][..., None].flatten(1)]
         for outer in self.outers:
-            left, right = (factor[some].to(self.dtype) for factor in outer.factors())
-            parts.append((left.mT @ right).flatten(1))
+            left, right = (factor[some] for factor in outer.factors())
+            parts.append(products.batched(left.mT, right).to(self.dtype).flatten(1))
         for rows, values in self.rows:
             values = values[some].to(self.dtype)
             table = values.new_zeros((len(values), self.shape[0], values.shape[2]))
@@ -232,41 +388,25 @@ class Gradient:
         left, right = self.outers[0].factors()
         return _plain(left, self.dtype), _plain(right, self.dtype)
 
-    def squares(self, cache: dict[Any, Tensor]) -> tuple[Tensor, Tensor]:
-        """Each example's squared norm by Gram matrices, and a bound on its rounding error.
-
-        A Gram entry that sums k products is off by about sqrt(k) u times the product of the two
-        vectors' lengths, for the unit roundoff u. So the squared norm is off by about
-        (sqrt(m) + sqrt(n)) u S^2, where S sums |left[t]| |right[t]| over the positions. That
-        matters when positions cancel, and the norm is far below S. The bound takes four times it.
-        """
-        outer, info = self.outers[0], torch.finfo(self.dtype)
-        left, right = outer.grams(self.dtype, cache)
-        squares = torch.linalg.vecdot(left.flatten(1), right.flatten(1)).double()
-        lefts, rights = (each.diagonal(0, 1, 2).double() for each in (left, right))
-        spread = (lefts * rights).sqrt().sum(1)
-        # Products that underflow are missing from the Gram matrices.
-        squares += (outer.m * rights + outer.n * lefts).sum(1) * (info.tiny * outer.positions)
-        for rows, values in self.rows:
-            picked = outer.left.gather(2, rows[:, None].expand(-1, outer.positions, -1))
-            products = picked.to(self.dtype) * (outer.right.to(self.dtype) @ values.mT)
-            lengths = torch.linalg.vector_norm(values, dim=2).double()
-            squares += 2 * products.sum((1, 2)) + lengths.square().sum(1)
-            spread += lengths.sum(1)
-        squares = squares.clamp(min=0)
-        if coarse := input_roundoff(left.device, left.dtype):
-            squares = (squares.sqrt() + 4 * coarse * spread).square()
-        return squares, spread.square() * (2 * info.eps * (outer.m**0.5 + outer.n**0.5))
+    def squares(self, cache: dict[Any, Any]) -> tuple[Tensor, Tensor]:
+        """Of terms that are not dense, each example's squared norm and a bound on its error."""
+        if self.outers:
+            return self.outers[0].squares(self.outers[0].measures(self.dtype, cache), *self.rows)
+        squares = float64(torch.linalg.vector_norm(self.rows[0].values, dim=(1, 2))).square_()
+        return squares, torch.zeros_like(squares)
 
     def add_to(self, total: Tensor, weights: Weights, is_first: bool) -> None:
-        """Add the weighted terms that are not dense to ``total``, or put them there."""
+        """Add the weighted examples to ``total``, or put them there."""
+        if self.dense is not None:
+            rows = weights.kept(self.dense_rows())
+            total.view(-1).addmv_(rows.T, weights.like(rows), beta=int(not is_first))
         for outer in self.outers:
             outer.add_to(total, weights, is_first)
         if self.rows and is_first and not self.outers:
             total.zero_()
-        for rows, values in self.rows:
+        for index, values in self.rows:
             values = weights.scaled(weights.kept(values)).flatten(0, 1)
-            total.view(self.shape[0], -1).index_add_(0, rows.flatten(), values)
+            total.view(self.shape[0], -1).index_add_(0, index.flatten(), values)
 
 
 def input_roundoff(device: torch.device, dtype: torch.dtype) -> float:

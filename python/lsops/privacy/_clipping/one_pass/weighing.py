@@ -1,6 +1,6 @@
 """From a part's terms to each example's norm and clipping factor."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...._ops import outer
 from ..bounds import Bounds
+from . import stacks
 from .terms import Gradient, Weights, input_roundoff
 
 _LARGEST_GROUP = 16  # rows of a unit that our kernel takes as they are
@@ -56,11 +57,13 @@ def weigh(
 
     ``like`` has the sums' device and type.
     """
-    sums, narrow, wide, factored = [], [], [], []
+    sums, narrow, wide, factored = [], [], [], {}
+    casts: dict[Any, Any] = {}
     for param, gradient in list(gradients.items()):
-        pair = gradient.rank_one()
+        pair = gradient.rank_one() if like.is_cpu else None
         if pair is None:
-            factored.append(gradient)
+            gradient.outers = [each.narrowed(casts) for each in gradient.outers]
+            factored[param] = gradient
         elif into is None or gradient.rows or not _suits_kernel(pair[0]):
             wide.append(pair)
         else:
@@ -68,10 +71,11 @@ def weigh(
             narrow.append(pair)
             del gradients[param]
     lefts, rights = zip(*narrow, *wide, strict=True) if narrow or wide else ((), ())
-    if gradients or not like.is_cpu:  # torch's matrix products take part
+    if gradients:  # torch's matrix products take part
         bound /= 1 + 3 * input_roundoff(like.device, like.dtype)
-    factors = torch.empty(size, dtype=torch.float64, device=like.device)
-    others = _squares(factored) if factored else None
+    others = stacks.squares(factored, size) if factored else None
+    device = like.device if others is None else others.device
+    factors = torch.empty(size, dtype=torch.float64, device=device)
     settings = bound, scale, others, not is_first, is_automatic, group
     outer.clip_outer(sums, lefts, rights, factors, *settings, norms := torch.empty_like(factors))
     return Weights(factors, norms)
@@ -82,11 +86,4 @@ def _suits_kernel(left: Tensor | None) -> bool:
     if left is None or left.shape[2] <= _NARROW:
         return True
     sample = left[:4]
-    return left.is_cpu and int(sample.count_nonzero()) <= _SPARSE * sample.numel()
-
-
-def _squares(gradients: Sequence[Gradient]) -> Tensor:
-    """The squared norms from Gram matrices, raised where rounding could have lowered them much."""
-    cache: dict[Any, Tensor] = {}
-    found = torch.stack([torch.stack(gradient.squares(cache)) for gradient in gradients])
-    return outer.raised(*found.sum(0))
+    return int(sample.count_nonzero()) <= _SPARSE * sample.numel()

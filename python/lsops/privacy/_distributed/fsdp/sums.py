@@ -123,9 +123,5 @@ class ShardedSum(ClippedSum):
         padded[param.numel() if found else 0 :].zero_()
         whole = padded[: param.numel()]
         for index, (gradient, weights) in enumerate(found):
-            if gradient.dense is None:
-                gradient.add_to(whole.view(param.shape), weights, index == 0)
-            else:
-                rows = weights.kept(gradient.dense).view(-1, len(whole))
-                whole.addmv_(rows.T, weights.factors.to(whole.dtype), beta=min(index, 1))
+            gradient.add_to(whole.view(param.shape), weights, index == 0)
         return padded.to(dtype)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ....._ops.grad_samples import Geometry
 from ....._ops.staging import math_dtype
-from ..terms import Dense, Outer, Term, Weights, by_unit, gram
+from ..terms import Dense, Outer, Term, Weights, gram
 from .site import Site
 
 
@@ -31,9 +31,11 @@ class Patches(Outer):
     def tensors(self) -> tuple[Tensor, Tensor]:
         return self._grad, self._x
 
-    def of_units(self, rows: slice, units: int) -> "Patches":
-        grad, x = (by_unit(tensor, rows, units) for tensor in self.tensors())
-        return Patches(grad, x, self._geometry)
+    def like(self, *tensors: Tensor) -> "Patches":
+        return Patches(tensors[0], tensors[1], self._geometry)
+
+    def form(self) -> Hashable:
+        return super().form(), self._geometry
 
     def _left(self) -> Tensor:
         return self._grad.flatten(3).mT.flatten(1, 2)
@@ -64,12 +66,12 @@ class Patches(Outer):
         found: Tensor = torch.ops.lsops.conv_grad_samples(*rows, *self._geometry)
         return found if each == 1 else found.unflatten(0, (-1, each)).sum(1)
 
-    def grams(self, dtype: torch.dtype, cache: dict[Any, Tensor]) -> list[Tensor]:
+    def grams(self, dtype: torch.dtype, cache: dict[Any, Any]) -> list[Tensor]:
         each, sizes = self._x.shape[1], self._x.shape[3:]
         if sizes.numel() ** 2 > 4 * self._taps * self._places.numel() ** 2:
-            return [gram(factor.to(dtype)) for factor in self.factors()]
+            return [gram(factor, dtype) for factor in self.factors()]
         # Two patches' inner product sums that of two pixels over the taps.
-        pairs = gram(self._x.flatten(3).mT.flatten(1, 2).to(dtype))
+        pairs = gram(self._x.flatten(3).mT.flatten(1, 2), dtype)
         margins = self._geometry.margins(sizes, self._places)
         pairs = functional.pad(pairs.view(-1, *(each, *sizes) * 2), [*margins, 0, 0, *margins])
         first, second = pairs.stride()[1 : 2 + len(sizes)], pairs.stride()[2 + len(sizes) :]
@@ -78,7 +80,7 @@ class Patches(Outer):
         strides = pairs.stride(0), first[0], *places, second[0], *other_places
         shifted = pairs.as_strided(shape, (*map(operator.add, taps, other_taps), *strides))
         patches = shifted.sum(tuple(range(len(sizes)))).view(-1, self.positions, self.positions)
-        return [gram(self._left().to(dtype)), patches]
+        return [gram(self._left(), dtype), patches]
 
     def add_to(self, total: Tensor, weights: Weights, is_first: bool) -> None:
         if not total.is_cpu:  # cuDNN may pick an algorithm with more rounding than a product has

@@ -1,0 +1,40 @@
+"""Matrix products whose result has at least float32's precision, whatever the factors' type.
+
+A GPU's tensor cores multiply half-precision numbers exactly, and add the products in float32.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from .staging import math_dtype
+
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def on_tensor_cores(factor: Tensor) -> bool:
+    if factor.dtype not in _HALVES or not factor.is_cuda or not _has_tensor_cores(factor.device):
+        return False
+    return factor.dtype is torch.bfloat16 or not torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
+@functools.cache
+def _has_tensor_cores(device: torch.device) -> bool:
+    """Those for which torch takes ``out_dtype`` with either type."""
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def batched(left: Tensor, right: Tensor) -> Tensor:
+    if left.dtype is right.dtype and on_tensor_cores(left):
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    dtype = math_dtype(torch.promote_types(left.dtype, right.dtype))
+    return torch.bmm(left.to(dtype), right.to(dtype))
+
+
+def add_(total: Tensor, left: Tensor, right: Tensor, beta: int, alpha: int) -> None:
+    """``addmm_``, for factors that have the sum's type or are for the tensor cores."""
+    if left.dtype is total.dtype:
+        total.addmm_(left, right, beta=beta, alpha=alpha)
+    else:
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, alpha=alpha, out=total)
