@@ -17,7 +17,7 @@ seconds=${GPU_CHECK_SECONDS:-450}
 jobs=${GPU_CHECK_JOBS:-$(($(nproc --all) < 8 ? $(nproc --all) : 8))}
 sanitizer=${COMPUTE_SANITIZER:-compute-sanitizer}
 site=$PWD/build/gpu/site
-all_stages=(check tests memcheck racecheck ratios iteration solves steps studies)
+all_stages=(check tests memcheck racecheck ratios iteration checkpointing solves steps studies)
 
 stages=() pip_options=(--no-deps) rehearsal=()
 for argument in "$@"; do
@@ -39,7 +39,7 @@ chosen() { [[ " ${stages[*]} " == *" $1 "* ]]; }
 # Without these, tests would be skipped or never collected, and the run could pass.
 packages=(torch opacus mlxtend cryptography scipy dp_accounting)
 packages+=(pytest xdist pytest_benchmark hypothesis)
-if chosen iteration; then packages+=(transformers); fi
+if chosen iteration || chosen checkpointing; then packages+=(transformers); fi
 if chosen studies; then packages+=(matplotlib); fi
 "$python" -c 'import importlib, sys
 missing = []
@@ -105,12 +105,19 @@ bench() {
   fi
 }
 
+# iterate <log> "<model> <batch> <tokens> [option]"... times one after another, in bfloat16.
+iterate() {
+  start "$1" bash -ec 'for case in "${@:4}"; do
+    read -r model batch tokens options <<<"$case"
+    "$1" -m bench.iteration --device cuda --bfloat16 --no-opacus --also engine --seconds 20 \
+      --models "$model" --batch "$batch" --tokens "$tokens" --out "$2-$model.json" $options $3
+  done' - "$python" "$logs/$1" "${rehearsal:+--help}" "${@:2}"
+}
+
 start_stage() {
-  local iteration=(--device cuda --models bert gpt2 --batch 256 --out "$logs/iteration.json")
-  if rehearsing; then iteration+=(--help); fi
   case $1 in
     build)
-      start build env LSOPS_CUDA=ON CUDAARCHS="${CUDAARCHS:-native}" "$python" -m pip install \
+      start build env LSOPS_CUDA=ON "$python" -m pip install \
         "${pip_options[@]}" --upgrade --target "$site" --config-settings=build-dir=build/gpu/cmake \
         --config-settings=cmake.define.CMAKE_CUDA_FLAGS=-lineinfo .
       ;;
@@ -119,7 +126,10 @@ start_stage() {
     studies) in_parallel studies tests/studies ;;
     memcheck | racecheck) sanitize "$1" ;;
     ratios) bench ratios test_gpu_ratios ;;
-    iteration) start iteration "$python" -m bench.iteration "${iteration[@]}" ;;
+    iteration) iterate iteration "bert-base 256 128" "gpt2-small 16 1024" ;;
+    checkpointing)
+      iterate checkpointing {"bert-base 32 512","llama-1b 8 1024"}" --checkpointing"
+      ;;
     solves) bench solves "test_solve.py" ;;
     steps) bench steps "not test_solve.py and not test_gpu_ratios" ;;
   esac
