@@ -259,11 +259,14 @@ class Interceptor:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.around(functools.partial(_call_module, self.module), args, kwargs)
 
-    def remove(self) -> None:
-        if self.on(self.module) is self:
-            del vars(self.module)["_call_impl"]
-            if self._compiled is not None:
-                vars(self.module)["_compiled_call_impl"] = self._compiled
+    def remove(self) -> bool:
+        """False if another has taken its place."""
+        if self.on(self.module) is not self:
+            return False
+        del vars(self.module)["_call_impl"]
+        if self._compiled is not None:
+            vars(self.module)["_compiled_call_impl"] = self._compiled
+        return True
 
 
 def without_interceptor(state: Mapping[str, Any], others: Sequence[str]) -> dict[str, Any]:

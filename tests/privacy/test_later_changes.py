@@ -112,7 +112,7 @@ def test_raw_gradients_in_the_memory_of_private_ones_are_refused():
     run = trained(optimizer=sgd)
     batches = iter(run.loader)
     x, y = next(batches)
-    nn.functional.cross_entropy(run.model._module.forward(x), y).backward()
+    nn.functional.cross_entropy(run.model._module.forward(torch.ones(x.shape)), y).backward()
     with pytest.raises(RuntimeError, match="applies raw gradients"):
         sgd(run.model.parameters()).step()
 

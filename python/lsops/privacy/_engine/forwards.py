@@ -25,7 +25,6 @@ from .lineage import PLAIN, Lineage
 from .marks import Marked, Trace, unmarked
 from .tickets import Rows
 
-_ROWS = "", -1  # stands for whatever a model may take from its batch out of sight
 _UNSEEN_LOSS = (
     "the loss does not come from the rows of one forward pass: it joins several batches, or chunks "
     "of one, or leaves rows out, or was computed by TorchScript or outside torch. Call backward() "
@@ -101,6 +100,7 @@ class Forwards:
         self._ruled_out: set[tuple[Any, int]] = set()  # axes of inputs that are not the examples'
         self._constants: set[Any] = set()  # the last loss's divisors that were not its batch's
         self._count = 0
+        self._called = 0  # the id of the layer that is being recorded, in place of the model
         self._due: dict[Any, int] = {}  # the backward pass at which each test is repeated
 
     def take(self, count: int) -> list[Pass]:
@@ -110,6 +110,33 @@ class Forwards:
 
     def _is_due(self, test: Any) -> bool:
         return self._count >= self._due.get(test, 0)
+
+    def takes(self, layer: nn.Module, args: tuple[Any, ...], kwargs: Any) -> bool:
+        """Whether a layer's own call can be recorded.
+
+        Only the mark shows that its input is a batch. What the script does between layers is never
+        run again, for a checkpoint or on a row alone. Only a gradient at padded places shows that
+        padding matters there, which misses frozen layers, and positions under left padding.
+        """
+        tensors = _torch_compat.tensors_in((args, kwargs))
+        traces = [tensor.lsops_trace for tensor in tensors if type(tensor) is Marked]
+        for padding in filter(None, (trace.padding for trace in traces)):
+            if padding.left or not all(p.requires_grad for p in self._recorder.model.parameters()):
+                return False
+        return (
+            any(trace.resolved().rows for trace in traces)
+            and _torch_compat.saved_tensor_hooks() is None
+            and any(param.requires_grad for param in layer.parameters())
+        )
+
+    def record_layer(
+        self, layer: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
+    ) -> Any:
+        self._called = id(layer)
+        try:
+            return self._recorder.around(call, args, kwargs)
+        finally:
+            self._called = 0
 
     def record(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         with _torch_compat.without_subclasses():
@@ -173,8 +200,8 @@ class Forwards:
         """An unmarked input's tag. One that has ever lacked the batch's size is a constant."""
         for dim in (0,) if self._batch_first else (1, 0)[tensor.ndim < 2 :]:
             if tensor.shape[dim] != size:
-                self._ruled_out.add((place, dim))
-            elif is_first or (place, dim) not in self._ruled_out:
+                self._ruled_out.add(((self._called, place), dim))
+            elif is_first or ((self._called, place), dim) not in self._ruled_out:
                 return Axis(dim) if size > 1 else WHOLE
         return CONSTANT
 
@@ -203,9 +230,10 @@ class Forwards:
         trace.numbers.is_length_kept = "length" in self._due
         reads = [branch for branch in reading.branches if self._is_due(branch)]
         guessed = (t for t in _torch_compat.tensors_in(arguments) if not hasattr(t, "lsops_trace"))
-        if trace.rows and trace.size > 1 and self._is_due(_ROWS):
-            reads += [_ROWS] * all(type(given.get(id(tensor))) is not Axis for tensor in guessed)
-        padding = trace.padding if self._is_due("padding") and trace.size > 1 else None
+        on_rows, on_padding = ("", self._called), ("padding", self._called)
+        if trace.rows and trace.size > 1 and self._is_due(on_rows):  # for all that is out of sight
+            reads += [on_rows] * all(type(given.get(id(tensor))) is not Axis for tensor in guessed)
+        padding = trace.padding if self._is_due(on_padding) and trace.size > 1 else None
         if not (self._may_experiment and (reads or padding)):
             return {}
         outputs = _torch_compat.tensors_in(output)
@@ -215,7 +243,7 @@ class Forwards:
         if reads:
             experiment.on_rows(axes, reads[0][0] or lines.here())
         if padding and experiment.on_padding(padding):
-            tested.append("padding")
+            tested.append(on_padding)
         for place, (tensor, axis) in enumerate(zip(outputs, axes, strict=True)):
             if padding and place in experiment.own and type(axis) is Axis and tensor.requires_grad:
                 trace.numbers.is_length_kept, self._due["length"] = True, 0

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,7 +24,6 @@ from .samplers import TicketedSampler
 
 MODES = ("one_pass", "ghost", "hooks", "functorch", "ew", "no_op")
 _DENSE = ("hooks", "functorch", "ew")
-_OVERRIDES = ("zero_grad", "__getstate__")
 
 
 class Wiring(NamedTuple):
@@ -40,6 +40,8 @@ class Wiring(NamedTuple):
 
 class Installation:
     """Stands between a model and its callers. A copy or a pickle of the model is a plain model.
+
+    A layer that the script calls by itself is recorded as a model would be.
 
     It also stops DDP from averaging raw gradients. The optimizer joins the ranks' clipped sums
     itself, once a step. DDP's exchange would hang where ranks have different numbers of parts.
@@ -70,8 +72,11 @@ class Installation:
         uninstall(self.root)
         self.is_installed = True
         wiring = self._wiring
-        self._interceptor = _torch_compat.Interceptor(self.root, _Call(self))
-        vars(self.root).update(zero_grad=_ZeroGrad(self), __getstate__=_State(self))
+        self._interceptors = [_intercept(_Call(self, self.root))]
+        vars(self.root)["zero_grad"] = _ZeroGrad(self, self.root)
+        if self.forwards and not isinstance(wiring.ranks, ShardedRanks):
+            layers = filter(_may_be_called, self.root.modules())
+            self._interceptors += [_intercept(_LayerCall(self, layer)) for layer in layers]
         self._guard = Guard(self.root, wiring.ledger, wiring.sampler.book, self._is_pending)
         if self.clipper is not None:
             self.clipper.recorder.install()
@@ -81,9 +86,10 @@ class Installation:
         self.is_installed = False
         self._guard.disarm()
         self.zero_grad(self.root, set_to_none=None)
-        self._interceptor.remove()
-        for name in _OVERRIDES:
-            del vars(self.root)[name]
+        del vars(self.root)["zero_grad"]
+        for interceptor in self._interceptors:
+            if interceptor.remove():
+                del vars(interceptor.module)["__getstate__"]
         if self.clipper is not None:
             self.clipper.recorder.remove()
         self._synchronize(True)
@@ -97,17 +103,31 @@ class Installation:
     def _is_pending(self) -> bool:
         return self.clipper is not None and self.clipper.count() > 0
 
-    @_torch_compat.outside_compiler
-    def around(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    def _check_norms(self) -> None:
         if self._norms is None:  # a copy's model is not whole until now
             if not isinstance(self._wiring.ranks, ShardedRanks):
                 refusals.check_not_sharded(self.root)
             self._norms = list(filter(refusals.has_statistics, self.root.modules()))
         for layer in self._norms:  # model.train() would switch a frozen one back on
             refusals.check_statistics(layer)
+
+    @_torch_compat.outside_compiler
+    def around(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        self._check_norms()
         if self.clipper is None:
             return call(*args, **kwargs)
         return self.clipper.recorder.around(call, args, kwargs)
+
+    @_torch_compat.outside_compiler
+    def around_layer(
+        self, layer: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
+    ) -> Any:
+        """A call that is not recorded leaves raw gradients, on which no step is taken."""
+        assert self.forwards is not None
+        if not self.forwards.takes(layer, args, kwargs):
+            return call(*args, **kwargs)
+        self._check_norms()
+        return self.forwards.record_layer(layer, call, args, kwargs)
 
     def zero_grad(self, model: nn.Module, set_to_none: bool | None = True) -> None:
         """The model's own, which also drops what stands for its gradients."""
@@ -122,9 +142,8 @@ class Installation:
 class _Override:
     """One of a model's attributes. A layer that copies all of them gets idle ones."""
 
-    def __init__(self, installation: Installation | None, model: nn.Module | None = None) -> None:
-        self.installation = installation
-        self.model: Any = model if installation is None else installation.root
+    def __init__(self, installation: Installation | None, model: Any) -> None:
+        self.installation, self.model = installation, model
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return type(self)(None, copy.deepcopy(self.model, memo))
@@ -135,6 +154,14 @@ class _Call(_Override):
         if self.installation is None:
             return call(*args, **kwargs)
         return self.installation.around(call, args, kwargs)
+
+
+class _LayerCall(_Override):
+    def __call__(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        clipper = self.installation and self.installation.clipper
+        if not (self.installation and clipper and clipper.recorder.is_free()):
+            return call(*args, **kwargs)
+        return self.installation.around_layer(self.model, call, args, kwargs)
 
 
 class _ZeroGrad(_Override):
@@ -149,7 +176,19 @@ class _State(_Override):
         state = kind.__getstate__(self.model)
         for param in self.model.parameters():
             vars(param).pop("summed_grad", None)
-        return _torch_compat.without_interceptor(state, _OVERRIDES)
+        return _torch_compat.without_interceptor(state, ("zero_grad", "__getstate__"))
+
+
+def _intercept(around: _Call | _LayerCall) -> _torch_compat.Interceptor:
+    vars(around.model)["__getstate__"] = _State(None, around.model)
+    return _torch_compat.Interceptor(around.model, around)
+
+
+def _may_be_called(layer: nn.Module) -> bool:
+    """Whether it has parameters, is Python's, and is not a private model already."""
+    around = getattr(_torch_compat.Interceptor.on(layer), "around", None)
+    is_taken = isinstance(layer, torch.jit.ScriptModule) or getattr(around, "installation", None)
+    return not is_taken and next(layer.parameters(), None) is not None
 
 
 def uninstall(model: nn.Module) -> None:

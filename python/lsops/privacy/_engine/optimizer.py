@@ -20,7 +20,7 @@ from .._clipping.grad_sample import GradSampleClipper
 from .._clipping.protocol import Clipper, mark_released
 from .._distributed.ranks import Ranks
 from .._noise_source import MECHANISMS, NoiseSource
-from . import guards
+from . import guards, refusals
 from .forwards import Pass
 from .installation import Installation, Wiring
 from .marks import Marked
@@ -204,6 +204,8 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
         try:
             if not self._clip(clipper):
                 return loss
+            if self._installation:
+                refusals.check_buffers(self._installation.root)
             if ledger:
                 ledger.check_room()
             spent = self._batch.settle(ledger)

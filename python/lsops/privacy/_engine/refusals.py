@@ -9,6 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ... import _checks
 from .._clipping.bounds import is_per_layer
 from .._clipping.model_state import BATCH_NORM
+from .._clipping.one_pass.state import stores_data
+from .marks import Marked
 
 _OPACUS_S_OWN = (
     "_prepare_model",
@@ -106,6 +108,13 @@ def check_statistics(layer: nn.Module) -> None:
             "GroupNorm, or keep it in eval mode, with running statistics, after each train(). "
             "lsops.privacy.PrivateRun does that by itself"
         )
+
+
+def check_buffers(model: nn.Module) -> None:
+    """Refuse what the loop has stored in the model, outside any recording."""
+    for name, buffer in model.named_buffers():
+        if type(buffer) is Marked and name in model.state_dict():
+            raise stores_data(name, buffer)
 
 
 def check_criterion(criterion: Any, loss_reduction: str) -> None:

@@ -32,8 +32,8 @@ _UNSEEN_INSIDE = (
     "autograd function or TorchScript, and checkpoint with use_reentrant=False"
 )
 _OUTSIDE = (
-    "used it outside the model's call, as a penalty in the loss or a direct call of a submodule or "
-    "of forward does; call the model itself, move the use into its forward, or use weight_decay"
+    "used it outside the model's call, as a penalty in the loss does, or some direct calls of a "
+    "layer; call the model itself, move the use into its forward, or use weight_decay"
 )
 
 
@@ -95,6 +95,10 @@ class Recorder:
             return call(*args, **kwargs)
         self.before_forward()
         return self._record(call, args, kwargs)
+
+    def is_free(self) -> bool:
+        """Whether a call with gradients would lie outside any recording."""
+        return self._running is None and torch.is_grad_enabled() and not replay.is_running()
 
     def _record(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         return self.record(call, args, kwargs)
