@@ -9,6 +9,7 @@ until the 95% interval of the median ratio is within 3% of it. Memory is measure
 
 import argparse
 import contextlib
+import functools
 import gc
 import itertools
 import json
@@ -28,12 +29,13 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import lsops
-from bench import report, workloads
+from bench import report, special_workloads, workloads
 
 _TRANSFORMERS = ("bert", "vit", "gpt2", "llama")
 TIME_TARGETS = {
     "cpu": {"logistic": 1.4, "mlp": 1.2, "lenet": 1.0, "resnet": 1.2, "lora": 1.05}
-    | dict.fromkeys(_TRANSFORMERS, 1.15),
+    | dict.fromkeys(_TRANSFORMERS, 1.15)
+    | special_workloads.TIME_TARGETS,
     "cuda": dict.fromkeys(("bert-base", "gpt2-small"), 1.4),
 }
 CHECKPOINTING_TARGETS = {"time": 1.7, "memory": 1.5}
@@ -66,7 +68,10 @@ def prepare(name: str, kind: str, args: argparse.Namespace) -> Iteration:
     torch.manual_seed(0)
     is_opacus = kind in ("hooks", "ghost")
     with torch.device(args.device) if name in workloads.WHOLE else contextlib.nullcontext():
-        work = workloads.build(name, args.batch, args.tokens, args.tiny, inplace=not is_opacus)
+        build = functools.partial(workloads.build, inplace=not is_opacus)
+        work = (special_workloads.build if name in special_workloads.NAMES else build)(
+            name, args.batch, args.tokens, args.tiny
+        )
     model, x, y = (item.to(args.device) for item in work[:3])
     if args.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -262,7 +267,8 @@ def row(name: str, found: dict[str, Any], args: argparse.Namespace) -> str:
 def options(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--models", nargs="+", choices=workloads.NAMES + workloads.WHOLE, default=workloads.NAMES)
+    names = workloads.NAMES + workloads.WHOLE + special_workloads.NAMES
+    add("--models", nargs="+", choices=names, default=workloads.NAMES)
     add("--device", default="cpu", choices=TIME_TARGETS)
     add("--batch", type=int, help="in place of each model's own batch size")
     add("--tokens", type=int, default=128, help="in each example of the language models")
@@ -282,7 +288,7 @@ def options(argv: Sequence[str]) -> argparse.Namespace:
     add("--out", type=Path, default=Path("out/bench/iteration.json"))
     add("--peak-of", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
-    if args.checkpointing and set(args.models) & {"logistic", "mlp", "lenet", "resnet"}:
+    if args.checkpointing and set(args.models) & {"logistic", "mlp", "lenet", "resnet", "table"}:
         parser.error("--checkpointing is for the transformers; name some with --models")
     return args
 
