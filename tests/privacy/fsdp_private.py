@@ -10,8 +10,10 @@ import torch
 from counting import doubts, no_warnings
 from fsdp_support import (
     EXAMPLES,
+    T5,
     Language,
     Llama,
+    Mixtral,
     Vision,
     build,
     mesh,
@@ -128,6 +130,8 @@ PARITY = {
     "evaluation": {"model": {"kind": Vision}, "parts": 2, "loop": evaluate_often},
     "bfloat16": {"model": {"kind": Vision, "dtype": torch.float32}, "fsdp": {"mp_policy": HALF}},
     "Llama": {"model": {"kind": Llama}},
+    "Mixtral": {"model": {"kind": Mixtral}},
+    "T5": {"model": {"kind": T5}},
 }
 CASES = {2: list(PARITY), 3: ["LSSGD", "LSAdamW", "BatchMemoryManager"]}  # by the number of ranks
 

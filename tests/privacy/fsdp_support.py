@@ -109,6 +109,36 @@ class Llama(nn.Module):
         return sequence_cross_entropy(output.logits, labels)
 
 
+class Mixtral(Llama):
+    def __init__(self):
+        from transformers import MixtralConfig, MixtralForCausalLM
+
+        nn.Module.__init__(self)
+        sizes = {"hidden_size": WIDTH, "intermediate_size": 13, "vocab_size": WORDS}
+        layers = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+        self.inner = MixtralForCausalLM(MixtralConfig(**sizes, **layers, use_cache=False))
+        self.inner.set_experts_implementation("eager")
+
+
+class T5(Llama):
+    """Its layers are checkpointed, and the first hands a bias made from parameters to the rest."""
+
+    def __init__(self):
+        from transformers import T5Config, T5ForConditionalGeneration
+
+        nn.Module.__init__(self)
+        sizes = {"d_model": WIDTH, "d_kv": 4, "d_ff": 13, "vocab_size": WORDS, "num_heads": 2}
+        config = T5Config(**sizes, num_layers=2, dropout_rate=0.0, use_cache=False)
+        self.inner = T5ForConditionalGeneration(config)
+        self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def units(self):
+        return [*self.inner.encoder.block, *self.inner.decoder.block]
+
+    def forward(self, ids, labels):
+        return self.inner(ids, ids > 0, decoder_input_ids=ids)
+
+
 def build(kind=Language, dtype=torch.float64, **options):
     torch.manual_seed(0)
     return kind(**options).to(dtype)

@@ -131,7 +131,8 @@ def test_ranks_draw_their_own_shares_and_sometimes_nothing(private):
 def test_10_private_steps_without_noise_equal_one_process_s(private, case):
     shares = zip(*(rank["batches"] for rank in private), strict=True)
     expected = one_process([[*itertools.chain(*each)] for each in shares], **PARITY[case])
-    tolerance = {"bfloat16": 2e-2, "Llama": 1e-5}.get(case, 1e-9)  # Llama's norms are in float32
+    in_float32 = dict.fromkeys(("Llama", "Mixtral", "T5"), 1e-5)  # as their norms are
+    tolerance = {"bfloat16": 2e-2, **in_float32}.get(case, 1e-9)
     for rank in private:
         result = rank["parity"][case]
         assert (result["steps"], list(result["doubts"])) == (10, [])

@@ -86,7 +86,7 @@ class ShardedRecorder(Recorder):
         return super().unseen_use(next(wholes, param))
 
     def _around_hook(self, hook: Callable[[Any], Any], values: Any, are_outputs: bool) -> Any:
-        """Keep values made from parameters alone out of FSDP's sight.
+        """Keep constants, and values made from parameters alone, out of FSDP's sight.
 
         The batch's backward pass does not go through them. FSDP would tie them to it, and would
         gather parameters in the backward passes that ``carry_back`` makes on one rank.
@@ -99,8 +99,9 @@ class ShardedRecorder(Recorder):
             for index, leaf in enumerate(leaves):
                 if isinstance(leaf, Tensor) and leaf.requires_grad:
                     tag = self.params.get(id(leaf)) or self._running.tags.get(leaf)
-                    if type(tag) is Shared:
+                    if type(tag) is Shared or (tag is None and leaf.is_leaf):
                         hidden[index], leaves[index] = leaf, leaf.detach()
+                    if type(tag) is Shared:
                         tag.recipe = None if are_outputs else tag.recipe  # it reads parameters
         if not hidden:
             return hook(values)
