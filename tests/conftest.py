@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 from collections import Counter
 
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import reference
 from lsops import _cpu
 
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # or importing bitsandbytes would fetch a kernel
 settings.register_profile(
     "seeded",
     derandomize=True,

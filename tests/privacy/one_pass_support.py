@@ -68,14 +68,16 @@ def example_gradients(model, inputs, losses=default_losses):
     return [torch.stack(column).double() for column in zip(*found, strict=True)]
 
 
-def private(model, mode="one_pass", data=range(SIZE), batch=SIZE, optimizer=None, **options):
+def private(
+    model, mode="one_pass", data=range(SIZE), batch=SIZE, optimizer=None, collate=None, **options
+):
     """A run without noise, whose step leaves the weights alone unless ``optimizer`` is given."""
     engine = lsops.privacy.PrivacyEngine()
     optimizer = optimizer or (lambda params: lsops.optim.LSSGD(params, lr=0, sigma=0))
     module, optimizer, *criterion, loader = engine.make_private(
         module=model,
         optimizer=optimizer(trainable(model)),
-        data_loader=DataLoader(data, batch),
+        data_loader=DataLoader(data, batch, collate_fn=collate),
         grad_sample_mode=mode,
         **{"noise_multiplier": 0.0, "max_grad_norm": 1.0, **options},
     )

@@ -636,9 +636,7 @@ def test_a_transformer_with_dropout_on_padded_batches(side):
 
 
 def test_a_collator_that_packs():
-    check_refused(
-        "not with one row for each", token_loss, Tokens, sentences, lambda r: torch.cat(r)[None]
-    )
+    check_refused("joined sequences", token_loss, Tokens, sentences, lambda r: torch.cat(r)[None])
 
 
 @pytest.mark.parametrize("scale", [lambda loss, part: loss / 3, lambda loss, n: loss * n / SIZE])

@@ -121,7 +121,7 @@ CASES = {
         lambda: Net(
             lambda m, x: m.a(x.argmax(1).flatten(), torch.arange(N)), a=nn.EmbeddingBag(N, N)
         ),
-        "'a.weight': bag_of",
+        "'a.weight': embedding_bag is given bags",
     ),
     "no rule, before other layers": (
         lambda: one(lambda m, x: m.a(torch.inner(x, m.p)), p=torch.ones(N, N)),

@@ -279,7 +279,11 @@ def _widened(part: Part) -> Part:
         path: field._replace(values=field.values.float()) if field.values.dtype in HALVES else field
         for path, field in part.fields.items()
     }
-    return dataclasses.replace(part, fields=fields)
+    packed = {
+        path: field._replace(shares=[t.float() if t.dtype in HALVES else t for t in field.shares])
+        for path, field in part.packed.items()
+    }
+    return dataclasses.replace(part, fields=fields, packed=packed)
 
 
 def _kind(part: Part) -> tuple[Any, ...]:

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from . import batches, lines
+from . import batches, lines, packing
 from .batches import Path, corner, is_dense
+from .one_pass.axes import Axis
 from .unproven import Unproven
 
 Collate = Callable[[list[Any]], Any]
@@ -62,6 +63,7 @@ class Part:
     fields: dict[Path, Field]
     hidden: set[Path]
     counts: list[int]
+    packed: dict[Path, packing.Packed] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def stacked(cls, batch: Any, counts: list[int]) -> "Part":
@@ -70,11 +72,12 @@ class Part:
         fields = {path: Field(leaf) for path, leaf in found.items() if is_dense(leaf)}
         return cls(batch, fields, found.keys() - fields.keys(), counts)
 
-    def batch(self, device: torch.device) -> tuple[Any, list[tuple[Tensor, int]]]:
-        """What the loss gets, and its tensors of rows with their axes."""
+    def batch(self, device: torch.device) -> tuple[Any, list[tuple[Tensor, Any]]]:
+        """What the loss gets, and its tensors of rows with their tags."""
         moved = {path: _sent(field.values, device) for path, field in self.fields.items()}
-        rows = [(moved[path], field.axis) for path, field in self.fields.items()]
-        return self._filled(moved, device), rows
+        moved |= packing.tensors(self.packed, device)
+        tags = {path: Axis(f.axis) for path, f in self.fields.items()} | packing.tags(self.packed)
+        return self._filled(moved, device), [(moved[path], tag) for path, tag in tags.items()]
 
     def alone(self, unit: int, device: torch.device, times: int = 1) -> Any:
         """A copy of one unit's batch, without the padding."""
@@ -82,7 +85,11 @@ class Part:
             path: torch.cat([field.share(unit, *self.span(unit))] * times, field.axis).to(device)
             for path, field in self.fields.items()
         }
-        return self._filled(shares, device)
+        start, count = self.span(unit)
+        own = {
+            path: f.of([*range(start, start + count)] * times) for path, f in self.packed.items()
+        }
+        return self._filled(shares | packing.tensors(own, device), device)
 
     def _filled(self, rows: dict[Path, Tensor], device: torch.device) -> Any:
         def fill(path: Path, leaf: Any) -> Any:
@@ -121,7 +128,8 @@ class Part:
             )
             for path, field in self.fields.items()
         }
-        return dataclasses.replace(self, fields=fields, counts=[self.counts[u] for u in units])
+        packed = {path: field.of(rows.tolist()) for path, field in self.packed.items()}
+        return Part(self.template, fields, self.hidden, [self.counts[u] for u in units], packed)
 
 
 class Joiner:
@@ -131,6 +139,7 @@ class Joiner:
         self._collate = collate
         self._axes: dict[Path, int | None] = {}  # None for a shared value, and -1 for a hidden one
         self._paddings: dict[Path, Padding] = {}
+        self._packer = packing.Packer()
 
     def collate(self, records: Sequence[Any]) -> Any:
         """The collator's batch. It may pop keys from the records that it is given."""
@@ -144,7 +153,8 @@ class Joiner:
         if not found[0].keys() <= self._axes.keys():
             self._learn_axes(units[0][0])
         part = Part(collated[0], {}, set(), list(map(len, units)))
-        for path in found[0]:
+        part.packed = self._packed(units, found)
+        for path in (path for path in found[0] if path not in part.packed):
             axis, values = self._axes.get(path, -1), [own[path] for own in found]
             if axis is None:
                 if not all(_is_same(value, values[0]) for value in values):
@@ -157,6 +167,19 @@ class Joiner:
             else:
                 part.fields[path] = self._field(path, axis, values, units)
         return part
+
+    def _packed(self, units: list[list[Any]], found: list[dict[Path, Any]]) -> dict[Path, Any]:
+        """If a tensor has not a row for each record, the whole batch shows its layout."""
+        if all(
+            axis is None or (axis >= 0 and leaf.shape[axis : axis + 1] == (len(records),))
+            for records, own in zip(units, found, strict=True)
+            for leaf, axis in ((v, self._axes.get(p, -1)) for p, v in own.items() if is_dense(v))
+        ):
+            return {}
+        records = list(itertools.chain(*units))
+        if len(records) > len(units):
+            found = [batches.leaves(self.collate([record])) for record in records]
+        return self._packer.find(found, batches.leaves(self.collate(records)))
 
     def _learn_axes(self, record: Any) -> None:
         one, two = (batches.leaves(self.collate([record] * size)) for size in (1, 2))

@@ -53,8 +53,8 @@ def rows_of(
     recorder, size = passes.pace.recorder, sum(part.counts)
     batch, fields = part.batch(passes.device)
     reading = Reading(recorder.params, *recorder.begin(size), known, passes.before)
-    for tensor, dim in fields:
-        recorder.enter(reading, tensor, Axis(dim))
+    for tensor, tag in fields:
+        recorder.enter(reading, tensor, tag)
     del fields
     reading.draws = draws
     reading.keeps = _WATCHED * any(field.shapes for field in part.fields.values())

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, Subset, default_collate
 
-from .._clipping import batches, lines
+from .._clipping import batches, lines, packing
 from .._clipping.batches import Path, corner, is_dense
-from .._clipping.one_pass.axes import WHOLE, Axis, Lost
+from .._clipping.one_pass.axes import WHOLE, Axis, Lost, Owned
 from .._clipping.one_pass.taps import RUN_SERVES_IT
 from .._randomness import Generators, drawn_state
 from .marks import Trace
@@ -29,8 +29,8 @@ _MIXES = (
     "the batch's maximum does; transform each example on its own"
 )
 _NO_ROWS = (
-    "makes {} from several examples, but not with one row for each; stack or pad the examples, "
-    "and do not pack them or count over them"
+    "makes {} from several examples, but not from each one's own rows; stack or pad the examples, "
+    "or lay them end to end, and do not count over them"
 )
 
 
@@ -122,7 +122,7 @@ class Collate(PicklesPlain):
     def __init__(self, collate: Callable[[Any], Any], generators: Generators, dim: int) -> None:
         self.wrapped: Any = collate.wrapped if isinstance(collate, Collate) else collate
         self._generators, self._dim, self.is_proven = generators, dim, False
-        self._is_random = False
+        self._is_random, self._packer = False, packing.Packer()
         self._calls = self._next_test = 0
 
     def __call__(self, examples: Any) -> Any:
@@ -194,6 +194,8 @@ class Collate(PicklesPlain):
         if alone:
             tags, differing, padding = self._compared(found, alone, size)
             tags |= _owners(found, alone, size)
+            packed = self._packed(examples, found, alone, seed)
+            tags, differing = tags | packing.tags(packed), differing - packed.keys()
         else:
             dims = {path: self._dim_by_size(leaf, size) for path, leaf in found.items()}
             tags = {path: Axis(dim) for path, dim in dims.items() if dim is not None}
@@ -204,7 +206,21 @@ class Collate(PicklesPlain):
             tags[path] = self._lost(_MIXES, path)
         numbers = {path: leaf for path, leaf in values.items() if type(leaf) in (int, float)}
         totals = [n for p, n in numbers.items() if any(own.get(p) != n for own in alone.values())]
+        totals += (len(tag.rows) for tag in tags.values() if type(tag) is Owned)
         return batch, tags, Trace(size, fetched.rows, padding, totals)
+
+    def _packed(
+        self, examples: list[Any], found: dict[Path, Tensor], alone: dict[int, Any], seed: bytes
+    ) -> dict[Path, packing.Packed]:
+        """If a tensor has no row for each example, all are collated alone to show its layout."""
+        pairs = ((found[p], own[p]) for own in alone.values() for p in _comparable(found, own))
+        if all(
+            leaf.shape == own.shape
+            or (leaf.ndim == own.ndim and self._dim_by_size(leaf, len(examples), own) is not None)
+            for leaf, own in pairs
+        ):
+            return {}
+        return self._packer.find([self._fields([each], seed) for each in examples], found)
 
     def _lost(self, reason: str, path: Path) -> Lost:
         line = lines.of_function(self.wrapped)

@@ -17,7 +17,7 @@ from ..._ops.staging import float64
 from .._clipping import batches, lines
 from .._clipping.batches import Path, corner
 from .._clipping.model_state import Snapshot
-from .._clipping.one_pass.axes import Axis, Lost, by_example
+from .._clipping.one_pass.axes import Axis, Lost, Owned, by_example, share_of
 from .._clipping.one_pass.terms import input_roundoff
 from .._clipping.steady import steady
 from .._randomness import Generators
@@ -102,6 +102,8 @@ class Experiment:
             if not isinstance(leaf, Tensor) or row is None:
                 return leaf
             axis: Any = self._tags.get(id(leaf))
+            if type(axis) is Owned:
+                return share_of(leaf, axis, self._size, row)
             dim = axis.dim if type(axis) is Axis else None
             leaf = leaf if dim is None else by_example(leaf, axis, self._size)[row]
             return padding.cut(leaf, dim) if padding else leaf

@@ -34,6 +34,10 @@ _OTHER_VIEWS = (
     "one backward() went through forward passes on different rows, which would be clipped "
     "together; call backward() after each"
 )
+_UNTESTED = (
+    "uses the batch's number of picked rows, or its longest sequence, which only an experiment "
+    "shows to be harmless; under FSDP, lsops.privacy.PrivateRun makes that"
+)
 _REDUCTION = {
     "mean": "the loss is a sum over the rows, but loss_reduction is 'mean', so each gradient would "
     "grow with the size of the batch; take the mean over the rows of each forward pass, or give "
@@ -234,6 +238,8 @@ class Forwards:
         if trace.rows and trace.size > 1 and self._is_due(on_rows):  # for all that is out of sight
             reads += [on_rows] * all(type(given.get(id(tensor))) is not Axis for tensor in guessed)
         padding = trace.padding if self._is_due(on_padding) and trace.size > 1 else None
+        if reading.counts and not self._may_experiment:
+            visit.lost = Lost(_UNTESTED, "the model", line=min(line for line, _ in reading.counts))
         if not (self._may_experiment and (reads or padding)):
             return {}
         outputs = _torch_compat.tensors_in(output)

@@ -25,8 +25,8 @@ class Owners:
         examples: On the CPU.
         inner: As in ``Axis``, if the rows are known to lie like that.
         is_ragged: The batch's values have decided their number.
-        piece: If they were cut from the batch by their place in it: that place, and the calls
-            that they have gone through.
+        piece: If they were cut from the batch by their place in it: which of how many pieces they
+            are, and the calls that they have gone through.
         keys: The values by which they were sorted.
         packing: For a packed sequence's steps, the sequences and its ``batch_sizes``.
     """
@@ -34,7 +34,7 @@ class Owners:
     examples: Tensor
     inner: int = 0
     is_ragged: bool = True
-    piece: tuple[int, Any] | None = None
+    piece: tuple[tuple[int, int], Any] | None = None
     keys: Tensor | None = None
     packing: "tuple[Owners, Tensor] | None" = None
 

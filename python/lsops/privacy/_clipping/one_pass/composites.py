@@ -85,7 +85,9 @@ def _recurrence(cell: Cell, *args: Any, **kwargs: Any) -> Any:
         return None
     if isinstance(args[3], bool):
         return _unrolled(cell, None, *args)
-    x, lengths = rnn.pad_packed_sequence(rnn.PackedSequence(*args[:2]))
+    length = len(args[1])  # with one step more, this is not taken for padding to the longest
+    x, lengths = rnn.pad_packed_sequence(rnn.PackedSequence(*args[:2]), total_length=length + 1)
+    x = x[:length]
     is_live = (torch.arange(len(x), device=x.device)[:, None] < lengths.to(x.device))[..., None]
     output, *state = _unrolled(cell, is_live, x, *args[2:], False)
     return rnn.pack_padded_sequence(output, lengths).data, *state

@@ -118,6 +118,10 @@ class Meeting:
     def _own(self, axis: Axis) -> Axis | Owned:
         return axis if self._rows is None else Owned(axis, self._rows)
 
+    def _may_pair(self, constant: Tensor, dim: int) -> bool:
+        """An owned row's place depends on the other examples, so it may decide nothing."""
+        return self._rows is None or owned.is_uniform(constant, dim)
+
     def with_rows(self, call: Call) -> tuple[Any, Any]:
         """``with_batch``, for a call with owned rows."""
         if any(map(call.axis, call.tensors)) and (plain := owned.regular(call)):
@@ -221,12 +225,14 @@ class Meeting:
             is_intact = versions == list(map(_version, [value, *recipe.tensors]))
             if is_intact and (found := self._again(value, recipe, axis, function)) is not None:
                 return found
-        if self._rows is not None:
-            raise Unsupported(owned.BY_PLACE)
+        if not length:
+            return value.detach()
         source, *others = tag.sources
         may_skip = not (others or is_hooked or _torch_compat.has_hooks(source.tensor))
         if may_skip and (found := self._in_source(value, axis, source, function)) is not None:
             return found
+        if self._rows is not None:
+            raise Unsupported(owned.BY_PLACE)
         if value.numel() * self._taps.size > _LARGEST_DEAL:
             raise Unsupported(
                 Lost(
@@ -240,6 +246,9 @@ class Meeting:
         """Make a value anew, from operands of which each example has its own."""
         first, length = recipe.tensors[0], value.shape[axis.dim]
         from_end, tag = Axis(axis.dim - value.ndim, axis.inner), _shared(recipe, first)
+        constants = (t for t in recipe.tensors if t.ndim >= -from_end.dim and not recipe.tag(t))
+        if not all(self._may_pair(each, from_end.dim) for each in constants):
+            return None
         if recipe.name == "einsum":
             parsed = tracking.subscripts(recipe)
             is_plain = parsed is not None and self._rows is None
@@ -266,11 +275,11 @@ class Meeting:
         is_view = value is whole or _torch_compat.base_of(value) is whole
         if site is None or not is_view or _version(whole) != source.version:
             return None
-        step, size = axis.inner * value.stride(axis.dim), self._taps.size
+        step, size = axis.inner * value.stride(axis.dim), len(self._rows or ()) or self._taps.size
         offset = int(value.storage_offset() - whole.storage_offset())
         own = locate(whole, 0, step, size) if locate(value, offset, step, size) == axis else None
         call = source.call
-        if own is None or own.dim >= site.input.ndim:
+        if own is None or own.dim >= site.input.ndim or not self._may_pair(site.input, own.dim):
             return None
         original = next(
             tensor for tensor in call.tensors if not any(tensor is w for w in site.weights)
@@ -280,7 +289,7 @@ class Meeting:
         tags = [
             None if param is None else Shared(source.name, param=param) for param in source.params
         ]
-        out = self._taps.site(whole.detach(), own, site, tags, function)
+        out = self._taps.site(whole.detach(), self._own(own), site, tags, function)
         if value is whole:
             return out
         return out.as_strided(value.shape, value.stride(), value.storage_offset())

@@ -37,8 +37,8 @@ _LEAVES = (
     "it a tensor with a row for each record, and branch with torch.where"
 )
 _COUNTED = Lost(
-    "sums over the batch in a pass that has read how many rows the whole batch has picked; return "
-    "a loss for each example, and take their mean outside the model"
+    "sums over the batch in a pass that uses the batch's number of picked rows, or its longest "
+    "sequence; return a loss for each example, and take their mean outside the model"
 )
 
 Branch = tuple[str, Hashable]  # a line, and the value that it read
@@ -80,7 +80,8 @@ class Reading(Recording):
         self.branches: dict[Branch, list[int]] = {}
         self.summed_at = ""
         self.counts: set[Branch] = set()
-        self._tests: dict[int, tuple[Tensor, Unproven]] = {}  # masks that have decided a branch
+        # Reads that may turn out to count picked rows: by a mask's id, or by a list of lengths.
+        self._tests: dict[Hashable, tuple[Tensor, Unproven]] = {}
         self.draws: FixedDraws | None = None
         self._steps: list[Any] = []
         self._repeated: set[Any] = set()
@@ -105,7 +106,7 @@ class Reading(Recording):
         if self._before is not None:
             self._before(func, args, kwargs)
         if func in _SIZES and args:
-            self._read_size(args[0])
+            self._read_size(*args[:2])
         elif func is Tensor.data_ptr and type(self.tags.get(args[0])) in OF_THE_BATCH:
             self._assume(range(self.taps.size))  # a kernel that torch does not see may work on it
         elif func is Tensor.__getitem__ or func is Tensor.__setitem__:
@@ -114,29 +115,30 @@ class Reading(Recording):
             self.fault = self.fault or Unproven(_GOES_BACK, lines.here())
         return super()._dispatch(func, args, kwargs)
 
-    def _read_size(self, tensor: Tensor) -> None:
+    def _read_size(self, tensor: Tensor, dim: Any = None) -> None:
         if id(tensor) in self._sized:
             self._end()
         elif self.tags.has_rows and type(tag := self.tags.get(tensor)) is Owned:
-            self._count(tag.rows, lines.here())
+            is_other = type(dim) is int and tensor.ndim and dim % tensor.ndim != tag.axis.dim
+            if tag.rows.is_ragged and not is_other:
+                self._count(tag.rows)
 
-    def _count(self, rows: Owners, line: str) -> None:
+    def _count(self, rows: Owners) -> None:
         """An example with such rows, and one without, are tested at each order of magnitude."""
         owners = set(rows.examples.unique().tolist())
-        others = set(range(self.taps.size)) - owners
-        for some in (owners, others) if rows.is_ragged and not self.taps.is_replay else ():
-            branch = line, (len(rows).bit_length(), len(owners) > 1, some is owners)
-            self.counts.add(branch)
-            self._assume(sorted(some), branch)
+        for some in owners, set(range(self.taps.size)) - owners:
+            self._assume(sorted(some), (len(rows).bit_length(), len(owners) > 1, some is owners))
 
-    def _assume(self, rows: Sequence[int], branch: Branch | None = None) -> None:
-        branch = branch or (lines.here(), -1)
-        if rows and branch not in self._known and not self.taps.is_replay:
-            self.branches[branch] = list(rows)
+    def _assume(self, rows: Sequence[int], count: Hashable = None) -> None:
+        if rows and not self.taps.is_replay:
+            branch = lines.here(), count
+            if count is not None:
+                self.counts.add(branch)
+            if branch not in self._known:
+                self.branches[branch] = list(rows)
 
-    def _run_on_rows(self, call: Call) -> Any:
-        with contextlib.nullcontext() if self.draws is None else self.draws.for_any_rows():
-            return super()._run_on_rows(call)
+    def _for_any_rows(self) -> contextlib.AbstractContextManager[Any]:
+        return super()._for_any_rows() if self.draws is None else self.draws.for_any_rows()
 
     def _read_slices(self, index: Any) -> None:
         for item in index if type(index) is tuple else (index,):
@@ -148,9 +150,11 @@ class Reading(Recording):
         if tag is TOTAL and self.counts and out.requires_grad:
             tag = _COUNTED
         own = tag[0] if type(tag) is list and tag else tag
-        for tensor in call.tensors if self._tests and type(own) is Owned else ():
-            if found := self._tests.pop(id(tensor), None):
-                self._count(own.rows, found[1].line)
+        if self._tests and type(own) is Owned:
+            lengths = tuple(map(len, out)) if "split" in call.name else ()
+            for key in (*map(id, call.tensors), lengths):
+                if self._tests.pop(key, None):
+                    self._count(own.rows)
         if type(tag) not in IN_ROWS and not self.taps.is_replay:
             if call.name in READS:
                 self._read(call, out)
@@ -198,6 +202,8 @@ class Reading(Recording):
             self.branches[branch] = rows
         elif rows and type(value) is bool and (mask := self._mask_behind(call)) is not None:
             self._tests[id(mask)] = mask, Unproven(_LEAVES, lines.here())
+        elif call.name == "tolist" and call.tensors[0].ndim == 1 and value:
+            self._tests[tuple(value)] = call.tensors[0], Unproven(_LEAVES, lines.here())
         elif rows:
             self._end()
 

@@ -1,9 +1,10 @@
 """The torch function mode under which one forward pass runs."""
 
+import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -118,14 +119,18 @@ class Recording(TorchFunctionMode):
                 self.tags.overwrite(tensor, dataclasses.replace(MIXES, function=name))
         if Shared in kinds:
             self._latest = next(tag.name for tag in tags.values() if type(tag) is Shared)
-            if not is_batch:
-                return self._meeting.alone(call)
+            if not is_batch:  # all examples share its dropout, which depends on none of them
+                with self._for_any_rows():
+                    return self._meeting.alone(call)
             out, tag = self._with_parameters(call, kinds)
-        elif Owned in kinds and call.is_in_place and id(tensors[0]) not in tags:
-            tag = self._track(call, tensors[0], kinds)  # while the constant still is one
-            out = self._run_on_rows(call)
+        elif Owned in kinds:
+            is_first = call.is_in_place and id(tensors[0]) not in tags  # while that is a constant
+            tag = self._track(call, tensors[0], kinds) if is_first else None
+            with self._for_any_rows():
+                out = func(*args, **kwargs)
+            tag = tag if is_first else self._track(call, out, kinds)
         elif is_batch:
-            out = self._run_on_rows(call) if Owned in kinds else func(*args, **kwargs)
+            out = func(*args, **kwargs)
             tag = self._track(call, out, kinds)
         else:
             return self._counts(call)
@@ -159,19 +164,23 @@ class Recording(TorchFunctionMode):
                 self.tags.set(out, Count(axis) if isinstance(axis, Axis) else CONSTANT)
         return self._constant(out, call.name, (), {})
 
-    def _run_on_rows(self, call: Call) -> Any:
-        return call.func(*call.args, **call.kwargs)
+    def _for_any_rows(self) -> contextlib.AbstractContextManager[Any]:
+        """Goes around a call whose random numbers need not be one row for each example."""
+        return contextlib.nullcontext()
 
-    def _assume(self, rows: Sequence[int]) -> None:
-        """The running line is sound only if these rows are as they would be alone."""
+    def _assume(self, rows: Sequence[int], count: Hashable = None) -> None:
+        """The running line is sound only if these rows are as they would be alone.
+
+        ``count`` stands for a size that the whole batch has decided, if the line uses one.
+        """
 
     def _track(self, call: Call, out: Any, kinds: set[type]) -> Any:
         if Owned in kinds and (results_of(out) or call.name == "__setitem__"):
             tag = following.follow(call, out, kinds)
             if type(tag) is Call:
                 tag = self._track(tag, out, kinds - {Owned} | {Axis})
-            elif call.name == "_pad_packed_sequence" and type(tag) is list:  # to the longest
-                self._assume(segments.shorter(call))
+            elif call.name == "_pad_packed_sequence" and type(tag) is list:
+                self._assume(segments.shorter(call), "the longest")
         else:
             tag = self._by_axes(call, out, kinds)
             if type(tag[0] if type(tag) is list and tag else tag) is Lost and call.size > 1:

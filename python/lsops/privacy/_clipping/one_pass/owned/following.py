@@ -35,6 +35,7 @@ _BY_PLACES = _table(
 )
 _BY_COUNTS = _table(
     (" ".join(GROUPED), segments.grouped),
+    ("split split_with_sizes", segments.split),
     ("bag_of", segments.bags),
     ("pad_packed_sequence", segments.unpack),
     ("getitem", segments.first_batch_size),

@@ -5,14 +5,13 @@ with no other operands than pieces, and then be put back in their order.
 """
 
 import dataclasses
-import itertools
 from typing import Any
 
 import torch
 
 from ..axes import MIXES, Axis, Lost, Owned, Owners
 from ..call import Call, swapped
-from .rows import as_axis, row_by_row, rows_along
+from .rows import as_axis, row_by_row, rows_along, target_of
 
 CUT = Lost(MIXES.reason, "a cut along the examples")
 
@@ -20,13 +19,15 @@ CUT = Lost(MIXES.reason, "a cut along the examples")
 def cut(call: Call, out: Any) -> Any:
     """``unbind``, ``split`` and their kin."""
     source, is_unbind = call.tensors[0], call.name == "unbind"
-    rows = rows_along(call, source, 0) if call.axis(source) else None
+    rows = rows_along(call, source, 0) if target_of(call, source) is None else None
     dim = call.argument(1 if is_unbind else 2, ("dim",), 0) % source.ndim
-    if rows is None or dim or not out[0].ndim or len(call.tensors) > 1:
+    if rows is None or dim or len(out) < 2 or not out[0].ndim or len(call.tensors) > 1:
         return None
-    lengths, calls = [1 if is_unbind else len(each) for each in out], object()
-    places = zip(rows.examples.split(lengths), itertools.accumulate(lengths), strict=True)
-    return [Owned(Axis(0), Owners(own, 0, False, (end, calls))) for own, end in places]
+    shares, calls = rows.examples.split([1 if is_unbind else len(each) for each in out]), object()
+    return [
+        Owned(Axis(0), Owners(own, 0, rows.is_ragged, ((place, len(out)), calls)))
+        for place, own in enumerate(shares)
+    ]
 
 
 def follow(call: Call, out: Any) -> Any:
@@ -37,7 +38,7 @@ def follow(call: Call, out: Any) -> Any:
         return CUT
     places, calls = zip(*found, strict=True)
     if len(set(places)) > 1:
-        is_in_order = all(one < two for one, two in itertools.pairwise(places))
+        is_in_order = list(places) == [(place, len(places)) for place in range(len(places))]
         is_alike = all(each == calls[0] for each in calls)
         return (is_in_order and is_alike and _joined(call, out)) or CUT
     plain = {
@@ -54,7 +55,7 @@ def follow(call: Call, out: Any) -> Any:
     return tag._replace(rows=dataclasses.replace(tag.rows, piece=piece))
 
 
-def _joined(call: Call, out: Any) -> Axis | None:
+def _joined(call: Call, out: Any) -> Axis | Owned | None:
     is_stack = call.name == "stack"
     if not is_stack and call.name not in ("cat", "concat", "concatenate"):
         return None
@@ -64,4 +65,5 @@ def _joined(call: Call, out: Any) -> Axis | None:
         if rows is None or (is_stack and len(rows) != 1):
             return None
         found.append(rows.examples)
-    return as_axis(out, Owned(Axis(dim), Owners(torch.cat(found))), call.size)
+    tag = Owned(Axis(dim), Owners(torch.cat(found)))
+    return as_axis(out, tag, call.size) or tag

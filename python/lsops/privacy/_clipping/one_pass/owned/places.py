@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import indexing
-from ..axes import IN_ROWS, Axis, Owned, Owners, owners_of
+from .. import indexing, tracking
+from ..axes import IN_ROWS, Axis, Lost, Owned, Owners, owners_of
 from ..call import Call, results_of
 from ..tags import CONSTANT
 from .rows import (
@@ -20,6 +20,11 @@ from .rows import (
     rows_along,
     tag_for,
     target_of,
+)
+
+_UNEVEN = Lost(
+    "moves values from one example into another's places; give each example as many true places "
+    "in the mask as it has values, such as one token for each patch of its images"
 )
 
 
@@ -217,22 +222,16 @@ def set_item(call: Call, out: Any) -> Any:
 def masked_scatter(call: Call, out: Any) -> Any:
     """Each example must have as many places in the mask as it has values in the source."""
     target, mask, source = call.tensors[0], call.argument(1, ("mask",)), call.tensors[-1]
-    tags = {call.tag(each) for each in (target, mask) if each.ndim == out.ndim} - {None}
-    given = rows_along(call, source, 0)
-    if given is None or target_of(call, source) is not None or len(tags) != 1:
-        return None
-    axis = tags.pop()
-    if any(
-        call.tag(each) not in (None, axis) or (call.tag(each) and each.ndim < out.ndim)
-        for each in (target, mask)
-    ):
-        return None
-    if type(axis) is not Axis or axis.dim or len(out) != axis.inner * call.size:
-        return None
+    axis, given = tracking.aligned(call, [target, mask]), rows_along(call, source, 0)
+    if axis is None or given is None or target_of(call, source) is not None:
+        return _UNEVEN
+    is_first = axis.dim == -out.ndim and len(out) == axis.inner * call.size
+    if not is_first or Owned in (type(call.tag(target)), type(call.tag(mask))):
+        return _UNEVEN
     places = mask.expand(out.shape).reshape(call.size, -1).sum(1).cpu()
     values = given.examples.bincount(minlength=call.size) * source.shape[1:].numel()
     is_in_order = bool((given.examples.diff() >= 0).all())
-    return axis if is_in_order and torch.equal(places, values) else None
+    return Axis(0, axis.inner) if is_in_order and torch.equal(places, values) else _UNEVEN
 
 
 def join(call: Call, out: Any) -> Any:
@@ -250,5 +249,8 @@ def join(call: Call, out: Any) -> Any:
             return None
         if into is not None and target is not None and not into.is_same(target):
             return None
-        found.append(rows.examples)
-    return Owned(Axis(dim), Owners(torch.cat(found)), into)
+        found.append(rows)
+    keys = [rows.keys for rows in found if rows.keys is not None]
+    joined = Owners(torch.cat([rows.examples for rows in found]))
+    joined.keys = torch.cat(keys) if len(keys) == len(found) else None
+    return Owned(Axis(dim), joined, into)

@@ -24,8 +24,8 @@ BY_PLACE = Lost(
     "apply the constant before the rows are picked"
 )
 _CAPACITY = Lost(
-    "keeps some of the picked rows by their place, as an expert's capacity does, so one example "
-    "decides what is left of another; keep them all, or count within each example"
+    "cuts the joined rows of several examples by their place, as an expert's capacity or a shift "
+    "along joined sequences does; keep all the rows, or pad, and cut within each example"
 )
 LIKE = {f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn")}
 _MOVES = {*tracking.CASTS, "repeat", "tile", "flip", "stack", "cat", "pin_memory"}
@@ -186,15 +186,15 @@ def lifted(each: Call, out: Any, tag: Any, rows: Owners, into: Owners | None = N
 
 
 def _pairs_by_place(each: Call, out: Any, count: int) -> bool:
-    """Whether another operand has a value for each row, as a rule that would take it so shows."""
+    """Whether a constant has a value for each row, as a rule that would take it so shows."""
     rule, may_be_longer = tracking.rule_for(each.func), each.name.startswith(("gather", "scatter"))
     axes = {(t.shape[axis.dim], axis.inner) for t in each.tensors if (axis := each.axis(t))}
-    others = [tensor for tensor in each.tensors if count > 1 and not each.axis(tensor)]
+    others = [tensor for tensor in each.tensors if count > 1 and not each.tag(tensor)]
     for tensor, (extent, inner) in itertools.product(others, axes):
         for dim, length in enumerate(tensor.shape):
             if tensor.stride(dim) and (length == extent or (may_be_longer and length > extent)):
                 assumed = each.assuming(tensor, Axis(dim, inner))
                 is_paired = each.name == "__setitem__" or type(rule(assumed, out)) is not Lost
-                if is_paired and (each.tag(tensor) or not is_uniform(tensor, dim)):
+                if is_paired and not is_uniform(tensor, dim):
                     return True
     return False

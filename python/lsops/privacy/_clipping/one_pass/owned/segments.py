@@ -24,6 +24,11 @@ NOT_SORTED = Lost(
     "is given runs of rows that do not follow from each token's own choice of an expert; sort the "
     "tokens by their experts, and drop none for a capacity"
 )
+_ACROSS = Lost(
+    "is given bags that do not each lie within one example; give it ids with a row for each "
+    "example, or have collate_fn make the offsets",
+    "embedding_bag",
+)
 
 
 def _plain_rows(call: Call, tensor: Tensor, dim: int = 0) -> Owners | None:
@@ -53,7 +58,7 @@ def experts_of(call: Call) -> Tensor | None:
         return None
     rows = None if call.size < 2 else _plain_rows(call, x)
     is_own = rows is not None and rows.keys is not None and bool((rows.keys == experts).all())
-    return experts if is_own or call.tag(x) == WHOLE else None
+    return experts if (is_own and not is_constant(call, ends)) or call.tag(x) == WHOLE else None
 
 
 def grouped(call: Call, out: Any) -> Any:
@@ -61,19 +66,31 @@ def grouped(call: Call, out: Any) -> Any:
     return tag_for(Axis(0), _plain_rows(call, call.tensors[0])) if is_sound else None  # type: ignore[arg-type]
 
 
+def split(call: Call, out: Any) -> Any:
+    """Sorted rows, cut into one run for each expert."""
+    rows, lengths = _plain_rows(call, call.tensors[0]), [len(each) for each in out]
+    if rows is None or rows.keys is None or sum(lengths) != len(rows) or len(call.tensors) > 1:
+        return None
+    experts = runs(torch.tensor(lengths, device="cpu").cumsum(0), len(rows))
+    if isinstance(call.argument(1, ()), int) or not (rows.keys == experts).all():
+        return None
+    pairs = zip(rows.examples.split(lengths), rows.keys.split(lengths), strict=True)
+    return [Owned(Axis(0), Owners(examples, keys=keys)) for examples, keys in pairs]
+
+
 def bags(call: Call, out: Any) -> Any:
     """For ``composites.bag_of``: one bag for each example, or those whose starts it has given."""
     (ids, offsets), count = call.tensors, call.args[2]
     rows, into = _plain_rows(call, ids), target_of(call, offsets)
     if rows is None:
-        return None
+        return None if type(call.tag(ids)) is Lost else _ACROSS
     owners = rows_along(call, offsets, 0) if into is not None and into.is_same(rows) else None
     if owners is None and count == call.size:
         owners = Owners(torch.arange(count, device="cpu"), 1, is_ragged=False)
     if owners is None or len(owners) != count or (out >= count).any() or (out < 0).any():
-        return None
+        return _ACROSS
     is_own = torch.equal(owners.examples[out.cpu()], rows.examples)
-    return Owned(Axis(0), rows, owners) if is_own else None
+    return Owned(Axis(0), rows, owners) if is_own else _ACROSS
 
 
 def steps_of(sequences: Owners, batch_sizes: Tensor) -> Owners:
@@ -103,9 +120,10 @@ def unpack(call: Call, out: Any) -> Any:
 
 
 def shorter(call: Call) -> list[int]:
-    """The examples whose sequences ``unpack`` has padded, from the shortest on."""
+    """The examples that ``unpack`` may have padded to the batch's longest, the shortest first."""
     sequences, batch_sizes = call.tag(call.tensors[0]).rows.packing
-    return sequences.examples[int(batch_sizes[-1]) :].flip(0).tolist()  # type: ignore[no-any-return]
+    start = len(sequences) if call.args[4] > len(batch_sizes) else int(batch_sizes[-1])
+    return list(sequences.examples[start:].flip(0).tolist())
 
 
 def first_batch_size(call: Call, out: Any) -> Any:

@@ -206,6 +206,11 @@ def flash_attention(call: Call, out: Any) -> Result:
     return [axis, *[UNKNOWN] * (len(out) - 1)] if isinstance(axis, Axis) else axis
 
 
+def searchsorted(call: Call, out: Any) -> Result:
+    is_shared = call.tensors[0].ndim == 1 and not call.axis(call.tensors[0])
+    return pointwise(call, out) if is_shared else leading(1, shared=2)(call, out)
+
+
 def matrices(call: Call, out: Any) -> Result:
     """For a function of matrices, whose other axes broadcast."""
     axis = aligned(call)

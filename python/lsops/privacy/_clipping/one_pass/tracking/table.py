@@ -29,6 +29,7 @@ from .functions import (
     pad,
     pointwise,
     repeat_interleave,
+    searchsorted,
     stack,
     unknown,
 )
@@ -92,6 +93,7 @@ for _names, _rule in (
     ("bitsandbytes.gemm_4bit bitsandbytes.gemv_4bit", leading(1)),
     ("flash_attn._flash_attn_forward", flash_attention),
     ("linalg_solve_triangular cholesky_solve", matrices),
+    ("searchsorted", searchsorted),
     ("diag_embed", diag_embed),
     ("tril triu linalg_inv linalg_cholesky det linalg_det matrix_exp", leading(2)),
     ("pixel_shuffle pixel_unshuffle", leading(3)),

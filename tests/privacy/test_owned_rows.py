@@ -1,0 +1,454 @@
+"""Rows that each have an owner are clipped exactly, and any that mix examples are caught."""
+
+import pytest
+import torch
+from one_pass_support import Net, assert_exact, assert_refused, private, score
+from run_support import definition, one_step
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import rnn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import TensorDataset
+
+from optional import require
+
+pytestmark = pytest.mark.filterwarnings("ignore:poisson_sampling=False")
+N, T, D, EXPERTS, CHOICES = 6, 6, 24, 6, 2  # some sizes agree, which must decide nothing
+
+
+def network(middle):
+    """``middle(model, h)`` takes and returns (examples, tokens, features)."""
+    return Net(
+        lambda m, x: m.last(middle(m, m.first(x).tanh())),
+        first=nn.Linear(3, D),
+        router=nn.Linear(D, EXPERTS),
+        experts=nn.ModuleList(nn.Linear(D, D) for _ in range(EXPERTS)),
+        stack=torch.randn(EXPERTS, D, D) / D**0.5,
+        biases=torch.randn(EXPERTS, D),
+        norm=nn.LayerNorm(D),
+        table=nn.Embedding(D, D),
+        lstm=nn.LSTM(D, D // 2, 2, batch_first=True, bidirectional=True),
+        last=nn.Linear(D, 2),
+    ).double()
+
+
+def routed(m, h):
+    tokens = h.flatten(0, 1)
+    return tokens, *m.router(tokens).softmax(-1).topk(CHOICES)
+
+
+def by_places(m, h, limit=None, expert=lambda m, e, x: m.experts[e](x)):
+    tokens, gates, choices = routed(m, h)
+    out = torch.zeros(tokens.shape, dtype=h.dtype, device=h.device)
+    for e in range(EXPERTS):
+        rows, ranks = torch.where(choices == e)
+        if limit is not None:
+            rows, ranks = rows[:limit], ranks[:limit]
+        if rows.numel():
+            out.index_add_(0, rows, expert(m, e, tokens[rows]) * gates[rows, ranks, None])
+    return out.view_as(h)
+
+
+def by_masks(m, h):
+    out, choices = torch.zeros_like(h), m.router(h).argmax(-1)
+    for e, expert in enumerate(m.experts):
+        if (mask := choices == e).any():
+            out[mask] += expert(h[mask])
+    return out
+
+
+def by_sorting(m, h, product):
+    tokens, gates, choices = routed(m, h)
+    keys, order = choices.flatten().sort()
+    rows = product(m, tokens[order // CHOICES], keys.bincount(minlength=EXPERTS)) + m.biases[keys]
+    return (rows[order.argsort()].view(-1, CHOICES, D) * gates[..., None]).sum(1).view_as(h)
+
+
+def split(m, rows, counts):
+    return torch.cat([run @ m.stack[e] for e, run in enumerate(rows.split(counts.tolist()))])
+
+
+def grouped(m, rows, counts):
+    require("transformers.integrations.moe")  # whose operator, unlike torch's, has float64
+    return torch.ops.transformers.grouped_mm_fallback(rows, m.stack.mT, counts.cumsum(0).int())
+
+
+def every_expert(m, h):
+    tokens = h.flatten(0, 1)
+    each = torch.bmm(tokens.repeat(EXPERTS, 1).view(EXPERTS, -1, D), m.stack)
+    return (each * m.router(tokens).T[..., None]).sum(0).view_as(h)
+
+
+def on_picked(function, least=0.0):
+    def middle(m, h):
+        mask = h[..., 0] > least
+        return h.masked_scatter(mask[..., None], function(m, h[mask]))
+
+    return middle
+
+
+def pooled(m, h, reduce="mean"):
+    examples, places = (h[..., 0] > 0).nonzero(as_tuple=True)
+    rows, index = m.norm(h[examples, places]), examples[:, None].expand(-1, D)
+    return h + h.new_zeros(len(h), D).scatter_reduce(0, index, rows, reduce)[:, None]
+
+
+def tied(m, h):
+    h = h + m.table(h.argmax(-1))
+    return on_picked(lambda m, rows: F.linear(rows, m.table.weight))(m, h)
+
+
+def in_chunks(m, h, work=lambda place, chunk, gates: chunk.sin() * gates, order=1):
+    tokens = h.flatten(0, 1)
+    pairs = zip(tokens.split(4), tokens[:, :1].split(4), strict=True)
+    return torch.cat([work(k, *pair) for k, pair in enumerate(pairs)][::order]).view_as(h)
+
+
+def recurrent(m, h, total_length=T):
+    lengths = 1 + (h[:, 1:, 0] > 0).sum(1)
+    packed = rnn.pack_padded_sequence(h, lengths.cpu(), True, enforce_sorted=False)
+    out, (state, _) = m.lstm(packed)
+    out = rnn.pad_packed_sequence(out, True, total_length=total_length)[0]
+    return out.mean(1, keepdim=True) + torch.cat([*state[-2:]], -1)[:, None] + h
+
+
+def transcribed(m, h, order=lambda lengths: lengths):
+    labels, mask = 1 + h[:, :3].argmax(-1) % 3, h[:, :3, 0] > 0
+    scores, lengths = h.log_softmax(-1).transpose(0, 1), torch.full((len(h),), T)
+    losses = F.ctc_loss(scores, labels[mask], lengths, order(mask.sum(1)), reduction="none")
+    return h + losses[:, None, None] / 10
+
+
+def bags(m, h, mode="sum", **options):
+    return h + F.embedding_bag(h.argmax(-1), m.table.weight, mode=mode, **options)[:, None]
+
+
+def folded(m, h, order=lambda rows: rows):
+    tokens = h.flatten(0, 1)
+    return h + tokens[order(torch.arange(len(tokens))), tokens.argmax(1)].view(-1, T, 1)
+
+
+def solved(m, h):
+    return torch.linalg.solve_triangular(h[..., :T] + 3 * torch.eye(T).to(h), h, upper=True)
+
+
+def ranked(m, h, sequences=lambda h: h):
+    return h * torch.searchsorted(sequences(h[..., 0].sort().values), h[..., 1].clone())[..., None]
+
+
+@torch.library.custom_op("flash_attn::_flash_attn_varlen_forward", mutates_args=())
+def varlen_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Stands in for FlashAttention's operator, which needs a GPU."""
+    runs = [torch.bucketize(torch.arange(len(q)), ends, right=True) for ends in (ours, theirs)]
+    scores = torch.einsum("qhd,khd->hqk", q, k).where(runs[0][:, None] == runs[1], -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).clone(), scores.logsumexp(-1)
+
+
+def unpadded_attention(m, h, join=lambda starts: starts):
+    mask = h[..., 0] > -0.2
+    places, starts = mask.flatten().nonzero().flatten(), F.pad(mask.sum(1).cumsum(0), (1, 0))
+    rows, out = h.detach().view(-1, 2, D // 2)[places], h.new_zeros(len(h) * T, 2, D // 2)
+    out[places] = varlen_attention(rows, rows, rows, join(starts), join(starts))[0]
+    return h * out.view_as(h)
+
+
+SOUND = {
+    "experts by places": by_places,
+    "experts by masks": by_masks,
+    "a stack of experts": lambda m, h: by_places(
+        m, h, expert=lambda m, e, x: F.linear(x, m.stack[e], m.biases[e])
+    ),
+    "experts that join features": lambda m, h: by_places(
+        m, h, expert=lambda m, e, x: m.experts[e](torch.cat(x.chunk(2, -1)[::-1], -1))
+    ),
+    "checkpointed experts": lambda m, h: checkpoint(by_places, m, h, use_reentrant=False),
+    "sorted and split": lambda m, h: by_sorting(m, h, split),
+    "sorted and grouped": lambda m, h: by_sorting(m, h, grouped),
+    "every expert": every_expert,
+    "masked_scatter": on_picked(lambda m, rows: m.norm(m.experts[0](rows))),
+    "no rows at all": on_picked(lambda m, rows: m.norm(m.experts[0](rows)), least=2),
+    "one layer on all rows and on some": lambda m, h: on_picked(lambda m, x: m.experts[0](x))(
+        m, m.experts[0](h)
+    ),
+    "a value of parameters for each row": on_picked(
+        lambda m, rows: rows + m.table(torch.zeros(len(rows), dtype=torch.long, device=rows.device))
+    ),
+    "a tied table": tied,
+    "a mean for each example": pooled,
+    "a maximum for each example": lambda m, h: pooled(m, h, "amax"),
+    "sorted and put back": lambda m, h: m.norm(h[order := h[:, 0, 0].argsort()])[order.argsort()],
+    "chunks": in_chunks,
+    "a list of examples": lambda m, h: torch.stack(list(h)),
+    "a packed sequence": recurrent,
+    "joined targets": transcribed,
+    "bags": bags,
+    "means of bags": lambda m, h: bags(m, h, "mean", padding_idx=3),
+    "maxima of bags": lambda m, h: bags(m, h, "max"),
+    "weighted bags": lambda m, h: bags(m, h, per_sample_weights=h[..., 1]),
+    "folded rows": folded,
+    "examples as channels": lambda m, h: F.interpolate(h[None], (T, 2 * D))[0, ..., ::2],
+    "triangular systems": solved,
+    "ranks": ranked,
+    "attention without padding": unpadded_attention,
+}
+
+
+def balanced(m, h):
+    choices = m.router(h).argmax(-1)
+    shares = F.one_hot(choices, EXPERTS).to(h).mean((0, 1))
+    return by_places(m, h) + (m.router(h).softmax(-1) * shares).sum(-1, keepdim=True)
+
+
+def experts_choose(m, h):
+    tokens = h.flatten(0, 1)
+    rows = m.router(tokens)[:, 0].topk(len(tokens) // 2).indices
+    return tokens.index_add(0, rows, m.experts[0](tokens[rows])).view_as(h)
+
+
+def capped(m, rows, counts):
+    return grouped(m, rows, torch.cat([counts[:1] // 2, counts[1:-1], counts[-1:] + len(rows)]))
+
+
+def on_places(function):
+    def middle(m, h):
+        tokens = h.flatten(0, 1)
+        (rows,) = torch.where(tokens[:, 0] > 0)
+        return function(tokens, rows).view_as(h)
+
+    return middle
+
+
+def in_use(m, h):
+    used = (F.one_hot(h[:, 0].argmax(-1), D).sum(0) > 0).nonzero()
+    return h * used.sum()
+
+
+def over_the_classes_present(m, h):
+    terms, choices = [], h[:, 0].argmax(-1)
+    for choice in range(D):
+        if (mask := choices == choice).any():
+            terms.append(torch.zeros_like(h).index_put((mask,), h[mask]))
+    return torch.stack(terms).mean(0)
+
+
+class Kernel(torch.autograd.Function):
+    """Centres the batch where torch cannot see it, as a Triton kernel could."""
+
+    @staticmethod
+    def forward(ctx, x):
+        out = x.clone()
+        out.data_ptr()
+        with torch._C.DisableTorchFunction():
+            out -= x.mean(0)
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+MIXING = {
+    "a capacity": lambda m, h: by_places(m, h, limit=4),
+    "a capacity that is not reached": lambda m, h: by_places(m, h, limit=1000),
+    "a capacity in a grouped product": lambda m, h: by_sorting(m, h, capped),
+    "equal runs": lambda m, h: by_sorting(m, h, lambda m, x, n: split(m, x, n * 0 + len(x) // 6)),
+    "a balancing term": balanced,
+    "experts that choose their tokens": experts_choose,
+    "the experts in use": in_use,
+    "the classes present": over_the_classes_present,
+    "centred rows": on_picked(lambda m, rows: rows - rows.mean(0)),
+    "a running sum of rows": on_picked(lambda m, rows: rows.cumsum(0)),
+    "attention among rows": on_picked(lambda m, rows: (rows @ rows.T).softmax(-1) @ rows),
+    "reversed rows": on_picked(lambda m, rows: rows.flip(0)),
+    "a row's place": on_picked(lambda m, rows: rows * torch.arange(len(rows))[:, None]),
+    "a parameter by a row's place": on_picked(
+        lambda m, rows: rows + m.table(torch.arange(len(rows)) % D)
+    ),
+    "a gate at zero by a row's place": on_picked(
+        lambda m, rows: (
+            rows + (m.biases[0] - m.biases[0].detach()) * torch.arange(len(rows))[:, None]
+        )
+    ),
+    "the number of rows": on_picked(lambda m, rows: rows / len(rows)),
+    "another mask": lambda m, h: h.masked_scatter(h[..., :1] > 0, h[h[..., 1] > -2]),
+    "shifted places": on_places(lambda x, rows: x.index_add(0, (rows + T) % len(x), x[rows])),
+    "places as values": on_places(lambda x, rows: x.index_add(0, rows, x[rows] * rows[:, None])),
+    "places in another order": on_places(lambda x, rows: x.index_add(0, rows.flip(0), x[rows])),
+    "places in a constant": on_places(
+        lambda x, rows: x.index_add(0, rows, torch.arange(len(x) * D).view_as(x).to(x)[rows])
+    ),
+    "places among other rows": on_places(lambda x, rows: x.index_add(0, rows, x[rows // T])),
+    "sorted and not put back": lambda m, h: h + h[h[:, 0, 0].argsort()],
+    "chunks by their place": lambda m, h: in_chunks(m, h, lambda k, chunk, gates: chunk * k),
+    "centred chunks": lambda m, h: in_chunks(m, h, lambda k, chunk, gates: chunk.softmax(0)),
+    "chunks in another order": lambda m, h: in_chunks(m, h, order=-1),
+    "a mean over the longest sequence": lambda m, h: recurrent(m, h, None),
+    "targets of other lengths": lambda m, h: transcribed(m, h, lambda n: n.roll(1)),
+    "bags across examples": lambda m, h: (
+        h + F.embedding_bag(h.argmax(-1).flatten(), m.table.weight, torch.arange(len(h)))[:, None]
+    ),
+    "folded rows in another order": lambda m, h: folded(m, h, lambda rows: rows.roll(T)),
+    "examples as places": lambda m, h: F.interpolate(h.movedim(0, 2), len(h), mode="area").movedim(
+        2, 0
+    ),
+    "one triangular system": lambda m, h: (
+        solved(m, h.transpose(0, 1)).transpose(0, 1) if len(h) == T else h
+    ),
+    "ranks in the batch": lambda m, h: ranked(m, h, lambda rows: rows[:, 0].sort().values),
+    "attention across examples": lambda m, h: unpadded_attention(
+        m, h, lambda starts: starts.where(starts == starts[-1], 0)
+    ),
+    "a kernel": lambda m, h: Kernel.apply(h),
+}
+
+
+def inputs():
+    return torch.randn(N, T, 3, dtype=torch.float64)
+
+
+def run_on(model, records, loss, collate=None, units=None, **options):
+    """The warnings of a run whose sum is the definition's."""
+    found = one_step(model, records, loss, 0.7, collate, units, **options)
+    assert_close(found.total, definition(model, records, loss, 0.7, collate, units))
+    return found.warnings
+
+
+def scores(model, batch):
+    return score(model(batch[0]))
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_sound_models_take_one_pass(name):
+    model, x = network(SOUND[name]), inputs()
+    assert not run_on(model, TensorDataset(x), scores, units=[0, 1, 1, 2, 3, 3])
+    assert_exact(model, [x])
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_a_model_that_mixes_examples_is_caught(name):
+    model, x = network(MIXING[name]), inputs()
+    (told,) = run_on(model, TensorDataset(x), scores)
+    assert "one at a time" in told
+    run = private(model, data=TensorDataset(x), batch=N, poisson_sampling=False)
+    (x,) = next(iter(run.loader))
+    assert_refused(run, lambda: score(run.model(x)).mean().backward(), r"owned_rows\.py:\d+")
+
+
+@pytest.mark.parametrize("name", ["a stack of experts", "sorted and grouped", "a tied table"])
+def test_an_example_that_is_not_finite_adds_nothing(name):
+    x = inputs()
+    x[2, 1, 0] = torch.nan
+    assert not run_on(network(SOUND[name]), TensorDataset(x), scores)
+
+
+@pytest.mark.parametrize("name", ["a stack of experts", "a tied table"])
+def test_laplace_noise_takes_the_gradients_whole(name):
+    model, data = network(SOUND[name]), TensorDataset(inputs())
+    found = one_step(model, data, scores, 0.7, plan={"mechanism": "laplace"})
+    assert_close(found.total, definition(model, data, scores, 0.7, order=1))
+    assert not found.warnings
+
+
+# Batches whose collator lays the records end to end
+
+
+def texts():
+    return [torch.randint(50, (length,)) for length in (3, 1, 0, 7, 2, 4)]
+
+
+def with_offsets(records, shift=0):
+    lengths = torch.tensor([0, *map(len, records[:-1])])
+    return torch.cat(records), (lengths.cumsum(0) - shift).clamp(min=0)
+
+
+def bag_model(mode="mean"):
+    bag, head = nn.EmbeddingBag(50, 8, mode=mode), nn.Linear(8, 2)
+    return Net(lambda m, *batch: m.head(m.bag(*batch)), bag=bag, head=head).double()
+
+
+def graphs():
+    sizes = (3, 4), (1, 0), (5, 5), (4, 9), (2, 2), (6, 3)
+    return [(torch.randn(n, 3).double(), torch.randint(n, (2, edges))) for n, edges in sizes]
+
+
+def as_one_graph(records, is_shifted=True):
+    nodes, edges = zip(*records, strict=True)
+    counts = torch.tensor(list(map(len, nodes)))
+    starts = (counts.cumsum(0) - counts) * is_shifted
+    edges = [own + start for own, start in zip(edges, starts, strict=True)]
+    return torch.cat(nodes), torch.cat(edges, 1), torch.repeat_interleave(counts)
+
+
+def graph_model(between=lambda h: h):
+    def forward(m, x, edges, graph):
+        loops = torch.arange(len(x), device=x.device).repeat(2, 1)
+        source, target = torch.cat([edges[:, edges[0] != edges[1]], loops], 1)
+        degrees = x.new_zeros(len(x)).scatter_add_(0, target, x.new_ones(len(target)))
+        h = between(m.first(x).tanh())
+        h = m.norm(h.index_add(0, target, m.message(h[source])) / degrees[:, None])
+        return m.head(h.new_zeros(int(graph.max()) + 1, D).index_add_(0, graph, h))
+
+    layers = {"message": nn.Linear(D, D), "norm": nn.LayerNorm(D), "head": nn.Linear(D, 2)}
+    return Net(forward, first=nn.Linear(3, D), **layers).double()
+
+
+def of_all(model, batch):
+    return score(model(*batch))
+
+
+def engine_on(model, records, collate):
+    """The engine, and a step on the loader's one batch."""
+    run = private(model, data=records, batch=N, poisson_sampling=False, collate=collate)
+    batch = [each.to("cpu", copy=True) for each in next(iter(run.loader))]
+    return run, lambda: of_all(run.model, batch).mean().backward()
+
+
+@pytest.mark.parametrize(
+    ("make", "records", "collate"),
+    [
+        (bag_model, texts, with_offsets),
+        (lambda: bag_model("max"), texts, with_offsets),
+        (graph_model, graphs, as_one_graph),
+    ],
+)
+def test_bags_and_graphs_take_one_pass(make, records, collate):
+    model, records = make(), records()
+    assert not run_on(model, records, of_all, collate)
+    assert not run_on(model, records, of_all, collate, [0, 1, 1, 2, 3, 3], part_size=4)
+    expected = definition(model, records, of_all, 1.0, collate)
+    run, backward = engine_on(model, records, collate)
+    backward()
+    run.optimizer.step()
+    assert_close(torch.cat([p.summed_grad.flatten() for p in model.parameters()]), expected)
+
+
+@pytest.mark.parametrize(
+    ("make", "records", "collate"),
+    [
+        (bag_model, texts, lambda records: with_offsets(records, shift=1)),
+        (graph_model, graphs, lambda records: as_one_graph(records, is_shifted=False)),
+        (lambda: graph_model(lambda h: h - h.mean(0)), graphs, as_one_graph),
+        (lambda: graph_model(lambda h: h / len(h)), graphs, as_one_graph),
+    ],
+)
+def test_bags_and_graphs_that_mix_examples_are_caught(make, records, collate):
+    model, records = make(), records()
+    assert run_on(model, records, of_all, collate)
+    assert_refused(*engine_on(model, records, collate), r"owned_rows\.py:\d+")
+
+
+def test_a_loop_may_not_divide_by_the_nodes_of_its_batch():
+    run = private(
+        graph_model(), data=graphs(), batch=N, poisson_sampling=False, collate=as_one_graph
+    )
+    batch = next(iter(run.loader))
+    loss = of_all(run.model, batch).sum() / len(batch[0])
+    assert_refused(run, loss.backward, "count over the whole batch")
+
+
+def test_a_loop_may_not_average_over_the_nodes_of_its_batch():
+    model = Net(lambda m, x, *others: m.a(x), a=nn.Linear(3, 2)).double()
+    assert_refused(*engine_on(model, graphs(), as_one_graph), "count of picked rows|picked tokens")
