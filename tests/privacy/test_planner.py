@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lsops.__main__ import main
-from lsops.privacy import PrivacyEngine, epsilon_for, noise_multiplier_for
+from lsops.privacy import Plan, PrivacyEngine, PrivateRun, epsilon_for, noise_multiplier_for
 from reference import googles_epsilon
 
 DELTA = 1e-5
@@ -30,6 +30,25 @@ def test_the_command_and_the_functions_agree_with_dp_accounting(capsys):
     assert 1.99 <= found["epsilon"] <= 2
     flags = f"--noise-multiplier {found['noise_multiplier']} --delta 1e-5"
     assert plan(f"{flags} --sample-rate 0.05 --steps 100", capsys) == found
+
+
+def test_batch_sizes_are_compared_by_the_noise_in_the_summed_updates(capsys):
+    goal = "--epsilon 2 --delta 1e-5 --examples 100 --epochs 2 --accountant rdp"
+    main(["plan", *goal.split(), "--batch-size", "50", "5"])
+    header, *rows = (line.split() for line in capsys.readouterr().out.splitlines())
+    small, large = (dict(zip(header, map(float, row), strict=True)) for row in rows)
+    assert small["noise_multiplier"] == plan(f"{goal} --batch-size 5", capsys)["noise_multiplier"]
+    assert small["over_least"] > large["over_least"] == 1
+
+    model = torch.nn.Linear(4000, 1, bias=False)  # whose gradient is zero, so only noise moves it
+    start, optimizer = model.weight.detach().clone(), torch.optim.SGD(model.parameters(), 1 / 40)
+    same = Plan(noise_multiplier=small["noise_multiplier"], delta=DELTA, batch_size=5, epochs=2)
+    run = PrivateRun(model, optimizer, torch.zeros(100, 4000), lambda m, x: m(x), same, part_size=1)
+    assert len(list(run)) == small["steps"] == 40
+    assert (model.weight - start).std().item() == pytest.approx(small["noise_left"], rel=0.05)
+
+    main(["plan", *goal.replace("100", "9").split()])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == ["1", "2", "4"]
 
 
 @pytest.mark.parametrize(
@@ -115,6 +134,7 @@ def test_bad_arguments_are_named(bad):
     [
         ("--delta 1e-5 --batch-size 5 --steps 1", "--batch-size and --examples together"),
         ("--delta 1e-5 --batch-size 5 --examples 4 --steps 1", "--examples must be .* at least 5"),
+        ("--delta 1e-5 --batch-size 5 9 --examples 40 --steps 1", "one number of --epochs"),
         ("--delta 1e-5 --sample-rate 0.1 --epochs nan", "--epochs must"),
         ("--delta 1e-5 --sample-rate 0.1 --epochs 1e308", "too extreme"),
         ("--delta 1e-5 --sample-rate 0,005 --steps 1", "--sample-rate: expected a number"),
