@@ -1,14 +1,19 @@
 """The report says what was run, and holds nothing from the data."""
 
 import dataclasses
+import datetime
 import json
 
 import pytest
 import torch
+from scipy import stats
 from torch.utils.data import DataLoader
 
+import lsops
 from lsops import NoiseStream
-from lsops.privacy import PrivacyEngine
+from lsops.optim import LSSGD
+from lsops.privacy import Plan, PrivacyEngine, PrivateRun
+from reference import googles_epsilon
 
 DELTA = 1e-5
 pytestmark = pytest.mark.filterwarnings("ignore:the sampling rate is", "ignore:poisson_sampling")
@@ -56,7 +61,7 @@ def test_the_settings_are_those_in_use():
         "epsilon 3.001 at delta 1e-05\n"
     )
     assert "  sampling    poisson, rate 0.5, expected batch 284" in lines
-    assert len(lines) <= 24
+    assert len(lines) <= 32
     with pytest.raises(dataclasses.FrozenInstanceError):
         report.epsilon = 0
 
@@ -84,10 +89,45 @@ def test_a_resumed_run_s_seed_and_rate_are_not_forgotten(tmp_path):
     assert "rate 0.5 to 0.9," in str(resumed(trained()))
 
 
+def run_report(**plan):
+    model, plan = torch.nn.Linear(3, 1), Plan(delta=2e-6, steps=4, max_records=2, **plan)
+    optimizer, owners = LSSGD(model.parameters(), 0.1, sigma=2.0, order=2), [*range(20)] * 3
+    run = PrivateRun(model, optimizer, torch.randn(60, 3), lambda m, x: m(x), plan, units=owners)
+    list(run)
+    return run.report()
+
+
+def test_a_reviewer_finds_the_target_the_settings_and_other_deltas():
+    report = run_report(epsilon=3.0, batch_size=5, correlation=2)
+    text = " ".join(str(report).split())
+    for words in (
+        "target epsilon 3.0 at delta 2e-06",
+        "of which a step uses at most 2",
+        "smoothing sigma 2.0, order 2; noise_then_smooth",
+        "correlation blocks of 2 steps",
+        f"lsops {lsops.__version__}, torch {torch.__version__}",
+    ):
+        assert words in text
+    assert abs((datetime.date.fromisoformat(report.date) - datetime.date.today()).days) <= 1
+    assert report.epsilons[2e-6] == report.epsilon == report.to_dict()["epsilons"]["2e-06"]
+    for delta in 1e-7, 1e-3:
+        true = googles_epsilon(report.history, delta=delta, spacing=1e-3)
+        assert report.epsilons[delta] == pytest.approx(true, rel=0.01)
+
+
+@pytest.mark.parametrize("noise", [1.2, 8.0])
+def test_the_bound_on_an_attack_is_just_above_the_best_test(noise):
+    report = run_report(noise_multiplier=noise, batch_size=20)  # four releases without sampling
+    for alarms, bound in report.attack.items():
+        best = stats.norm.sf(stats.norm.isf(alarms) - 4**0.5 / noise)
+        assert best <= bound < 1.25 * best
+
+
 def test_a_doubt_is_on_the_first_line():
     with pytest.warns(UserWarning, match="does not hold"):
         report = trained(extra_step=True).report(DELTA)
     assert str(report).startswith("epsilon inf at delta 1e-05; without the doubts, ")
+    assert set(report.attack.values()) == {1}
     assert "other rows than a new batch" in report.to_dict()["doubts"][0]
 
 

@@ -1,13 +1,16 @@
 """The guarantee of a run, as a reviewer needs it. It holds no key and nothing from the data."""
 
+import datetime
 import math
+import sys
 import textwrap
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
-from ._accounting import history
+from .._smoothing import Smoothing
+from ._accounting import accountants, budget, history
 from ._accounting.account import Account
 from ._accounting.accountants import Accountant, mechanism_of
 
@@ -19,6 +22,10 @@ _ASSUMPTIONS = (
     "nobody else can read the memory or the traffic of the training processes",
 )
 _SEEDED = {True: "YES: whoever knows the seed can remove the noise", False: "no", None: "unknown"}
+_CLIPPING: dict[Any, str] = {"automatic": ", automatic", "adaptive": " at first, then adaptive"}
+_DELTAS = (1e-7, 1e-5, 1e-3, 0.01, 0.03, 0.1)  # the large ones give the best bounds on an attack
+_FALSE_ALARMS = (0.001, 0.01)
+_PACKAGES = ("lsops", "torch", "transformers", "peft", "trl")
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,9 @@ class PrivacyReport:
         assumptions: What epsilon rests on, and the engine cannot see.
         doubts: Why no epsilon holds, if the engine has seen a reason. It is then infinite.
         epsilon_without_doubts: The figure that would have held.
+        parameters: The most noise values in one release.
+        date: When the report was made, in UTC.
+        weights_sha256: The files that a trainer has saved with this report, and their hashes.
     """
 
     epsilon: float
@@ -58,29 +68,79 @@ class PrivacyReport:
     clipping: str | None = None
     epsilon_without_doubts: float | None = None
     correlation: int = 1
+    target_epsilon: float | None = None
+    target_delta: float | None = None
+    max_records: int | None = None
+    smoothing: tuple[str, ...] | None = None
+    parameters: int = 0
+    versions: Mapping[str, str] = field(default_factory=dict, compare=False)
+    date: str | None = field(default=None, compare=False)
+    weights_sha256: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def epsilons(self) -> dict[float, float]:
+        """Epsilon by delta, for its own and some others. All hold at once."""
+        counter = accountants.create("rdp" if self.accountant == "rdp" else "prv", self.mechanism)
+        counter.history = list(self.history)
+        found = {
+            delta: math.inf if self.doubts else budget.epsilon(counter, delta, self.parameters, {})
+            for delta in _DELTAS
+        }
+        return dict(sorted({**found, self.delta: self.epsilon}.items()))
+
+    @property
+    def attack(self) -> dict[float, float]:
+        """By its rate of false alarms, the most often that any test can detect a unit's use."""
+        pairs = [(delta, math.exp(min(eps, 99))) for delta, eps in self.epsilons.items()]
+        return {
+            alarms: min(1.0, *(alarms * factor + delta for delta, factor in pairs))
+            for alarms in _FALSE_ALARMS
+        }
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON's types. An infinite epsilon, which JSON lacks, is None."""
-        return {name: _plain(value) for name, value in vars(self).items()}
+        derived = {"epsilons": self.epsilons, "attack": self.attack}
+        return {name: _plain(value) for name, value in (vars(self) | derived).items()}
 
     def __str__(self) -> str:
         noise = _span([entry[0] for entry in self.history], self.noise_multiplier)
         rate = _span([entry[1] for entry in self.history], self.sample_rate)
         batch = f"rate {rate}, expected batch {_text(self.expected_batch_size)}"
+        has_target = self.target_epsilon is not None
+        detected = (
+            f"{rounded_up(100 * hits, 2):g}% of the time if it is wrong about {100 * alarms:g}%"
+            for alarms, hits in self.attack.items()
+        )
         rows = {
+            "target": has_target * f"epsilon {self.target_epsilon} at delta {self.target_delta}",
+            "attack": "a test of whether a unit was trained on can detect that at most "
+            f"{' of those left out, and '.join(detected)}",
+            "epsilons": ", ".join(
+                f"{rounded_up(epsilon, 3):g} at delta {delta:g}"
+                for delta, epsilon in self.epsilons.items()
+            ),
             "unit": self.unit,
             "neighbours": self.neighbours,
             "sampling": f"{self.sampling}, {batch}" if self.sampling else "not set up here",
             "steps": str(self.steps),
             "noise": f"{self.mechanism}, multiplier {noise}",
-            "bound": _text(self.max_grad_norm) + ", automatic" * (self.clipping == "automatic"),
+            "correlation": f"blocks of {self.correlation} steps, each counted as one at that rate"
+            if self.correlation > 1
+            else "none",
+            "bound": _text(self.max_grad_norm) + _CLIPPING.get(self.clipping, ""),
+            "smoothing": f"{'; '.join(self.smoothing)}; {self.strategy}"
+            if self.smoothing
+            else "none" * (self.smoothing is not None),
             "accountant": self.accountant,
             "seeded": _SEEDED[self.seeded],
+            "versions": ", ".join(map(" ".join, self.versions.items())),
+            "date": self.date,
         }
         lines = [f"epsilon {rounded_up(self.epsilon, 4):.4g} at delta {self.delta:g}"]
         if self.doubts and self.epsilon_without_doubts is not None:
             lines[0] += f"; without the doubts, {rounded_up(self.epsilon_without_doubts, 4):.4g}"
-        lines += [_wrapped(f"  {name:<12}", value) for name, value in rows.items()]
+        lines += [_wrapped(f"  {name:<12}", value) for name, value in rows.items() if value]
+        lines += [f"  sha256      {own}  {name}" for name, own in self.weights_sha256.items()]
         for title, items in ("assumptions", self.assumptions), ("doubts", self.doubts):
             lines += [f"{title}:{'' if items else ' none'}", *(_wrapped("  - ", i) for i in items)]
         return "\n".join(lines)
@@ -107,7 +167,25 @@ def make_report(
         assumptions=_ASSUMPTIONS,
         doubts=tuple(doubts),
         seeded=Account.of(accountant).seeded,
+        parameters=Account.of(accountant).elements,
+        versions={
+            name: str(version)
+            for name in _PACKAGES
+            if (version := getattr(sys.modules.get(name), "__version__", None))
+        },
+        date=datetime.datetime.now(datetime.timezone.utc).date().isoformat(),
     )
+
+
+def smoothing_in(groups: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
+    """Each different smoothing of an optimizer's param groups, by what is not the default."""
+    usual, found = vars(Smoothing()), (vars(Smoothing.of(group)) for group in groups)
+    texts = (
+        ", ".join(f"{name} {value}" for name, value in own.items() if value != usual[name])
+        for own in found
+        if own["sigma"]
+    )
+    return tuple(dict.fromkeys(texts))
 
 
 def rounded_up(value: float, digits: int) -> float:
@@ -123,6 +201,8 @@ def _span(values: Sequence[float], default: float | None) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return list(map(_plain, value))
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
     return None if value == math.inf else value
 
 

@@ -19,12 +19,18 @@ from .._accounting.ledger import Ledger
 from .._distributed.fsdp import refusals as fsdp_refusals
 from .._distributed.fsdp.ranks import ranks_of
 from .._noise_source import MECHANISMS, check_noise
+from .._plan import Plan
 from .._release import STRATEGIES, check_optimizer
+from .._report import smoothing_in
+from .._run.run import Host, PrivateRun
 from . import installation, loaders, refusals
 from .budget_keeper import BudgetKeeper
 from .collation import plain_dataset
 from .optimizer import PrivateOptimizer, source_of, start, stream_of
 from .tickets import TicketBook
+
+_CHANGING = {"epsilon", "epsilon_without_doubts", "delta", "steps", "history", "doubts"}
+_CHANGING |= {"seeded", "parameters", "versions", "date"}  # the rest of a report is settings
 
 
 class PrivacyEngine(BudgetKeeper):
@@ -244,6 +250,7 @@ class PrivacyEngine(BudgetKeeper):
         )
         self._accountant_options = options
         self._ledgers[-1].plan = earlier + steps, target_epsilon
+        self._settings |= {"target_epsilon": target_epsilon, "target_delta": target_delta}
         if self.accountant.history:
             warnings.warn(
                 "this engine has spent budget already; target_epsilon covers the new steps alone, "
@@ -272,6 +279,26 @@ class PrivacyEngine(BudgetKeeper):
             raise TypeError(f"noise_generator must be a torch.Generator, got {generator!r}")
         octets = torch.randint(256, (32,), generator=generator, device=generator.device)
         return NoiseStream(int.from_bytes(bytes(octets.tolist()), "little"))
+
+
+def plan_under(engine: PrivacyEngine, strategy: str | None, **settings: Any) -> Plan:
+    """A plan with an engine's mechanism, and by default its strategy."""
+    mechanism = accountants.mechanism_of(engine.accountant)
+    return Plan(mechanism=mechanism, strategy=strategy or engine._strategy, **settings)
+
+
+def run_under(engine: PrivacyEngine, host: Host, *args: Any, **options: Any) -> PrivateRun:
+    """A run that has an engine's noise and counts in its account, so that the engine reports it."""
+    options |= {"noise": engine._noise, "secure_mode": engine.secure_mode}
+    run = PrivateRun(*args, **options, _host=host._replace(account=Account.of(engine.accountant)))
+    report = run.report()
+    if engine.steps and engine._settings.get("neighbours", report.neighbours) != report.neighbours:
+        raise ValueError(
+            f"the engine's epsilon holds when {engine._settings['neighbours']}, and this run's "
+            f"when {report.neighbours}, so the two cannot be added; use the same units"
+        )
+    engine._settings = {name: each for name, each in vars(report).items() if name not in _CHANGING}
+    return run
 
 
 def _inner(optimizer: Optimizer, module: nn.Module, mechanism: str, strategy: str) -> Optimizer:
@@ -312,6 +339,7 @@ def _settings(
         "max_grad_norm": optimizer.max_grad_norm if bounds is None else tuple(bounds),
         "clipping": "flat" if bounds is None else "per_layer",
         "strategy": optimizer.strategy,
+        "smoothing": smoothing_in(optimizer.param_groups),
         "grad_sample_mode": mode,
         "processes": processes,
         "secure_mode": optimizer.secure_mode,

@@ -29,10 +29,15 @@ class Budget:
         order: Names the orders of shuffled epochs, so that a resumed run goes on within its epoch.
     """
 
-    def __init__(self, plan: Plan, schedule: Schedule, dealt: str, has_owners: bool) -> None:
-        """``dealt`` is what is public of the units' order, which a shuffled epoch must keep."""
-        self._plan, self._schedule = plan, schedule
-        self.account = Account.of(accountants.create("prv", plan.mechanism))
+    def __init__(
+        self, plan: Plan, schedule: Schedule, dealt: str, has_owners: bool, shared: Account | None
+    ) -> None:
+        """``dealt`` is what is public of the units' order, which a shuffled epoch must keep.
+
+        Given a ``shared`` account, it counts there, and the plan's epsilon covers all of that.
+        """
+        self._plan, self._schedule, self._is_shared = plan, schedule, shared is not None
+        self.account = shared or Account.of(accountants.create("prv", plan.mechanism))
         self.name = self.order = secrets.token_hex(8)
         self._dealing = [dealt, plan.batch_size, schedule.period] * (plan.sampling == "shuffle")
         self._has_owners = has_owners
@@ -84,7 +89,8 @@ class Budget:
     def _calibrated(self) -> float:
         plan, rate, accountant = self._plan, self._schedule.rate, self.account.accountant
         runs = self.account.state_dict()["runs"]
-        spent = [tuple(entry) for name in self._taken for entry in runs.get(name, ())]
+        names = runs if self._is_shared else self._taken
+        spent = [tuple(entry) for name in names for entry in runs.get(name, ())]
         assert plan.epsilon is not None
         if self._earlier is not None:
             trial, left = copy.copy(accountant), self._releases_left(self._is_paid(self._earlier))

@@ -7,7 +7,7 @@ import hashlib
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,6 +17,7 @@ from ... import _checks
 from ..._noise import NoiseStream
 from .. import _checkpoints, _release
 from .._accounting import budget
+from .._accounting.account import Account
 from .._clipping.bounds import Bounds, is_per_layer
 from .._clipping.one_pass.recorder import Recorder
 from .._clipping.parts import Collate
@@ -29,7 +30,7 @@ from .._distributed.ranks import structure
 from .._noise_source import NoiseSource, check_noise
 from .._plan import Plan
 from .._randomness import new_seed
-from .._report import PrivacyReport, make_report
+from .._report import PrivacyReport, make_report, smoothing_in
 from .._sampling import draws
 from .._sampling.blocks import Blocks
 from . import checks, saving
@@ -49,6 +50,20 @@ _ASSUMPTIONS = (
     "the private data is counted apart",
     "nobody else can read the memory or the traffic of the training processes",
 )
+
+
+class Host(NamedTuple):
+    """What a run shares with a trainer, which saves the weights and the optimizer itself.
+
+    Attributes:
+        account: Where the run counts. The plan's epsilon covers what it holds already.
+        resumed: The ``progress_of`` a run to go on with.
+        see_losses: Gets this rank's losses in each monitored step. They have no noise.
+    """
+
+    account: Account | None = None
+    resumed: Mapping[str, Any] | None = None
+    see_losses: Callable[[list[Tensor]], None] | None = None
 
 
 class PrivateRun:
@@ -87,7 +102,9 @@ class PrivateRun:
         num_workers: int = 0,
         worker_init_fn: Callable[[int], None] | None = None,
         multiprocessing_context: Any = None,
+        _host: Host = Host(),  # noqa: B008
     ) -> None:
+        self._host = _host
         checks.check(model, optimizer, dataset, loss, plan, collate_fn)
         check_noise(noise, secure_mode)
         part_size = None if part_size is None else _checks.count("part_size", part_size)
@@ -121,6 +138,10 @@ class PrivateRun:
             total.tally = self._monitor.tally
         self._budget = self._open_budget(dataset, views)
         self._has_ended = False
+        if self._monitor and (watched := (_host.resumed or {}).get("monitor")):
+            self._monitor.check(watched)
+            self._monitor.load_state_dict(watched)
+            self._follow_bound()
 
         root = checks.unwrapped(model)
         is_sharded = isinstance(total, ShardedSum)
@@ -141,16 +162,18 @@ class PrivateRun:
 
     def _open_budget(self, dataset: Any, views: int) -> Budget:
         plan, owners = self._plan, self._units.owners
-        opened = Budget(
-            plan, self._schedule, f"{len(self._units)} of {structure(dataset)}", owners is not None
-        )
+        dealt, resumed = f"{len(self._units)} of {structure(dataset)}", self._host.resumed
+        opened = Budget(plan, self._schedule, dealt, owners is not None, self._host.account)
         opened.note_elements(sum(param.numel() for param in self._total.everything()))
-        opened.account.seeded = self._noise._is_seeded
-        shared = {"plan": plan, "views": views}
+        opened.account.seeded = self._noise._is_seeded or opened.account.seeded
+        shared = {"plan": plan, "views": views, "checkpoint": resumed}
         shared["units"] = None if owners is None else hashlib.sha256(owners.tobytes()).digest()
         opened.name = opened.order = self._ranks.agree(dataset, shared, opened.name)
         if self._noise._is_seeded:
             opened.order = self._ranks.gather(new_seed(self._noise, "order").hex())[0]
+        if resumed:
+            opened.check(resumed["account"])
+            opened.merge(resumed["account"])
         _release.check_update(self._total, opened.noise_multiplier())
         budget.warn_of_large_delta(plan.delta, plan.size or len(self._units))
         return opened
@@ -232,6 +255,8 @@ class PrivateRun:
             self._summation.fill(self._loader.at(step))
         if not blocks.continues(self.steps, self._layout()):
             raise ValueError("the loss has changed which parameters train; do that between steps")
+        if self._monitor and self._host.see_losses:
+            self._host.see_losses(self._monitor.tally.losses)
         sums = self._monitor.sums(self._loader.units) if self._monitor else None
 
         budget.note_elements(total.elements)
@@ -309,6 +334,10 @@ class PrivateRun:
             processes=self._ranks.size,
             secure_mode=self._source.secure_mode,
             seeded=account.seeded,
+            target_epsilon=plan.epsilon,
+            target_delta=plan.epsilon and plan.delta,
+            max_records=plan.max_records,
+            smoothing=smoothing_in(self._total.optimizer.param_groups),
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -366,3 +395,9 @@ class PrivateRun:
 
     def __reduce__(self) -> Any:
         raise TypeError("a PrivateRun holds the data set, so it is not pickled; use save()")
+
+
+def progress_of(run: PrivateRun) -> dict[str, Any]:
+    """A run's state without the weights and the optimizer's, in JSON's types."""
+    watched = run._monitor and run._monitor.state_dict()
+    return {"account": run._budget.state_dict(), "monitor": watched}
