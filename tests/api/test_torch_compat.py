@@ -21,10 +21,13 @@ PRIVATE = re.compile(r"_[A-Za-z]\w*")
 OF_PYTHON = {"_replace", "_asdict", "_fields", "_make", "_getframe"}
 OF_TRAINER = {  # Hugging Face's; every run of PrivateTrainer looks them up
     "_get_collator_with_removed_columns",
+    "_fingerprint",
+    "_get_learning_rate",
     "_get_train_sampler",
     "_is_accelerate_prepared",
-    "_load_optimizer_and_scheduler",
+    "_maybe_log_save_evaluate",
     "_prepare_inputs",
+    "_tokenizer",
 }
 SET_BY_NAME = {"_lsops_account"}
 OF_OPACUS = {f"_prepare_{part}" for part in ("model", "optimizer", "data_loader", "criterion")}
@@ -107,7 +110,7 @@ def test_a_private_name_that_lsops_does_not_define_is_used_only_in_its_place():
         for name in private_names(tree, ast.Load)
         if name not in own
         and path != "privacy/_migrations.py"  # it reads what earlier releases stored
-        and not (path.startswith("integrations/transformers/") and name in OF_TRAINER)
+        and not (path.startswith("integrations/") and name in OF_TRAINER)
     }
     assert strays == set()
 

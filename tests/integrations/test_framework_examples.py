@@ -1,5 +1,6 @@
 """The examples learn, within their budgets. They are unseeded, so the bars are far below them."""
 
+import gzip
 import json
 import re
 
@@ -85,16 +86,40 @@ def test_unusable_text_is_named(content, cause, tmp_path):
         example.main(["--text", str(tmp_path / "a.txt")])
 
 
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_the_benchmark_on_a_tiny_model(tmp_path, capsys, monkeypatch):
-    require("peft")
+@pytest.fixture
+def chat_folder(tmp_path, monkeypatch):
+    """The working directory, with a tiny chat model in "base"."""
+    chat = require("chat_support")
+    monkeypatch.chdir(tmp_path)
+    for part in chat.chat_model(), chat.tokenizer():
+        part.save_pretrained("base")
+    return tmp_path
+
+
+def test_chat_goes_from_json_lines_to_an_adapter_and_its_report(chat_folder, capsys):
+    chat, rows = require("examples.chat"), require("chat_support").records("messages", 12)
+    (chat_folder / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["a.jsonl", "--model", "base", "--epochs", "1"]
+    with pytest.raises(SystemExit, match="line 1, has no column 'user'"):
+        chat.main([*flags, "--author", "user"])
+    with pytest.raises(SystemExit, match=r"--batch-size is 48, but .* 6 values of 'author'"):
+        chat.main(flags)
+    chat.main([*flags, "--batch-size", "3"])
+    report = json.loads((chat_folder / "out/chat/privacy_report.json").read_text())
+    assert 7.96 <= report["epsilon"] <= 8
+    assert (report["steps"], list(report["weights_sha256"])) == (2, ["adapter_model.safetensors"])
+    assert "one owner is added or removed" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_benchmark_on_a_tiny_model(chat_folder, capsys, monkeypatch):
     bench = require("bench.fine_tuning")
-    for part in example.load(None):
-        part.save_pretrained(tmp_path)
+    entries = (f"a ({n}) stable;\n\n  * b c d\n\n -- Author {n} <> day\n\n" for n in range(20))
+    (chat_folder / "base/changelog.Debian.gz").write_bytes(gzip.compress("".join(entries).encode()))
     monkeypatch.setattr(bench, "run_apart", bench.run)  # a new process takes ten seconds to start
-    flags = "--methods lora --epsilons 3 --examples 18 --accumulation 1 --length 8 --epochs 2"
-    bench.main([*flags.split(), "--model", str(tmp_path)])
+    monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda **usage: None)
+    bench.main(["--model", "base", "--changelogs", ".", "--steps", "3", "--accumulation", "1"])
     ordinary, private = (line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:])
-    assert (ordinary[1], ordinary[5]) == ("no privacy", "1.00x")
-    assert 2.98 <= float(private[1]) <= 3
-    assert float(ordinary[3]) < float(ordinary[2]) == float(private[2])
+    assert (ordinary[0], ordinary[5]) == ("| inf", "1.00x")
+    assert 7.96 <= float(private[0][2:]) <= 8
+    assert float(ordinary[2]) < float(ordinary[1]) == float(private[1])

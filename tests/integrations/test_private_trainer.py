@@ -1,5 +1,6 @@
 """PrivateTrainer takes a hand-written loop's updates, counts each once, and leaks no others."""
 
+import hashlib
 import json
 import math
 import subprocess
@@ -8,16 +9,20 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn import functional
 from torch.utils.data import DataLoader
 from trainer_support import (
     DELTA,
     EXAMPLES,
+    WORDS,
+    PrivateTrainer,
     Recording,
     assert_same_update,
     by_hand,
     data_for,
     hf,
     model_for,
+    own_loss,
     pad,
     trainer_for,
     weights,
@@ -29,19 +34,26 @@ from optional import require
 from processes import loopback_environment
 
 SAVING = {"save_strategy": "steps", "save_steps": 3, "optim": "adamw_torch"}
+pytestmark = pytest.mark.filterwarnings(
+    "error:units are worked one at a time", "error:Detected call"
+)
 
 
-def compare(folder, task="causal", build=model_for, bound=1e6, tolerance=1e-3, **options):
+def compare(
+    folder, task="causal", build=model_for, bound=1e6, tolerance=1e-3, loss=own_loss, **options
+):
     options |= {"noise_multiplier": 0.0, "max_grad_norm": bound}
     trainer = trainer_for(folder, task, build(task), **options)
     recording = Recording(trainer)
     trainer.train()
     batches = list(recording.batches.values())
-    assert len(batches) == trainer.privacy_engine.steps == 6
+    assert len(batches) == trainer.privacy_engine.steps == trainer.args.max_steps
     assert len(set(map(len, batches))) > 1
-    assert not trainer.privacy_engine.report(DELTA).doubts
-    expected = by_hand(build(task), data_for(task), batches, bound, 6)
+    assert not trainer.privacy_report().doubts
+    data, unit = trainer.train_dataset, options.get("privacy_unit")
+    expected = by_hand(build(task), data, batches, bound, 6, loss=loss, unit=unit)
     assert_same_update(weights(trainer.model), expected, weights(build(task)), tolerance)
+    return trainer, batches
 
 
 @pytest.mark.parametrize(
@@ -55,11 +67,155 @@ def test_each_example_is_clipped_to_the_trainer_s_own_bound(tmp_path):
     compare(tmp_path, bound=0.5, arguments={"max_grad_norm": 1e-3})
 
 
+def test_without_a_bound_clipping_is_automatic(tmp_path):
+    trainer, _ = compare(tmp_path, bound=None)
+    assert trainer.privacy_report().clipping == "automatic"
+
+
+@pytest.mark.parametrize("cap", [None, 1])
+def test_a_person_s_records_are_clipped_as_one(cap, tmp_path):
+    arguments = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 1}
+    arguments |= {"remove_unused_columns": False}
+    options = {"privacy_unit": "author", "max_records": cap, "arguments": arguments}
+    trainer, batches = compare(tmp_path, bound=0.5, **options)
+    assert all(len(batch) == (cap or 2) * len({row % 12 for row in batch}) for batch in batches)
+    for report in trainer.privacy_report(), trainer.privacy_engine.report(DELTA):
+        assert (report.sample_rate, report.max_records) == (6 / 12, cap)
+        assert report.neighbours == "one owner is added or removed"
+
+
+def test_a_name_is_one_person_however_it_is_typed(tmp_path):
+    names = ["Zoë Li", " zoe\u0308  li", 7, "7", 7.0, torch.tensor(7), *"abcd"]
+    data = [row | {"author": name} for row, name in zip(data_for("causal"), names, strict=False)]
+    options = {"train_dataset": data, "privacy_unit": "author", "arguments": {"max_steps": 1}}
+    trainer = trainer_for(tmp_path, **options)
+    trainer.train()
+    assert trainer.privacy_report().sample_rate == 1
+
+
+def on_the_left(rows):
+    return {
+        k: v.flip(1) for k, v in pad([{k: row[k].flip(0) for k in row} for row in rows]).items()
+    }
+
+
+def over_all_targets(outputs, labels, **kwargs):
+    losses = functional.cross_entropy(outputs.logits.mT, labels, reduction="none")
+    return losses.sum(1) / (labels != -100).sum()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"data_collator": on_the_left},
+        {"task": "masked", "compute_loss_func": over_all_targets},
+        {
+            "arguments": {
+                "activation_checkpointing_kwargs": {"use_reentrant": True},
+                "activation_checkpointing": True,
+            }
+        },
+    ],
+    ids=["left padding", "a total over the batch", "reentrant checkpointing"],
+)
+def test_what_one_pass_cannot_serve_is_worked_alone(options, tmp_path):
+    with pytest.warns(UserWarning, match="one at a time"):
+        compare(tmp_path, bound=0.5, **options)
+
+
+class OwnLoss(hf.BertForSequenceClassification):
+    """With a margin, a second term, and label smoothing only in training mode."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        logits = super().forward(input_ids, attention_mask=attention_mask).logits
+        shifted = logits - 2 * functional.one_hot(labels, 3)
+        loss = functional.cross_entropy(shifted, labels, label_smoothing=0.4 * self.training)
+        return hf.modeling_outputs.SequenceClassifierOutput(
+            loss + 3 * functional.mse_loss(logits, torch.ones_like(logits)), logits
+        )
+
+
+def seeded(kind, config):
+    def build(task):
+        torch.manual_seed(0)
+        return kind(config)
+
+    return build
+
+
+def test_a_model_s_own_loss_is_the_one_trained(tmp_path):
+    compare(tmp_path, "classes", seeded(OwnLoss, model_for("classes").config))
+
+
+def test_a_subclass_s_class_weights_do_not_cancel_and_its_logs_are_left_out(tmp_path):
+    weight = torch.tensor([1.0, 2.0, 5.0])
+
+    class Weighted(PrivateTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            labels = inputs.pop("labels")
+            self.log({"raw": 1.0})
+            return torch.nn.CrossEntropyLoss(weight)(model(**inputs).logits, labels)
+
+    def loss(model, record):
+        return weight[record["labels"]] * own_loss(model, record)
+
+    with pytest.warns(UserWarning, match="what the loss logs has no noise"):
+        trainer, _ = compare(tmp_path, "classes", loss=loss, kind=Weighted)
+    assert not any("raw" in entry for entry in trainer.state.log_history)
+
+
+SIZES = {"d_model": 8, "dropout": 0.0, "decoder_start_token_id": 1, **WORDS}
+for side in "encoder", "decoder":
+    SIZES |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 8}
+    SIZES |= {f"{side}_layerdrop": 0.0}
+SHORT = {"max_steps": 3}
+
+
+def test_whisper_makes_its_own_decoder_inputs(tmp_path):
+    config = hf.WhisperConfig(**SIZES, num_mel_bins=4, max_source_positions=3, suppress_tokens=[])
+    data = [
+        {"input_features": torch.randn(4, 6), "labels": row["labels"]}
+        for row in data_for("seq2seq")
+    ]
+    build = seeded(hf.WhisperForConditionalGeneration, config)
+    compare(tmp_path, build=build, bound=0.5, train_dataset=data, arguments=SHORT)
+
+
+def test_m2m100_makes_its_own_decoder_inputs(tmp_path):
+    config = hf.M2M100Config(**SIZES, attention_dropout=0.0)
+    build = seeded(hf.M2M100ForConditionalGeneration, config)
+    compare(tmp_path, "seq2seq", build, bound=0.5, arguments=SHORT)
+
+
+def test_layerdrop_trains(tmp_path):
+    model = hf.BartForCausalLM(hf.BartConfig(**SIZES | {"decoder_layerdrop": 0.5}))
+    layer = model.model.decoder.layers[0]
+    before = weights(layer)
+    with pytest.warns(UserWarning, match="one at a time"):
+        trainer_for(tmp_path, model=model, noise_multiplier=0.0, arguments=SHORT).train()
+    assert not torch.equal(weights(layer), before)
+
+
+def test_a_frozen_resnet_keeps_its_statistics(tmp_path):
+    def build(task):
+        config = hf.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=3)
+        model = seeded(hf.ResNetForImageClassification, config)(task)
+        model.resnet.requires_grad_(False)(torch.randn(4, 3, 16, 16))
+        return model.eval()
+
+    data = [
+        {"pixel_values": torch.randn(3, 16, 16), "labels": row["labels"]}
+        for row in data_for("classes")
+    ]
+    trainer, _ = compare(tmp_path, build=build, bound=0.5, train_dataset=data, arguments=SHORT)
+    assert all(map(torch.equal, trainer.model.buffers(), build(None).buffers()))
+
+
 def test_bf16(tmp_path):
     compare(tmp_path, bound=0.5, tolerance=2**-5, arguments={"bf16": True})
 
 
-def test_bf16_weights_pass_the_checks_of_the_loss(tmp_path):
+def test_bf16_weights(tmp_path):
     model = model_for("multilabel").bfloat16()
     trainer = trainer_for(tmp_path, "multilabel", model, arguments={"max_steps": 1})
     assert trainer.train().global_step == 1
@@ -107,17 +263,10 @@ def test_workers_change_nothing(tmp_path):
     assert torch.equal(weights(runs[0].model), weights(runs[1].model))
 
 
-class Transformed(list):
-    def __getitems__(self, places):
-        assert places, "a tokenizer fails on an empty list"
-        return [self[place] for place in places]
-
-
 def test_an_empty_batch_takes_its_step_and_moves_nothing(tmp_path):
     arguments = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
     arguments |= {"max_steps": 12, "lr_scheduler_type": "constant"}
-    data = Transformed(data_for("causal"))
-    trainer = trainer_for(tmp_path, arguments=arguments, noise_multiplier=0.0, train_dataset=data)
+    trainer = trainer_for(tmp_path, arguments=arguments, noise_multiplier=0.0)
     recording, seen = Recording(trainer), [weights(trainer.model)]
 
     class Watch(hf.TrainerCallback):
@@ -128,7 +277,7 @@ def test_an_empty_batch_takes_its_step_and_moves_nothing(tmp_path):
     trainer.train()
     still = [step for step in range(12) if torch.equal(seen[step], seen[step + 1])]
     assert still
-    assert all(recording.batches[step] == [0] for step in still)  # the stand-in
+    assert still == [step for step, batch in recording.batches.items() if not batch]
     assert trainer.privacy_engine.steps == 12
 
 
@@ -154,14 +303,20 @@ def test_epochs_spend_the_target_and_the_logs_hold_nothing_raw(tmp_path):
     output, engine = trainer.train(), trainer.privacy_engine
     assert (output.global_step, engine.steps, engine.sample_rate) == (10, 10, 6 / EXAMPLES)
     assert 2.98 <= output.metrics["epsilon"] == engine.get_epsilon(DELTA) <= 3
-    assert math.isnan(output.training_loss)
+    assert output.training_loss == output.metrics["train_loss"]
     state = json.loads((tmp_path / "checkpoint-10" / "trainer_state.json").read_text())
     names = {name for entry in state["log_history"] for name in entry} | output.metrics.keys()
-    assert {"epsilon", "eval_loss", "learning_rate"} <= names
-    assert not names & {"loss", "train_loss", "grad_norm"}
+    assert {
+        "epsilon",
+        "eval_loss",
+        "loss",
+        "loss_error",
+        "clipped_share",
+        "median_grad_norm",
+    } <= names
+    assert not names & {"grad_norm", "total_flos"}
     assert (state["total_flos"], state["epoch"]) == (0, 2.5)
     assert not list(tmp_path.glob("*/rng_state*"))
-    assert torch.initial_seed() != trainer.args.seed
     assert all(getattr(p, "summed_grad", None) is None for p in trainer.model.parameters())
 
     trainer.create_model_card()
@@ -169,12 +324,49 @@ def test_epochs_spend_the_target_and_the_logs_hold_nothing_raw(tmp_path):
     loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert torch.equal(weights(loaded), weights(trainer.model))
     report = json.loads((tmp_path / "privacy_report.json").read_text())
-    assert report == engine.report(DELTA).to_dict()
+    digest = hashlib.sha256((tmp_path / "model.safetensors").read_bytes()).hexdigest()
+    assert report == engine.report(DELTA).to_dict() | {
+        "weights_sha256": {"model.safetensors": digest}
+    }
+    assert (report["target_epsilon"], report["versions"]["transformers"]) == (3, hf.__version__)
+    trainer.create_model_card()
+    card = (tmp_path / "README.md").read_text()
+    assert (card.count("## Differential privacy"), card.count(digest)) == (1, 1)
+    assert "## Training procedure" in card
     trainer.model(**pad(data_for("causal")[:3])).loss.backward()  # an ordinary model again
     assert all(param.grad is not None for param in trainer.model.parameters())
 
 
-def test_the_loss_is_logged_on_request_and_labels_are_smoothed(tmp_path):
+@pytest.mark.parametrize(("noise", "is_close"), [(0.0, True), (30.0, False)])
+def test_the_logged_loss_has_the_step_s_noise(noise, is_close, tmp_path):
+    arguments = {"max_steps": 1, "per_device_train_batch_size": 12, "logging_steps": 1}
+    trainer = trainer_for(tmp_path, arguments=arguments, noise_multiplier=noise)
+    trainer.train()
+    model, logged = model_for("causal"), trainer.state.log_history[0]
+    exact = sum(own_loss(model, row).item() for row in data_for("causal")) / EXAMPLES
+    assert (logged["loss"] == pytest.approx(exact, rel=1e-3)) == is_close
+    assert abs(logged["loss"] - exact) <= 4 * logged["loss_error"] + 1e-5
+
+
+def test_without_monitoring_no_loss_is_logged(tmp_path):
+    trainer = trainer_for(tmp_path, arguments={"max_steps": 1, "logging_steps": 1}, monitor=False)
+    assert math.isnan(trainer.train().training_loss)
+    assert trainer.state.log_history[0].keys() == {"epsilon", "learning_rate", "epoch", "step"}
+
+
+def test_the_plan_s_options_reach_the_run(tmp_path):
+    model = model_for("causal")
+    optimizers = LSSGD(model.parameters(), 0.1, sigma=1.0), None
+    options = {"correlation": 2, "strategy": "smooth_then_noise", "optimizers": optimizers}
+    trainer = trainer_for(tmp_path, model=model, **options)
+    trainer.train()
+    report = trainer.privacy_report()
+    assert (report.steps, report.history, report.correlation) == (6, ((1.0, 0.5, 3),), 2)
+    assert "sigma 1.0; smooth_then_noise" in str(report)
+    assert "blocks of 2 steps" in str(report)
+
+
+def test_the_exact_loss_is_logged_on_request_and_labels_are_smoothed(tmp_path):
     arguments = {"max_steps": 1, "label_smoothing_factor": 0.5}
     trainer = trainer_for(tmp_path, arguments=arguments, log_loss=True)
     recording, model, data = Recording(trainer), model_for("causal"), data_for("causal")
@@ -190,18 +382,25 @@ class Kill(hf.TrainerCallback):
             raise KeyboardInterrupt
 
 
-def test_a_killed_and_resumed_run_is_the_unbroken_one(tmp_path):
+@pytest.mark.parametrize(
+    "plan", [{}, {"privacy_unit": "author", "clipping": "adaptive"}, {"correlation": 3}], ids=str
+)
+def test_a_killed_and_resumed_run_is_the_unbroken_one(plan, tmp_path):
     def trainer(name, **options):
-        arguments = {**SAVING, "max_steps": 7}
+        arguments, options = {**SAVING, "max_steps": 7}, plan | options
         return trainer_for(tmp_path / name, arguments=arguments, target_epsilon=3.0, **options)
 
     whole = trainer("whole")
-    whole.train()
+    metrics = whole.train().metrics
+    assert (metrics.get("max_grad_norm", 1) != 1) == ("clipping" in plan)
     with pytest.raises(KeyboardInterrupt):
         trainer("broken", callbacks=[Kill()]).train()
     for _ in range(2):  # the second finds the run finished, within an epoch
         resumed = trainer("broken")
-        assert resumed.train(resume_from_checkpoint=True).global_step == 7
+        output = resumed.train(resume_from_checkpoint=True)
+        assert output.global_step == resumed.privacy_report().steps == 7
+        for name in "train_loss", "median_grad_norm", "max_grad_norm":
+            assert output.metrics.get(name) == metrics.get(name)
         assert resumed.privacy_engine.report(DELTA) == whole.privacy_engine.report(DELTA)
         assert torch.equal(weights(resumed.model), weights(whole.model))
 
@@ -212,9 +411,33 @@ def test_the_target_is_never_passed(tmp_path):
     first.train()
     longer = trainer_for(tmp_path, arguments={**SAVING, "max_steps": 9}, target_epsilon=3.0)
     for trainer, resume in (first, False), (longer, True):
-        with pytest.raises(ValueError, match=r"after the 6 already counted .* target_epsilon=3"):
+        with pytest.raises(ValueError, match=r"the 6 steps already counted .* target_epsilon=3"):
             trainer.train(resume)
         assert trainer.privacy_engine.steps == 6
+
+
+def test_a_target_covers_the_earlier_trainer_of_an_engine(tmp_path):
+    first = trainer_for(tmp_path, target_epsilon=2.0)
+    first.train()
+    shared = {"model": first.model, "privacy_engine": first.privacy_engine, "target_epsilon": 3.0}
+    with pytest.raises(ValueError, match="cannot be added"):
+        trainer_for(tmp_path, privacy_unit="author", **shared).train()
+    second = trainer_for(tmp_path, **shared)
+    assert 2.98 <= second.train().metrics["epsilon"] <= 3
+    assert second.privacy_report().steps == 12
+
+
+def test_a_checkpoint_with_its_budget_in_the_optimizer_alone_resumes(tmp_path):
+    trainer_for(tmp_path, arguments={**SAVING, "max_steps": 3}).train()
+    (tmp_path / "checkpoint-3/privacy_state.json").unlink()
+    state = torch.load(path := tmp_path / "checkpoint-3/optimizer.pt")
+    account = json.loads(state["param_groups"][0]["privacy_account"])
+    del account["run"]  # as an engine's optimizer writes it
+    state["param_groups"][0]["privacy_account"] = json.dumps(account)
+    torch.save(state, path)
+    resumed = trainer_for(tmp_path, arguments=SAVING)
+    resumed.train(True)
+    assert resumed.privacy_report().history == ((1.0, 0.25, 6),)
 
 
 def test_a_resume_with_another_noise_multiplier_counts_both(tmp_path):
@@ -275,10 +498,11 @@ def test_the_ordinary_trainer_resumes_the_budget_of_a_private_optimizer(tmp_path
 
 
 @pytest.mark.slow
-def test_two_processes_count_each_step_once(tmp_path):
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_two_processes_count_each_step_once(kind, tmp_path):
     worker = Path(__file__).with_name("trainer_worker.py")
     done = subprocess.run(
-        [sys.executable, worker, tmp_path],
+        [sys.executable, worker, tmp_path, kind],
         env=loopback_environment(),
         capture_output=True,
         text=True,
@@ -288,7 +512,8 @@ def test_two_processes_count_each_step_once(tmp_path):
     ranks = [torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2)]
     batches = [[i for rank in ranks for i in rank["whole"]["batches"][step]] for step in range(6)]
     assert all(len(set(batch)) == len(batch) for batch in batches)
-    expected = by_hand(model_for("causal"), data_for("causal"), batches, 0.5, 12)
+    optimizer = torch.optim.SGD((model := model_for("causal")).parameters(), 0.1, momentum=0.5)
+    expected = by_hand(model, data_for("causal"), batches, 0.5, 12, optimizer)
     for run in (rank[name] for rank in ranks for name in ("whole", "resumed")):
         assert (run["history"], run["doubts"], run["processes"]) == ([[0.0, 0.5, 6]], [], 2)
         assert_same_update(run["weights"], expected, weights(model_for("causal")))

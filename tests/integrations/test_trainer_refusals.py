@@ -1,12 +1,10 @@
 """What would break the guarantee is refused by name, before any step."""
 
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
 from trainer_support import (
-    WORDS,
     PrivateTrainer,
     data_for,
     hf,
@@ -19,19 +17,15 @@ from trainer_support import (
 SETTINGS = {
     "fp16": True,
     "deepspeed": "zero.json",
-    "fsdp": True,
     "parallelism_config": "any",
     "auto_find_batch_size": True,
     "torch_compile": True,
-    "use_liger_kernel": True,
-    "neftune_noise_alpha": 5.0,
     "train_sampling_strategy": "group_by_length",
     "dataloader_in_order": False,
     "include_num_input_tokens_seen": "all",
     "skip_memory_metrics": False,
     "debug": ["underflow_overflow"],
     "optim": "galore_adamw_layerwise",
-    "activation_checkpointing_kwargs": {"use_reentrant": True},
 }
 
 
@@ -52,23 +46,18 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(data_for("causal"))
 
 
-class OwnLoss(PrivateTrainer):
-    def compute_loss(self, model, inputs, **kwargs):
+class OwnStep(PrivateTrainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
         return model(**inputs).loss
 
 
 class WithOwnLoss(hf.Trainer):
-    compute_loss = OwnLoss.compute_loss
+    def compute_loss(self, model, inputs, **kwargs):
+        return model(**inputs).loss
 
 
 class Mixed(PrivateTrainer, WithOwnLoss):
     pass
-
-
-def unshifted(**options):
-    """A causal model whose own loss does not shift its labels."""
-    sizes = {"d_model": 8, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8}
-    return hf.BartForCausalLM(hf.BartConfig(**sizes, **WORDS, init_std=0.5, **options))
 
 
 def masker(**options):
@@ -77,72 +66,61 @@ def masker(**options):
     return hf.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, **options)
 
 
+def by(author):
+    return {"privacy_unit": "author", "train_dataset": [*DATA[:9], DATA[9] | {"author": author}]}
+
+
 DATA = data_for("causal")
-LEFT = hf.DataCollatorWithPadding(SimpleNamespace(padding_side="left"))
+STREAM = torch.cat([torch.cat([row["input_ids"], torch.tensor([2])]) for row in DATA])
+RESTARTING = {"position_ids": torch.tensor([0, 1, 2, 0, 1, 2, 3])}
 CASES = {
     "exactly one of": lambda: {"target_epsilon": 1.0, "noise_multiplier": 1.0},
     "target_epsilon": lambda: {"target_epsilon": float("nan")},
     "target_delta": lambda: {"target_delta": 1.0},
     "max_grad_norm": lambda: {"max_grad_norm": 0},
+    "needs a max_grad_norm": lambda: {"max_grad_norm": None, "clipping": "adaptive"},
     "lsops's PrivacyEngine": lambda: {"privacy_engine": "rdp"},
     "without streaming": lambda: {"train_dataset": Stream()},
-    "is 6, but train_dataset has 5": lambda: {"train_dataset": DATA[:5]},
+    "is 6, but train_dataset has 5 examples": lambda: {"train_dataset": DATA[:5]},
+    "has 5 values of 'author'": lambda: by(0) | {"train_dataset": DATA[:5] * 2},
     "eval_dataset is train_dataset": lambda: {"train_dataset": DATA, "eval_dataset": {"a": DATA}},
-    "padding_side='left'": lambda: {"data_collator": LEFT},
-    "one row for each example": lambda: {"data_collator": hf.DataCollatorWithFlattening()},
-    "no 'labels'": lambda: {"data_collator": lambda rows: {"input_ids": pad(rows)["input_ids"]}},
-    "must return one loss": lambda: {"compute_loss_func": lambda out, *_, **__: out.logits.mean()},
-    "loss of BartForCausalLM": lambda: {"model": unshifted()},
-    "OwnLoss overrides compute_loss": lambda: {"kind": OwnLoss},
+    "OwnStep overrides training_step": lambda: {"kind": OwnStep},
     "WithOwnLoss overrides compute_loss": lambda: {"kind": Mixed},
-    "layerdrop=0.1": lambda: {"model": unshifted(decoder_layerdrop=0.1)},
-    "data_collator with a seed": lambda: {"data_collator": masker(seed=0)},
     "splits .'train'": lambda: {"train_dataset": {"train": DATA}},
-    "tokenize the examples": lambda: {"train_dataset": [{"text": "raw"}] * 9},
+    "tokenize the examples": lambda: {
+        "train_dataset": [{"text": "raw"}] * 9,
+        "data_collator": lambda rows: {},
+    },
+    "give privacy_unit too": lambda: {"max_records": 2},
+    "must name a column": lambda: {"privacy_unit": [1, 2]},
+    "'user' is no column.*'author'": lambda: {"privacy_unit": "user"},
+    r"train_dataset\[9\] has no 'author'": lambda: by(" "),
+    "has no 'author'": lambda: by(float("nan")),
+    "has a list in 'author'": lambda: by([1, 2]),
+    "packed, as position_ids": lambda: {"train_dataset": [DATA[4] | RESTARTING] * 9},
+    "packed, as rows of one length": lambda: {
+        "train_dataset": [{"input_ids": ids, "labels": ids} for ids in STREAM.split(11)]
+    },
 }
 
 
 @pytest.mark.parametrize("message", CASES)
 def test_arguments(message, tmp_path, monkeypatch):
-    monkeypatch.setattr("lsops.privacy.PrivateOptimizer.step", lambda *_: pytest.fail("a step"))
+    monkeypatch.setattr("lsops.privacy._release.update", lambda *_: pytest.fail("a step"))
     with pytest.raises((TypeError, ValueError), match=message):
         trainer_for(tmp_path, **CASES[message]()).train()
 
 
-def changed(name, change, collator=pad):
-    return lambda rows: (part := dict(collator(rows))) | {name: change(part[name])}
+def test_a_collator_s_seed_does_not_fix_its_masks(tmp_path):
+    def trained():
+        data = [{"input_ids": row["input_ids"].tolist()} for row in DATA]
+        options = {"train_dataset": data, "data_collator": masker(seed=1), "noise_multiplier": 0.0}
+        arguments = {"max_steps": 1, "per_device_train_batch_size": 12}  # all the records
+        trainer = trainer_for(tmp_path, "masked", seed=None, arguments=arguments, **options)
+        trainer.train()
+        return weights(trainer.model)
 
-
-def over_all_targets(outputs, labels, **kwargs):
-    losses = torch.nn.functional.cross_entropy(outputs.logits.mT, labels, reduction="none")
-    return losses.sum(1) / (labels != -100).sum()
-
-
-UNLABELLED = [{"input_ids": row["input_ids"].tolist()} for row in DATA]
-DEPENDENT = {
-    "left padding": {"data_collator": lambda rows: {k: v.flip(1) for k, v in pad(rows).items()}},
-    "padding as a target": {"data_collator": changed("labels", lambda x: x.clamp(min=0))},
-    "no mask": {"task": "seq2seq", "data_collator": changed("attention_mask", torch.ones_like)},
-    "mixed examples": {"data_collator": changed("labels", lambda x: x.roll(1, 0))},
-    "a total over the batch": {"compute_loss_func": over_all_targets},
-    "a random collator": {
-        "task": "masked",
-        "train_dataset": UNLABELLED,
-        "data_collator": changed("labels", lambda x: x.clamp(min=0), masker()),
-    },
-}
-
-
-@pytest.mark.parametrize("name", DEPENDENT)
-def test_a_loss_that_depends_on_other_examples(name, tmp_path):
-    with pytest.raises(ValueError, match="loss changes with the others"):
-        trainer_for(tmp_path, **DEPENDENT[name]).train()
-
-
-def test_random_masks_are_not_taken_for_dependence(tmp_path):
-    options = {"train_dataset": UNLABELLED, "data_collator": masker()}
-    trainer = trainer_for(tmp_path, "masked", arguments={"max_steps": 1}, **options)
-    assert trainer.train().global_step == 1
+    assert not torch.allclose(trained(), trained(), atol=1e-4)
 
 
 def test_metrics_on_the_private_data(tmp_path):
@@ -152,8 +130,10 @@ def test_metrics_on_the_private_data(tmp_path):
 
 
 def test_a_delta_that_protects_nobody_draws_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="target_delta=0.05 .* well below 0.042"):
-        trainer_for(tmp_path, target_delta=0.05).get_train_dataloader()
+    with pytest.warns(UserWarning, match="delta=0.1 .* well below 0.083"):
+        trainer_for(
+            tmp_path, target_delta=0.1, privacy_unit="author", arguments={"max_steps": 1}
+        ).train()
 
 
 def test_a_search(tmp_path):
@@ -185,52 +165,12 @@ def test_a_checkpoint_without_its_budget(tmp_path):
     plain.train()
     shutil.copytree(tmp_path / "bare", tmp_path / "killed")
     (tmp_path / "killed/checkpoint-1/trainer_state.json").write_text('{"global_st')
-    files = {"bare": "optimizer.pt", "killed": "whole trainer_state", "plain": "privacy_report"}
-    for name, lacking in files.items():
+    shutil.copytree(tmp_path / "bare", tmp_path / "damaged")
+    (tmp_path / "damaged/checkpoint-1/privacy_state.json").write_text('{"acc')
+    causes = dict.fromkeys(("bare", "plain"), "is at step 1, but has counted 0")
+    causes |= {"killed": "has no whole trainer_state", "damaged": "privacy_state.json is damaged"}
+    for name, cause in causes.items():
         trainer = trainer_for(tmp_path / name)
-        with pytest.raises(ValueError, match=f"checkpoint-1 has no {lacking}"):
+        with pytest.raises(ValueError, match=cause):
             trainer.train(resume_from_checkpoint=True)
         assert torch.equal(weights(trainer.model), weights(model_for("causal")))
-    shutil.copy(tmp_path / "bare/checkpoint-1/privacy_report.json", tmp_path / "plain/checkpoint-1")
-    with pytest.raises(ValueError, match="at step 1, but its optimizer has counted 0"):
-        trainer.train(resume_from_checkpoint=True)
-    assert torch.equal(weights(trainer.model), weights(model_for("causal")))
-
-
-def with_a_margin(logits, labels):
-    logits = logits - 2 * torch.nn.functional.one_hot(labels, 3)
-    return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
-
-
-def with_class_weights(logits, labels):
-    loss = torch.nn.CrossEntropyLoss(torch.tensor([1.0, 1.0, 50.0]))
-    return {"loss": loss(logits, labels), "logits": logits}
-
-
-@pytest.mark.parametrize(
-    ("loss", "message"), [(with_a_margin, "not the usual one"), (with_class_weights, "its classes")]
-)
-def test_a_model_s_own_loss_is_not_replaced_by_another(loss, message, tmp_path):
-    class Own(hf.BertForSequenceClassification):
-        def forward(self, input_ids, attention_mask, labels=None):
-            logits = super().forward(input_ids, attention_mask=attention_mask).logits
-            return {"logits": logits} if labels is None else loss(logits, labels)
-
-    with pytest.raises(ValueError, match=message):
-        trainer_for(tmp_path, "classes", Own(model_for("classes").config)).train()
-
-
-def test_autocast_does_not_hide_a_missing_mask(tmp_path):
-    config = model_for("classes").config
-    config.initializer_range = 0.3
-    model = hf.BertForSequenceClassification(config)
-    torch.nn.init.normal_(model.classifier.weight, std=0.02)
-    trainer = trainer_for(
-        tmp_path,
-        "classes",
-        model,
-        arguments={"bf16": True, "per_device_train_batch_size": 8},
-        data_collator=lambda rows: {k: v for k, v in pad(rows).items() if k != "attention_mask"},
-    )
-    with pytest.raises(ValueError, match="changes with the others"):
-        trainer.train()

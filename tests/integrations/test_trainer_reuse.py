@@ -80,7 +80,7 @@ def test_a_checkpoint_keeps_no_file_of_the_run_before(tmp_path):
     trainer_for(tmp_path, arguments=SAVING).train()
     assert not list(tmp_path.rglob("rng_state*"))
     trainer_for(tmp_path, arguments=SAVING | {"save_only_model": True}).train()
-    with pytest.raises(ValueError, match=r"has no optimizer\.pt"):
+    with pytest.raises(ValueError, match="has counted 0 private steps"):
         trainer_for(tmp_path).train(resume_from_checkpoint=True)
 
 
@@ -89,7 +89,7 @@ def test_no_clipped_sum_stays_on_the_model_between_steps(tmp_path):
 
     class Look(hf.TrainerCallback):
         def on_step_end(self, args, state, control, model, **kwargs):
-            seen.extend(param.summed_grad is None for param in model.parameters())
+            seen.extend(getattr(param, "summed_grad", None) is None for param in model.parameters())
 
     trainer_for(tmp_path, arguments={"max_steps": 1}, callbacks=[Look()]).train()
     assert set(seen) == {True}

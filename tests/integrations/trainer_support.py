@@ -32,7 +32,7 @@ def model_for(task):
 
 
 def data_for(task):
-    """Examples of unequal lengths. Their "id" is no argument of any model."""
+    """Examples of unequal lengths, by 12 authors. That column is no argument of any model."""
     generator, rows = torch.Generator().manual_seed(0), []
     for index in range(EXAMPLES):
         ids = torch.randint(3, 30, (3 + index % 5,), generator=generator)
@@ -46,7 +46,7 @@ def data_for(task):
             "regression": ids[0] / 30,
             "multilabel": (ids[:3] % 2).float(),
         }[task]
-        row = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "id": index}
+        row = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "author": index % 12}
         span = {"start_positions": ids[0] % 3, "end_positions": ids[1] % len(ids)}
         rows.append(row | (span if labels is None else {"labels": labels}))
     return rows
@@ -59,30 +59,25 @@ def pad(rows):
             return torch.stack(values)
         return torch.nn.utils.rnn.pad_sequence(values, True, -100 if name == "labels" else 0)
 
-    return {name: padded(name) for name in rows[0] if name != "id"}
+    return {name: padded(name) for name in rows[0] if name != "author"}
 
 
 class Recording(hf.TrainerCallback):
-    """A collator that notes the ids in each step's batch, on this rank."""
+    """Notes the rows that each step has drawn, on this rank."""
 
     def __init__(self, trainer):
-        self.state, self.batches = None, {}
+        self.trainer, self.batches = trainer, {}
         trainer.add_callback(self)
-        trainer.data_collator, trainer.args.remove_unused_columns = self, False
 
-    def on_train_begin(self, args, state, control, **kwargs):
-        self.state = state
-
-    def __call__(self, rows):
-        if self.state is not None:
-            self.batches.setdefault(self.state.global_step, []).extend(row["id"] for row in rows)
-        return pad(rows)
+    def on_optimizer_step(self, args, state, control, **kwargs):
+        step = state.global_step - 1
+        self.batches[step] = self.trainer._run._loader._drawn[step].rows.tolist()
 
 
 def trainer_for(folder, task="causal", model=None, seed=0, arguments=(), **options):
     settings = {
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 3,
+        "per_device_train_batch_size": 3,
+        "gradient_accumulation_steps": 2,
         "max_steps": 6,
         "learning_rate": 0.1,
         "optim": "sgd",
@@ -106,20 +101,28 @@ def trainer_for(folder, task="causal", model=None, seed=0, arguments=(), **optio
     return trainer
 
 
-def by_hand(model, data, batches, bound, expected_size, optimizer=None):
-    """Steps on the model's own loss, one unpadded example at a time, at a linearly falling rate."""
+def own_loss(model, record):
+    return model(**pad([record])).loss
+
+
+def by_hand(model, data, batches, bound, expected_size, optimizer=None, loss=own_loss, unit=None):
+    """Steps on one unpadded record at a time, at a linearly falling rate."""
     params = [param for param in model.parameters() if param.requires_grad]
     optimizer = optimizer or torch.optim.SGD(params, 0.1)
     for step, batch in enumerate(batches):
         optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / len(batches))
         for param in params:
             param.grad = torch.zeros_like(param)
+        units = {}
         for index in batch:
-            loss = model(**pad([data[index]])).loss
-            grads = torch.autograd.grad(loss, params, materialize_grads=True)
+            units.setdefault(data[index][unit] if unit else index, []).append(data[index])
+        for records in units.values():
+            mean = sum(loss(model, record).mean() for record in records) / len(records)
+            grads = torch.autograd.grad(mean, params, materialize_grads=True)
             norm = torch.cat([grad.flatten() for grad in grads]).norm()
+            scale = 1 / (norm + 0.01) if bound is None else min(1, bound / (norm + 1e-6))
             for param, grad in zip(params, grads, strict=True):
-                param.grad += grad * min(1, bound / (norm + 1e-6)) / expected_size
+                param.grad += grad * scale / expected_size
         optimizer.step()
     return weights(model)
 

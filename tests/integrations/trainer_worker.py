@@ -5,10 +5,22 @@ import sys
 from pathlib import Path
 
 import torch
-from trainer_support import DELTA, Recording, data_for, trainer_for, weights
+from accelerate import DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import PartialState
+from trainer_support import DELTA, Recording, data_for, trainer_for
 
 
-def main(rank, folder):
+def shard(trainer):
+    """What ``fsdp=True`` sets up. Accelerate does that only on GPUs."""
+    state = trainer.accelerator.state
+    state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
+    PartialState().distributed_type = DistributedType.FSDP
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type="FULL_STATE_DICT"
+    )
+
+
+def main(rank, folder, kind):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1")
     torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), None, 2, rank)
@@ -16,18 +28,28 @@ def main(rank, folder):
     for name, resume in ("whole", None), ("resumed", str(folder / "whole" / "checkpoint-3")):
         arguments = {"save_strategy": "steps", "save_steps": 3, "ddp_backend": "gloo"}
         trainer = trainer_for(
-            folder / name, arguments=arguments, noise_multiplier=0.0, max_grad_norm=0.5
+            folder / name,
+            arguments=arguments,
+            noise_multiplier=0.0,
+            max_grad_norm=0.5,
+            optimizer_cls_and_kwargs=(torch.optim.SGD, {"lr": 0.1, "momentum": 0.5}),
         )
         recording = Recording(trainer)
-        if resume is None:  # Accelerate would then leave the model without DDP
+        if kind == "fsdp":
+            shard(trainer)
+        elif resume is None:  # Accelerate would then leave the model without DDP
             trainer.evaluate(data_for("causal")[:2])
         trainer.train(resume)
         report = trainer.privacy_engine.report(DELTA).to_dict()
-        seen[name] = {"batches": recording.batches, "weights": weights(trainer.model), **report}
+        params = (getattr(p, "full_tensor", p.clone)() for p in trainer.model.parameters())
+        whole = torch.cat([param.detach().flatten() for param in params])
+        seen[name] = {"batches": recording.batches, "weights": whole, **report}
     torch.save(seen, folder / f"rank{trainer.args.process_index}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":  # forking spares each rank the imports, which take longer than the rest
-    torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), 2, start_method="fork")
+    torch.multiprocessing.start_processes(
+        main, (Path(sys.argv[1]), sys.argv[2]), 2, start_method="fork"
+    )

@@ -1,12 +1,8 @@
 """A budget worked out before there is a model or a data set, by the engine's own functions."""
 
-import copy
-
 from .. import _checks
 from ._accounting import accountants, budget
-from ._accounting.account import Account
 from ._accounting.accountants import Accountant
-from ._engine.engine import PrivacyEngine
 from ._noise_source import MECHANISMS
 
 
@@ -56,16 +52,6 @@ def epsilon_for(
     if steps := _checks.count("steps", steps, minimum=0):
         counter.history = [(multiplier, rate, steps)]
     return budget.claim(counter, delta, _checks.count("parameters", parameters, minimum=0), {})
-
-
-def epsilon_after(
-    engine: PrivacyEngine, noise_multiplier: float, steps: int, delta: float
-) -> float:
-    """What an engine would report after so many more steps at its present rate."""
-    trial = copy.copy(engine.accountant)
-    coming = [(noise_multiplier, engine.sample_rate or 1.0, steps)] if steps else []
-    trial.history = [*trial.history, *coming]
-    return budget.epsilon(trial, delta, Account.of(engine.accountant).elements, {})
 
 
 def _accountant(name: str, mechanism: str) -> Accountant:

@@ -1,9 +1,13 @@
 """The budget and the report in ``Trainer``'s folders."""
 
 import contextlib
+import dataclasses
+import hashlib
 import json
+import re
 import warnings
 import weakref
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +18,62 @@ from ...privacy import PrivacyEngine, PrivacyReport, _files, _optimizer_state
 from ...privacy._accounting.account import Account, steps_in
 from ...privacy._accounting.accountants import mechanism_of
 
-REPORT_NAME = "privacy_report.json"
-# For each model that was trained in this process, the id of its data set and what was spent.
-_TRAINED: "weakref.WeakKeyDictionary[Any, tuple[int, Account]]" = weakref.WeakKeyDictionary()
+REPORT_NAME, PROGRESS_NAME = "privacy_report.json", "privacy_state.json"
+_PROGRESS_VERSION = 1
+_WEIGHTS = ("*.safetensors", "*_model*.bin", "*/adapter_model.*")
+_START, _END = "<!-- privacy report -->", "<!-- end of the privacy report -->"
+# For each model that was trained in this process, what names its units, and what was spent.
+_TRAINED: "weakref.WeakKeyDictionary[Any, tuple[Any, Account]]" = weakref.WeakKeyDictionary()
+
+
+def weights_in(folder: Path) -> dict[Path, int]:
+    """The files of a model, each with the time at which it was written."""
+    found = (file for pattern in _WEIGHTS for file in folder.glob(pattern))
+    own = (f for f in found if f.parent == folder or not f.parent.name.startswith("checkpoint-"))
+    return {file: file.stat().st_mtime_ns for file in sorted(own)}
+
+
+def with_hashes(report: PrivacyReport, folder: Path, files: Iterable[Path]) -> PrivacyReport:
+    hashes = {file.relative_to(folder).as_posix(): _sha256(file) for file in files}
+    return dataclasses.replace(report, weights_sha256=hashes)
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def write_report(report: PrivacyReport, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with _files.replacing(folder / REPORT_NAME) as file:
-        file.write(json.dumps(report.to_dict(), indent=2).encode() + b"\n")
+    _write(folder / REPORT_NAME, json.dumps(report.to_dict(), indent=2) + "\n")
+    write_card(report, folder)
+
+
+def write_card(report: PrivacyReport, folder: Path) -> None:
+    """Put the report at the end of the model's card, in place of an earlier one."""
+    card = folder / "README.md"
+    text = card.read_text("utf-8", "surrogateescape") if card.is_file() else "---\n{}\n---\n"
+    text = re.sub(f"{_START}.*?{_END}", "", text, flags=re.S).rstrip()
+    section = f"## Differential privacy\n\n```text\n{report}\n```"
+    _write(card, f"{text}\n\n{_START}\n{section}\n{_END}\n")
+
+
+def write_progress(progress: Mapping[str, Any], folder: Path) -> None:
+    _write(folder / PROGRESS_NAME, json.dumps({"format_version": _PROGRESS_VERSION, **progress}))
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _files.replacing(path) as file:
+        file.write(text.encode("utf-8", "surrogateescape"))
 
 
 def clear(folder: Path) -> None:
-    """Delete an earlier run's files, which a resume would pair with the weights saved next."""
-    for pattern in TRAINER_STATE_NAME, OPTIMIZER_NAME, SCHEDULER_NAME, "rng_state*.pth":
+    """Delete an earlier run's files, which a resume would pair with those saved next."""
+    states = TRAINER_STATE_NAME, PROGRESS_NAME, OPTIMIZER_NAME, SCHEDULER_NAME, "rng_state*.pth"
+    for pattern in (*states, *_WEIGHTS):
         for file in folder.glob(pattern):
             file.unlink()
 
@@ -41,8 +87,8 @@ def _most_steps_near(folder: Path) -> int:
     return most
 
 
-def take_budget(folder: Path, engine: PrivacyEngine) -> None:
-    """Count a checkpoint's steps before ``Trainer`` loads its weights.
+def take_progress(folder: Path, engine: PrivacyEngine) -> dict[str, Any]:
+    """Count a checkpoint's steps before ``Trainer`` loads its weights, and return the run's state.
 
     Otherwise a resume that fails in between would leave trained weights with an unspent budget.
     """
@@ -55,48 +101,62 @@ def take_budget(folder: Path, engine: PrivacyEngine) -> None:
             f"{folder} has no whole {TRAINER_STATE_NAME}, so it is no checkpoint, or its run was "
             "killed while saving it; resume from an earlier checkpoint"
         ) from None
-    for name in (REPORT_NAME, OPTIMIZER_NAME, SCHEDULER_NAME):
-        if not (folder / name).is_file():
-            raise ValueError(
-                f"{folder} has no {name}, so the budget that it spent cannot be resumed; give a "
-                "checkpoint of PrivateTrainer, saved without save_only_model"
-            )
-    state = torch.load(folder / OPTIMIZER_NAME, "cpu", weights_only=True, mmap=True)
-    saved = _optimizer_state.account_in(state["param_groups"])
-    account = Account.of(engine.accountant)
-    if saved is not None:
+    progress, account = _progress_in(folder), Account.of(engine.accountant)
+    counted = 0
+    if (saved := progress.get("account")) is not None:
         account.check(saved)
-    if saved is None or steps_in(saved) < done:
+        counted = sum(saved["run"]["steps"].values()) if "run" in saved else steps_in(saved)
+    if saved is None or counted < done:
         raise ValueError(
-            f"{folder} is at step {done}, but its optimizer has counted "
-            f"{steps_in(saved) if saved else 0} private steps; resume from a checkpoint of "
-            "PrivateTrainer, with its own files"
+            f"{folder} is at step {done}, but has counted {counted} private steps; resume from a "
+            "checkpoint of a private trainer, saved without save_only_model"
         )
     account.merge(saved)
-    if (later := _most_steps_near(folder) - engine.steps) > 0:
+    if (later := _most_steps_near(folder) - max(engine.steps, done)) > 0:
         warnings.warn(
             f"a privacy report in {folder.parent} has {later} more steps than this checkpoint. "
             "They are not counted here, so release nothing that they trained or helped to choose",
             stacklevel=3,
         )
+    return progress
 
 
-def note_training(model: Any, dataset: Any, engine: PrivacyEngine) -> None:
-    _TRAINED[model] = id(dataset), Account.of(engine.accountant)
+def _progress_in(folder: Path) -> dict[str, Any]:
+    """A checkpoint without that file may hold the budget in the optimizer's state."""
+    if (path := folder / PROGRESS_NAME).is_file():
+        try:
+            progress = dict(json.loads(path.read_bytes()))
+        except (TypeError, ValueError):
+            raise ValueError(f"{path} is damaged; resume from an earlier checkpoint") from None
+        _optimizer_state.check_version(str(path), progress.get("format_version"), _PROGRESS_VERSION)
+        return progress
+    if not (folder / OPTIMIZER_NAME).is_file():
+        return {}
+    state = torch.load(folder / OPTIMIZER_NAME, "cpu", weights_only=True, mmap=True)
+    return {"account": _optimizer_state.account_in(state["param_groups"])}
 
 
-def take_earlier_training(model: Any, dataset: Any, engine: PrivacyEngine) -> None:
+def note_training(model: Any, units: Any, engine: PrivacyEngine) -> None:
+    _TRAINED[_base_of(model)] = units, Account.of(engine.accountant)
+
+
+def _base_of(model: Any) -> Any:
+    """PEFT puts its adapters into the model that it is given, so each wrapper of it has them."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def take_earlier_training(model: Any, units: Any, engine: PrivacyEngine) -> None:
     """Count the steps that another trainer took with this model and data set, or warn of them."""
     account, origin = Account.of(engine.accountant), getattr(model, "name_or_path", None)
-    data, earlier = _TRAINED.get(model, (None, account))
+    others, earlier = _TRAINED.get(_base_of(model), (None, account))
     state = earlier.state_dict()
     if earlier is not account and steps_in(state):
-        is_same = data == id(dataset) and state["mechanism"] == mechanism_of(engine.accountant)
+        is_same = others == units and state["mechanism"] == mechanism_of(engine.accountant)
         if is_same:
             account.merge(state)
         warnings.warn(
             f"another trainer has taken {steps_in(state)} private steps with this model, which "
-            f"are {'' if is_same else 'not '}counted here; on the same data, pass its "
+            f"are {'' if is_same else 'not '}counted here; on the same people's data, pass its "
             "privacy_engine, and for a new run, load the model anew",
             stacklevel=3,
         )

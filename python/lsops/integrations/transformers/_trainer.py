@@ -1,53 +1,67 @@
-"""``Trainer``'s loop, on Poisson batches and with a private optimizer."""
+"""``Trainer``'s callbacks, schedules and checkpoints around the steps of a ``PrivateRun``."""
 
+import contextlib
+import dataclasses
 import math
-import secrets
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
-from transformers import Trainer, TrainingArguments, set_seed
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainingArguments
 from transformers.integrations.integration_utils import KubeflowCallback
+from transformers.optimization import GreedyLR
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
 from ... import _checks
-from ...privacy import PrivacyEngine, PrivacyReport, _planner
+from ...privacy import PrivacyEngine, PrivacyReport, PrivateRun
 from ...privacy._accounting import accountants, budget
-from ...privacy._engine import loaders
-from ...privacy._engine.optimizer import stream_of
-from . import _checkpoints, _independence, _refusals
-from ._batches import InParts, Part, rows_in
-from ._losses import ExampleLosses
+from ...privacy._engine.engine import plan_under, run_under
+from ...privacy._run.run import Host, progress_of
+from . import _checkpoints, _records, _refusals
+from ._losses import RowLosses
+
+_SPENT = 0.99  # of the target, beyond which only a run that was planned for it goes on
+_ON_METRICS = (torch.optim.lr_scheduler.ReduceLROnPlateau, GreedyLR)  # which Trainer steps itself
 
 
 class PrivateTrainer(Trainer):
-    """A ``Trainer`` whose weights and optimizer state are (epsilon, delta)-private.
+    """A ``Trainer`` whose weights, optimizer state and logs are (epsilon, delta)-private.
 
-    The unit of privacy is one row of ``train_dataset``. Each step draws one Poisson batch, whose
-    expected size is per-device size x accumulation steps x processes. Evaluation has no noise.
+    Each step draws one Poisson batch of units, whose expected size is per-device size x
+    accumulation steps x processes. Evaluation has no noise.
 
     Args:
-        target_epsilon: What the planned steps spend, with any that are resumed.
+        target_epsilon: What the planned steps spend, with all that the engine has counted.
         noise_multiplier: The noise over the bound, in place of ``target_epsilon``.
         target_delta: The delta of the target, the logs and the report.
-        max_grad_norm: The bound on each example's gradient. That of ``args`` has no effect.
-        privacy_engine: One with another accountant, secure mode or a seed; by default a new one.
-        log_loss: Log the training loss, which has no noise and is outside the guarantee.
+        max_grad_norm: The bound on each unit's gradient; by default, automatic clipping. That of
+            ``args`` has no effect.
+        privacy_unit: The column that says whose each record is. By default each row is a unit.
+        max_records, clipping, quantile, correlation, strategy, monitor: As for a ``Plan``.
+        privacy_engine: One with another accountant, secure mode or a seed, or that of an earlier
+            trainer on the same people's data; by default a new one.
+        log_loss: Log the exact training loss, which has no noise and is outside the guarantee.
     """
 
     def __init__(
         self,
-        model: nn.Module | None = None,
-        args: TrainingArguments | None = None,
-        *others: Any,
+        *arguments: Any,
         target_delta: float,
-        max_grad_norm: float,
         target_epsilon: float | None = None,
         noise_multiplier: float | None = None,
+        max_grad_norm: float | None = None,
+        privacy_unit: str | None = None,
+        max_records: int | None = None,
+        clipping: str = "fixed",
+        quantile: float = 0.5,
+        correlation: int | str = 1,
+        strategy: str | None = None,
+        monitor: bool = True,
         privacy_engine: PrivacyEngine | None = None,
         log_loss: bool = False,
         **options: Any,
@@ -57,23 +71,43 @@ class PrivateTrainer(Trainer):
                 "give exactly one of target_epsilon and noise_multiplier, "
                 f"got {target_epsilon!r} and {noise_multiplier!r}"
             )
-        if target_epsilon is None:
-            noise_multiplier = _checks.nonnegative("noise_multiplier", noise_multiplier)
-        else:
-            target_epsilon = _checks.positive("target_epsilon", target_epsilon)
-        self.privacy_engine = PrivacyEngine() if privacy_engine is None else privacy_engine
-        if not isinstance(self.privacy_engine, PrivacyEngine):
-            raise TypeError(f"privacy_engine must be lsops's PrivacyEngine, got {privacy_engine!r}")
-        mechanism = accountants.mechanism_of(self.privacy_engine.accountant)
-        self._delta = budget.check_delta("target_delta", target_delta, mechanism)
-        self._bound = _checks.positive("max_grad_norm", max_grad_norm)
-        self._target, self._multiplier, self._logs_loss = target_epsilon, noise_multiplier, log_loss
-        self._hooks: Any = None
-        self._last_report: PrivacyReport | None = None
-        if args is not None:
-            _refusals.check_arguments(args)
-        super().__init__(model, args, *others, **options)
-        _refusals.check_trainer(self, PrivateTrainer)
+        if not isinstance(privacy_unit, str | None):
+            raise TypeError(f"privacy_unit must name a column, got {type(privacy_unit).__name__}")
+        if max_records is not None and privacy_unit is None:
+            raise ValueError("max_records caps one person's records; give privacy_unit too")
+        engine = PrivacyEngine() if privacy_engine is None else privacy_engine
+        if not isinstance(engine, PrivacyEngine):
+            raise TypeError(f"privacy_engine must be lsops's PrivacyEngine, got {engine!r}")
+        if target_epsilon is not None:
+            _checks.positive("target_epsilon", target_epsilon)
+        budget.check_delta(
+            "target_delta", target_delta, accountants.mechanism_of(engine.accountant)
+        )
+        self._plan = plan_under(
+            engine,
+            strategy,
+            epsilon=target_epsilon,
+            noise_multiplier=noise_multiplier,
+            delta=target_delta,
+            max_grad_norm=max_grad_norm,
+            max_records=max_records,
+            clipping=clipping,
+            quantile=quantile,
+            correlation=correlation,
+            monitor=monitor or log_loss,
+            batch_size=1,  # both are known when training starts
+            steps=1,
+        )
+        self.privacy_engine, self._column, self._logs_loss = engine, privacy_unit, log_loss
+        self._run: PrivateRun | None = None
+        self._is_stepping = False
+        self._card: PrivacyReport | None = None  # the last one saved in output_dir
+        for each in (*arguments, *options.values()):
+            if isinstance(each, TrainingArguments):
+                _refusals.check_arguments(each)
+        _refusals.check_overrides(self, PrivateTrainer)
+        super().__init__(*arguments, **options)
+        _refusals.check_trainer(self)
         if "kubeflow" in (self.args.report_to or ()):  # which its environment adds unasked
             self.remove_callback(KubeflowCallback)
 
@@ -85,234 +119,284 @@ class PrivateTrainer(Trainer):
     ) -> TrainOutput:
         if trial is not None:
             raise ValueError(
-                "PrivateTrainer refuses hyperparameter_search, whose every trial would spend the "
-                "budget again; tune on public data"
+                "a private trainer refuses hyperparameter_search, whose every trial would spend "
+                "the budget again; tune on public data"
             )
         _refusals.check_arguments(self.args)
-        _refusals.check_trainer(self, PrivateTrainer)
+        _refusals.check_overrides(self, PrivateTrainer)
+        _refusals.check_trainer(self)
         folder: Any = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
-        if folder:
-            _checkpoints.take_budget(Path(folder), self.privacy_engine)
-        else:
-            _refusals.check_fresh_start(self, bool(self._target and self.privacy_engine.steps))
-            _checkpoints.take_earlier_training(self.model, self.train_dataset, self.privacy_engine)
+        engine, units = self.privacy_engine, (self._name_of_data(), self._column)
+        self._resumed = _checkpoints.take_progress(Path(folder), engine) if folder else None
+        if not folder:
+            _refusals.check_fresh_start(self)
+            _checkpoints.take_earlier_training(self.model, units, engine)
+            self._check_room()  # before model_init replaces the weights
         try:
-            output = super().train(resume_from_checkpoint, None, ignore_keys_for_eval)
+            with contextlib.ExitStack() as self._cleanup:
+                output = super().train(resume_from_checkpoint, None, ignore_keys_for_eval)
         finally:
-            if self._hooks is not None:
-                self._private.zero_grad()  # the last clipped sum has no noise
-                self._hooks.cleanup()
-                self._hooks = None
-                _checkpoints.note_training(self.model, self.train_dataset, self.privacy_engine)
-        if self.state.best_model_checkpoint and Path(self.state.best_model_checkpoint).is_dir():
-            self._save_report(self.state.best_model_checkpoint)  # every step helped to choose it
-        return output if self._logs_loss else output._replace(training_loss=math.nan)
+            if self._run is not None:
+                self._run = None  # its last clipped sum has no noise
+                _checkpoints.note_training(self.model, units, engine)
+        best = Path(self.state.best_model_checkpoint or "")
+        if self.state.best_model_checkpoint and best.is_dir():  # every step helped to choose it
+            self._save_report(best, best)
+        return output._replace(training_loss=output.metrics.get("train_loss", math.nan))
 
-    # Batches
+    def privacy_report(self) -> PrivacyReport:
+        """The guarantee so far, at ``target_delta``."""
+        report = self.privacy_engine.report(self._plan.delta)  # which counts a block as one step
+        steps = max(report.steps, self.state.global_step) if report.steps else 0
+        return dataclasses.replace(report, steps=steps)
+
+    def _name_of_data(self) -> Any:
+        dataset = self.train_dataset
+        return getattr(dataset, "_fingerprint", None) or id(dataset)
+
+    def _check_room(self) -> None:
+        target = self._plan.epsilon
+        if (
+            target
+            and (spent := self.privacy_engine.get_epsilon(self._plan.delta)) > _SPENT * target
+        ):
+            raise ValueError(
+                f"the {self.privacy_report().steps} steps already counted have spent epsilon "
+                f"{spent:.4g} of target_epsilon={target:g}, which leaves too little for more; "
+                "raise the target to cover them and the new steps"
+            )
+
+    # The run
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        """The loader that ``train`` samples anew. Each of its batches is a list of parts."""
+        """The records in order, for a look at them. Training draws its own batches."""
         dataset: Any = self.train_dataset
-        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-            raise ValueError(
-                "train_dataset must have a length and be indexed, for Poisson sampling, got "
-                f"{type(dataset).__name__}; load it without streaming"
-            )
-        if isinstance(dataset, Mapping) and 0 not in dataset:
-            raise ValueError(f"train_dataset has the splits {list(dataset)[:8]}; give one of them")
-        size = self.get_total_train_batch_size(self.args)
-        if size > len(dataset):
-            raise ValueError(
-                f"per_device_train_batch_size x gradient_accumulation_steps x processes is {size}, "
-                f"but train_dataset has {len(dataset)} examples; lower one of them"
-            )
-        if self._delta * len(dataset) >= 1:
-            warnings.warn(
-                f"target_delta={self._delta:g} allows the release of whole examples, since there "
-                f"are {len(dataset)}; choose one well below {1 / len(dataset):.2g}",
-                stacklevel=2,
-            )
+        _records.check_indexed(dataset)
         collator = self._get_collator_with_removed_columns(self.data_collator, "training")
-        names = ["num_workers", "pin_memory", "persistent_workers", "prefetch_factor"]
-        names += ["multiprocessing_context"]
-        options = {name: getattr(self.args, f"dataloader_{name}") for name in names}
-        collate = InParts(collator, self.args.per_device_train_batch_size)
-        return DataLoader(dataset, size, collate_fn=collate, **options)
+        collate = self._collator_for_run(_records.Collator(collator, self._column))
+        return DataLoader(dataset, self.args.per_device_train_batch_size, collate_fn=collate)
+
+    def _collator_for_run(self, collator: _records.Collator) -> Any:
+        return collator
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
         _refusals.check_evaluated(eval_dataset, self)
         return super().get_eval_dataloader(eval_dataset)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
-        size = dataloader.batch_size
-        plan = loaders.plan(dataloader, poisson=True, world_size=1, expected_batch_size=size)
-        turns: Any = range(plan.steps * args.gradient_accumulation_steps)
-        as_long = DataLoader(dataloader.dataset, batch_sampler=turns)  # only its length is read
+        dataset, column = dataloader.dataset, self._column
+        _records.check_unpacked(dataset, self._ends_of_texts() if column is None else ())
+        self._owners = None if column is None else _records.owners_in(dataset, column)
+        units = len(dataset) if self._owners is None else len(set(self._owners))
+        if (size := self.get_total_train_batch_size(args)) > units:
+            kind = "examples" if column is None else f"values of {column!r}"
+            raise ValueError(
+                f"per_device_train_batch_size x gradient_accumulation_steps x processes is {size}, "
+                f"but train_dataset has {units} {kind}; lower one of them"
+            )
+        each: Any = range(units)
+        turns: Any = range(round(units / size) * args.gradient_accumulation_steps)
+        as_long = DataLoader(each, batch_sampler=turns)  # only the two lengths are read
         return super().set_initial_training_values(args, as_long)
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return dataloader  # Poisson batches are independent, so there is nothing to skip
-
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
-    ) -> tuple[list[list[Part]], None]:
-        """One Poisson batch, all in the step's last turn, so that no callback can cut it short."""
-        if self.state.global_step >= self.state.max_steps:  # Trainer would step on after a resume
-            return [], None
-        return [*([] for _ in range(num_batches - 1)), next(epoch_iterator)], None
-
-    # The step
+    def _ends_of_texts(self) -> list[int]:
+        tokenizer = getattr(self.data_collator, "tokenizer", None)
+        sources = self.processing_class, tokenizer, getattr(self.model, "config", None)
+        found: Any = next(
+            (e for s in sources if (e := getattr(s, "eos_token_id", None)) is not None), []
+        )
+        return found if isinstance(found, list) else [found]
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: DataLoader[Any], resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, DataLoader[Any]]:
-        if self.model_wrapped is self.model:
+        if self.model_wrapped is self.model and not self.is_fsdp_enabled:
             # Accelerate prepares a model once, and evaluate() has it do so without DDP.
             self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
             vars(self.model).pop("_is_accelerate_prepared", None)
-        _refusals.check_model(self.model)
-        self._check_loss(train_dataloader)  # before Accelerate adds autocast, which blunts it
-        model, _ = super()._prepare_for_training(max_steps, train_dataloader, None)  # type: ignore[no-untyped-call]
-        _refusals.check_wrapped(model, self.args.world_size)
-        loader = self._make_private(model, train_dataloader, max_steps)
-        multiplier = self._private.noise_multiplier
-        self._load_optimizer_and_scheduler(resume_from_checkpoint)
-        self._private.noise_multiplier, self._private.max_grad_norm = multiplier, self._bound
-        self._check_budget(max_steps)
-        self._last_report = None
-        if not stream_of(self._private)._is_seeded:
-            set_seed(secrets.randbits(32))  # under a known one, an example shifts others' dropout
-        self.callback_handler.train_dataloader = loader
+        args, loader, engine = self.args, train_dataloader, self.privacy_engine
+        model, _ = super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)  # type: ignore[no-untyped-call]
+        _refusals.check_wrapped(model, args.world_size)
+        size = self.get_total_train_batch_size(args)
+        run = run_under(
+            engine,
+            Host(resumed=self._resumed, see_losses=self._add_losses if self._logs_loss else None),
+            model,
+            self._own_optimizer(),
+            loader.dataset,
+            self._losses,
+            dataclasses.replace(self._plan, batch_size=size, steps=max_steps),
+            collate_fn=loader.collate_fn,
+            part_size=args.per_device_train_batch_size,
+            units=self._owners,
+            num_workers=args.dataloader_num_workers,
+            multiprocessing_context=args.dataloader_multiprocessing_context,
+        )
+        earlier = engine.accountant.history[-1][0] if engine.steps else math.inf
+        if run.steps < len(run) and run.noise_multiplier > 2 * earlier:
+            self._check_room()
+        self._run, self._steps = run, self._cleanup.enter_context(contextlib.closing(iter(run)))  # type: ignore[type-var]
         return model, loader
 
-    def _check_loss(self, loader: Any) -> None:
-        model: Any = self.model
-        smoothing = self.args.label_smoothing_factor
-        self._losses = ExampleLosses(model, self.compute_loss_func, smoothing)
-        is_half = self.accelerator.mixed_precision != "no" and "forward" in vars(model)
-        is_half = is_half or any(param.element_size() < 4 for param in model.parameters())
-        places = _independence.probes(loader.dataset)
-        examples = (self._prepare_inputs(_independence.collated(loader, [p])) for p in places)
-        self._losses.check(model.eval(), examples, tolerance=2**-6 if is_half else 1e-4)
-        _independence.check(
-            loader,
-            lambda part: self._losses(model, self._prepare_inputs(part)),
-            tolerance=_independence.tolerance_for(model, is_half, self.args.device),
-        )
+    def _own_optimizer(self) -> Any:
+        """Without Accelerate's wrapper, since the run steps it."""
+        optimizer = self.optimizer
+        while isinstance(optimizer, AcceleratedOptimizer):
+            optimizer = optimizer.optimizer
+        return optimizer
 
-    def _make_private(self, model: nn.Module, loader: DataLoader[Any], steps: int) -> Any:
-        wrapper: Any = self.optimizer  # Accelerate's, which the scheduler holds too
-        options: dict[str, Any] = {
-            "module": model,
-            "optimizer": wrapper.optimizer,
-            "data_loader": loader,
-            "max_grad_norm": self._bound,
-            "expected_batch_size": loader.batch_size,
-            "wrap_model": False,
-        }
-        if self._multiplier is not None:
-            parts = self.privacy_engine.make_private(noise_multiplier=self._multiplier, **options)
-        else:
-            options |= {"target_epsilon": self._target, "target_delta": self._delta}
-            with warnings.catch_warnings():  # _check_budget holds the total to the target
-                warnings.filterwarnings("ignore", "this engine has spent budget")
-                parts = self.privacy_engine.make_private_with_epsilon(steps=steps, **options)
-        self._hooks, self._private, loader = parts
-        wrapper.optimizer = self._private
-        marking: Any = loader.collate_fn  # have it mark each part, not the list of them
-        in_parts = marking.wrapped
-        marking.wrapped, marking.is_proven = in_parts.collator, True  # by _check_loss
-        loader.collate_fn = InParts(marking, in_parts.size)
-        return loader
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        return super().create_scheduler(num_training_steps, optimizer or self._own_optimizer())
 
-    def _check_budget(self, max_steps: int) -> None:
-        engine, done = self.privacy_engine, self.state.global_step
-        if self._target is None or not engine.steps:
-            return
-        left = max(max_steps - done, 0)
-        total = _planner.epsilon_after(engine, self._private.noise_multiplier, left, self._delta)
-        if total > self._target:
-            raise ValueError(
-                f"{left} steps after the {engine.steps} already counted would bring epsilon to "
-                f"{total:.4g}, above target_epsilon={self._target:g}; resume in a new trainer "
-                "with the first run's settings, or give noise_multiplier in its place to spend more"
+    def _run_epoch(  # type: ignore[override]
+        self,
+        model: nn.Module,
+        epoch: int,
+        num_update_steps_per_epoch: int,
+        trial: Any,
+        ignore_keys_for_eval: list[str] | None,
+        start_time: float,
+        **unused: Any,
+    ) -> None:
+        state, rate = self.state, None
+
+        def tell(event: str) -> None:
+            self.control = getattr(self.callback_handler, event)(self.args, state, self.control)
+
+        def log_save_and_evaluate() -> None:
+            self._maybe_log_save_evaluate(
+                self._tr_loss, None, model, trial, epoch, ignore_keys_for_eval, start_time, rate
             )
 
-    def training_step(
-        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
-    ) -> Tensor:
-        """Run the backward pass of each part of a batch. The result is 0 without ``log_loss``."""
-        model.train()
-        logged, rows = torch.zeros((), device=self.args.device), sum(map(rows_in, inputs))
-        for part in inputs:
-            with self.compute_loss_context_manager():
-                losses = self._losses(model, self._prepare_inputs(part))
-            losses.mean().backward()
-            if self._logs_loss:
-                logged += losses.detach().sum().to(logged.device) / rows
-        return logged
+        assert self._run is not None
+        while self._run.steps < min((epoch + 1) * num_update_steps_per_epoch, len(self._run)):
+            tell("on_step_begin")
+            model.train()
+            tell("on_pre_optimizer_step")
+            with self._stepping():
+                state.global_step = next(self._steps)
+            tell("on_optimizer_step")
+            rate = self._get_learning_rate()
+            if self.lr_scheduler is not None and not isinstance(self.lr_scheduler, _ON_METRICS):
+                self.lr_scheduler.step()
+            model.zero_grad()
+            state.epoch = state.global_step / num_update_steps_per_epoch
+            tell("on_step_end")
+            log_save_and_evaluate()
+            if self.control.should_epoch_stop or self.control.should_training_stop:
+                break
+        tell("on_epoch_end")
+        log_save_and_evaluate()
+
+    # The loss
+
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """Trainer's own label smoothing gives one number for a batch, so ``RowLosses`` does it."""
+        smoother, self.label_smoother = self.label_smoother, None
+        is_smooth = smoother is not None and self.compute_loss_func is None
+        self._smoothing, self._is_stepping = is_smooth * self.args.label_smoothing_factor, True
+        try:
+            yield
+        finally:
+            self.label_smoother, self._is_stepping = smoother, False
+
+    def _losses(self, model: nn.Module, batch: dict[str, Any]) -> Tensor:
+        inputs = self._prepare_inputs(batch)
+        with self.compute_loss_context_manager(), RowLosses(inputs, self._smoothing):
+            losses: Tensor = self.compute_loss(model, inputs, num_items_in_batch=None)
+        return losses
 
     def compute_loss(
         self,
         model: nn.Module,
-        inputs: Part,
+        inputs: dict[str, Any],
         return_outputs: bool = False,
         num_items_in_batch: Any = None,
     ) -> Any:
-        """For evaluation. Given a count, ``Trainer`` would take each example's loss for a sum's."""
+        """Given a count, ``Trainer`` would take each example's loss for a share of a sum."""
         count = num_items_in_batch if self.compute_loss_func is None else None
         return super().compute_loss(model, inputs, return_outputs, count)
+
+    def _add_losses(self, losses: list[Tensor]) -> None:
+        if losses:
+            self._tr_loss += torch.cat(losses).mean().to(self._tr_loss)
 
     # What is logged and saved
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        for name in (
-            "grad_norm",
-            "total_flos",
-            *(() if self._logs_loss else ("loss", "train_loss")),
-        ):
-            logs.pop(name, None)
-        # Not with an evaluation's metrics, where it would break the model card's table.
-        if self.privacy_engine.steps and logs.keys() & {"learning_rate", "train_runtime"}:
-            report = self._report()
-            logs["epsilon"] = report.epsilon
-            for doubt in report.doubts:
-                warnings.warn(f"this epsilon does not hold: {doubt}", stacklevel=2)
+        if self._is_stepping:
+            warnings.warn("what the loss logs has no noise, so it is left out", stacklevel=2)
+            return
+        logs.pop("total_flos", None)
+        # Not with an evaluation's metrics, where they would break the model card's table.
+        name = "train_loss" if "train_runtime" in logs else "loss"
+        if self._run is not None and logs.keys() & {"learning_rate", "train_runtime"}:
+            exact = {name: logs.pop(name)} if name in logs else {}
+            others = dict(logs)
+            logs.clear()
+            logs.update(
+                self._statistics(self._run, name) | others | (exact if self._logs_loss else {})
+            )
         super().log(logs, start_time)
 
+    def _statistics(self, run: PrivateRun, name: str) -> dict[str, float]:
+        found: dict[str, Any] = {}
+        if run.plan.monitor and (latest := run.statistics()):
+            found = {} if self._logs_loss else {name: latest.loss, "loss_error": latest.loss_error}
+            found["median_grad_norm"] = latest.median_grad_norm
+            found["clipped_share"] = latest.clipped_share
+        found["max_grad_norm"] = run.max_grad_norm if run.plan.clipping == "adaptive" else None
+        found["epsilon"] = self.privacy_engine.get_epsilon(run.plan.delta)
+        return {key: value for key, value in found.items() if value is not None}
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the model as ``Trainer`` does, with ``privacy_report.json`` beside it."""
-        self._save_report(output_dir)
-        super().save_model(output_dir, _internal_call)
+        """Save the model as ``Trainer`` does, with the report beside it and in its card."""
+        folder = Path(output_dir or self.args.output_dir or ".")
+        earlier = _checkpoints.weights_in(folder) if self.args.should_save else {}
+        self._save_report(folder, None)  # so that new weights never lie beside an old report
+        super().save_model(output_dir, _internal_call=True)
+        self._save_report(folder, folder, earlier)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_report(self, folder: Path, weights: Path | None, earlier: Any = None) -> None:
+        """With the hashes of the files in ``weights``, but for the ``earlier`` ones that stayed."""
+        if not (self.args.should_save and self.privacy_engine.steps):
+            return
+        report = self.privacy_report()
+        if weights is not None:
+            files = _checkpoints.weights_in(weights).items() - (earlier or {}).items()
+            report = _checkpoints.with_hashes(report, weights, sorted(dict(files)))
+        _checkpoints.write_report(report, folder)
+        if folder == Path(self.args.output_dir or "."):
+            self._card = report
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero() and self.privacy_engine.steps:
+            report = self.privacy_report()
+            report = self._card if self._card is not None and self._card == report else report
+            _checkpoints.write_card(report, Path(self.args.output_dir or "."))
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         if self.args.should_save:
             folder = Path(self.args.output_dir or ".", f"checkpoint-{self.state.global_step}")
             _checkpoints.clear(folder)
+        self.accelerator.wait_for_everyone()  # under FSDP, the others write there too
         super()._save_checkpoint(model, trial)
 
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self.args.should_save and self._run is not None:
+            _checkpoints.write_progress(progress_of(self._run), Path(output_dir))
+
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        self._save_report(None)  # Trainer copies the weights to output_dir, and uploads that
+        # Trainer copies the weights to output_dir, and uploads that.
+        self._save_report(Path(self.args.output_dir or "."), Path(checkpoint_folder))
         super()._push_from_checkpoint(checkpoint_folder)
 
-    def _save_report(self, folder: str | None) -> None:
-        if self.args.should_save and self.privacy_engine.steps:
-            self._last_report = None  # a doubt may have come since the last step
-            _checkpoints.write_report(self._report(), Path(folder or self.args.output_dir or "."))
-
-    def floating_point_ops(self, inputs: Any) -> int:
-        return 0  # the count is saved, and would tell how many tokens were drawn
-
     def _save_rng_state(self, output_dir: str) -> None:
-        """Save nothing: how far dropout has moved a generator tells how many tokens were drawn."""
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        """Load nothing: such a file is another run's, and its seed is no secret."""
-
-    def _report(self) -> PrivacyReport:
-        """The engine's report, made once for each step, since its epsilon can take a second."""
-        if self._last_report is None or self._last_report.steps != self.privacy_engine.steps:
-            self._last_report = self.privacy_engine.report(self._delta)
-        return self._last_report
+        """Save nothing: how far a data set has moved a generator may tell of its records."""

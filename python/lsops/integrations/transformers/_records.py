@@ -1,0 +1,107 @@
+"""The records of a training set: whose they are, and whether a row holds only one."""
+
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+_PACKED = ("seq_lengths", "cu_seq_lens_q", "cu_seqlens")
+_SAMPLE = 16  # rows in which packing is looked for
+_UNPACK = "so one person's text would be in several units and share them; give the records unpacked"
+
+
+@dataclass(frozen=True)
+class Collator:
+    """A trainer's collator, which does not get the column of owners."""
+
+    collate: Callable[[list[Any]], Any]
+    column: str | None
+
+    def __call__(self, records: list[Any]) -> dict[str, Any]:
+        if self.column is not None:
+            records = [{k: v for k, v in each.items() if k != self.column} for each in records]
+        batch = dict(self.collate(records))
+        if not any(isinstance(value, (Tensor, Mapping, list)) for value in batch.values()):
+            raise ValueError(
+                f"data_collator gave no tensor, only {list(batch)}; tokenize the examples, and set "
+                "remove_unused_columns=False if the model's forward does not name its inputs"
+            )
+        return batch
+
+
+def check_indexed(dataset: Any) -> None:
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        raise ValueError(
+            "train_dataset must have a length and be indexed, for Poisson sampling, got "
+            f"{type(dataset).__name__}; load it without streaming"
+        )
+    if isinstance(dataset, Mapping) and 0 not in dataset:
+        raise ValueError(f"train_dataset has the splits {list(dataset)[:8]}; give one of them")
+    if not len(dataset):
+        raise ValueError("train_dataset has no records")
+
+
+def owners_in(dataset: Any, column: str) -> list[str]:
+    """Each record's owner."""
+    is_table = hasattr(dataset, "column_names")
+    names = dataset.column_names if is_table else dataset[0]
+    names = list(names) if is_table or isinstance(names, Mapping) else []
+    if column not in names:
+        raise ValueError(
+            f"privacy_unit={column!r} is no column of train_dataset, which has {names[:16]}; name "
+            "the one that says whose each record is, and keep it when you tokenize"
+        )
+    values = (
+        dataset.with_format(None)[column][:]
+        if is_table
+        else (dataset[row].get(column) for row in range(len(dataset)))
+    )
+    return [owner_of(value, column, f"train_dataset[{row}]") for row, value in enumerate(values)]
+
+
+def owner_of(value: Any, column: str, place: str) -> str:
+    """One spelling for each person. To join two people costs no privacy, and to split one does."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, (list, tuple, dict)):
+        raise ValueError(
+            f"{place} has a {type(value).__name__} in {column!r}; give each record one name or id"
+        )
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    is_missing = value is None or (value == value) is not True  # NaN, and the NA of pandas
+    if is_missing or not (name := " ".join(unicodedata.normalize("NFKC", str(value)).split())):
+        raise ValueError(f"{place} has no {column!r}; give it one, or remove the record")
+    return name.casefold()
+
+
+def check_unpacked(dataset: Any, ends: Sequence[int]) -> None:
+    """Refuse rows that hold several records. ``ends`` are the tokens that would end each."""
+    places = sorted(set(np.linspace(0, len(dataset) - 1, _SAMPLE).astype(int).tolist()))
+    rows = [row for place in places if isinstance(row := dataset[place], Mapping)]
+    sign = next((f"the column {name!r}" for name in _PACKED if rows and name in rows[0]), None)
+    if any(_restarts(np.asarray(row.get("position_ids", ())), row) for row in rows):
+        sign = sign or "position_ids that start again within a row"
+    if _is_cut_from_a_stream([np.asarray(row.get("input_ids", ())) for row in rows[:-1]], ends):
+        sign = sign or "rows of one length, with the ends of texts within them"
+    if sign:
+        raise ValueError(f"train_dataset is packed, as {sign} shows, {_UNPACK}")
+
+
+def _restarts(positions: Any, row: Mapping[str, Any]) -> bool:
+    mask = np.asarray(row.get("attention_mask", ()))
+    positions = positions[mask != 0] if mask.shape == positions.shape else positions
+    return positions.ndim == 1 and bool((np.diff(positions[positions <= 1]) == 1).sum() > 1)
+
+
+def _is_cut_from_a_stream(rows: list[Any], ends: Sequence[int]) -> bool:
+    """Padded rows would often end alike, and those of a chat or a pair of texts start alike."""
+    if len(rows) < 4 or len({row.shape for row in rows}) > 1 or rows[0].ndim != 1 or not ends:
+        return False
+    table = np.stack(rows)
+    if table.shape[1] < 4 or not np.isin(table[:, 1:-1], ends).any():
+        return False
+    commonest = (np.unique(table[:, side], return_counts=True)[1].max() for side in (0, -1))
+    return bool(2 * max(commonest) <= len(rows))

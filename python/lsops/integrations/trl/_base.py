@@ -1,0 +1,95 @@
+"""What the private forms of TRL's trainers share."""
+
+import abc
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..transformers import PrivateTrainer, _records, _refusals
+
+IGNORED = -100
+
+
+class PrivateTRLTrainer(PrivateTrainer, abc.ABC):
+    """Trains on a loss for each row. TRL's own, with its metrics, serves only to evaluate."""
+
+    _metrics: Any
+    _raw: Any = None  # the training set, before TRL has tokenized it
+
+    def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
+        if self._raw is None:  # the training set comes first
+            _records.check_indexed(dataset)
+            if self._column is not None:  # while the rows still have the user's numbers
+                _records.owners_in(dataset, self._column)
+            self._raw = dataset
+        elif dataset is self._raw or dataset is getattr(self, "train_dataset", None):
+            raise ValueError(_refusals.EVALUATED)
+        return super()._prepare_dataset(dataset, *args)  # type: ignore[misc]
+
+    def _name_of_data(self) -> Any:
+        return super()._name_of_data() if self._raw is None else self._raw._fingerprint
+
+    def _collator_for_run(self: Any, collator: Any) -> Any:
+        own = self.data_collator
+        if not type(own).__module__.startswith("trl.") or getattr(own, "pad_to_multiple_of", True):
+            return collator
+        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", 0)
+        return functools.partial(_in_few_lengths, collator, self._tokenizer.pad_token_id, limit)
+
+    def _send_telemetry(self) -> None:
+        """Nothing is sent unasked."""
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        if not self._is_stepping:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        losses, outputs = self._row_losses(model, inputs)
+        return (losses, outputs) if return_outputs else losses
+
+    @abc.abstractmethod
+    def _row_losses(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+        """Each row's loss, and the model's outputs."""
+
+    def _forward(self: Any, model: nn.Module, inputs: dict[str, Any]) -> tuple[Any, Any]:
+        """The outputs, and the weighted loss that balances a mixture of experts."""
+        if not self.aux_loss_enabled:
+            return model(**inputs | {"use_cache": False}), 0.0
+        outputs = model(**inputs | {"use_cache": False, "output_router_logits": True})
+        return outputs, self.router_aux_loss_coef * outputs.aux_loss
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        self._metrics["train"].clear()  # which a subclass may have filled, without noise
+        super().log(logs, start_time)
+
+
+def _in_few_lengths(collate: Any, token: int, limit: int, records: list[Any]) -> dict[str, Any]:
+    """Pad on to one of four lengths between two powers of 2. The run tests each new length."""
+    batch: dict[str, Any] = collate(records)
+    values = {"input_ids": token, "labels": IGNORED, "attention_mask": 0, "completion_mask": 0}
+    length = batch["input_ids"].shape[1]
+    more = -length % max(8, 1 << (length - 1).bit_length() >> 3)
+    if length + more >= limit or any(
+        name not in values and getattr(each, "ndim", 2) > 1 for name, each in batch.items()
+    ):
+        return batch
+    padded = batch.keys() & values.keys()
+    return batch | {
+        name: functional.pad(batch[name], (0, more), value=values[name]) for name in padded
+    }
+
+
+def token_losses(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """At each position, the cross entropy of the next label, and whether there is one."""
+    prompt = logits.shape[1] - labels.shape[1]  # a learned one comes first
+    targets = functional.pad(labels, (prompt, 1), value=IGNORED)[:, 1:]
+    wide = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
+    losses = functional.cross_entropy(wide, targets.flatten(), reduction="none")
+    return losses.view(targets.shape), targets != IGNORED
