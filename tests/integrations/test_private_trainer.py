@@ -211,6 +211,28 @@ def test_a_frozen_resnet_keeps_its_statistics(tmp_path):
     assert all(map(torch.equal, trainer.model.buffers(), build(None).buffers()))
 
 
+def test_random_tokens_of_one_length_are_not_taken_for_packing(tmp_path):
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(30, (EXAMPLES, 12))]
+    compare(tmp_path, train_dataset=data, arguments=SHORT)
+
+
+def test_multiple_choice_with_answers_of_unequal_lengths(tmp_path):
+    def collate(rows):
+        answers = pad([{"input_ids": torch.tensor(ids)} for r in rows for ids in r["input_ids"]])
+        ids, labels = answers["input_ids"].unflatten(0, (-1, 2)), [row["labels"] for row in rows]
+        return {"input_ids": ids, "attention_mask": ids != 0, "labels": torch.tensor(labels)}
+
+    def loss(model, record):
+        return model(**collate([record])).loss
+
+    texts = [row["input_ids"].tolist() for row in data_for("causal")]
+    data = [{"input_ids": [ids, ids[1:]], "labels": ids[0] % 2} for ids in texts]
+    config = model_for("classes").config
+    config.initializer_range = 0.5  # or the answers get nearly the same score
+    options = {"train_dataset": data, "data_collator": collate, "arguments": SHORT}
+    compare(tmp_path, build=seeded(hf.BertForMultipleChoice, config), loss=loss, **options)
+
+
 def test_bf16(tmp_path):
     compare(tmp_path, bound=0.5, tolerance=2**-5, arguments={"bf16": True})
 

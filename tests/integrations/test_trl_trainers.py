@@ -42,7 +42,10 @@ def compare(folder, rows, build=chat_model, tolerance=1e-3, **options):
     ("form", "arguments"),
     [
         ("messages", {}),
-        ("messages", {"assistant_only_loss": True, "loss_type": "dft"}),
+        (
+            "messages",
+            {"assistant_only_loss": True, "loss_type": "dft", "label_smoothing_factor": 0.3},
+        ),
         ("completion", {"label_smoothing_factor": 0.3}),
         ("text", {"pad_to_multiple_of": 8}),
     ],
@@ -101,7 +104,7 @@ OF_REWARDS = ["nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down"]
 @pytest.mark.parametrize(
     "arguments",
     [
-        {},
+        {"label_smoothing_factor": 0.3},  # which it ignores
         {"precompute_ref_log_probs": True, "ld_alpha": 0.3},
         {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.2]},
     ],
@@ -165,7 +168,7 @@ class Kill(hf.TrainerCallback):
             raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("form", ["messages", "pairs"])
+@pytest.mark.parametrize("form", ["messages", pytest.param("pairs", marks=pytest.mark.slow)])
 def test_a_killed_and_resumed_adapter_is_the_unbroken_one(form, tmp_path):
     def trainer(name, **options):
         arguments = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
 _PACKED = ("seq_lengths", "cu_seq_lens_q", "cu_seqlens")
-_SAMPLE = 16  # rows in which packing is looked for
-_UNPACK = "so one person's text would be in several units and share them; give the records unpacked"
+_SAMPLE = 32  # rows in which packing is looked for
 
 
 @dataclass(frozen=True)
@@ -82,26 +82,40 @@ def check_unpacked(dataset: Any, ends: Sequence[int]) -> None:
     places = sorted(set(np.linspace(0, len(dataset) - 1, _SAMPLE).astype(int).tolist()))
     rows = [row for place in places if isinstance(row := dataset[place], Mapping)]
     sign = next((f"the column {name!r}" for name in _PACKED if rows and name in rows[0]), None)
-    if any(_restarts(np.asarray(row.get("position_ids", ())), row) for row in rows):
+    if any(map(_restarts, rows)):
         sign = sign or "position_ids that start again within a row"
-    if _is_cut_from_a_stream([np.asarray(row.get("input_ids", ())) for row in rows[:-1]], ends):
-        sign = sign or "rows of one length, with the ends of texts within them"
+    cure = "give the records unpacked"
+    if not sign and _is_cut_from_a_stream([_line(row, "input_ids") for row in rows[:-1]], ends):
+        sign = "rows of one length with the ends of texts inside"
+        cure += ", or if each row is one person's, name them in a privacy_unit"
     if sign:
-        raise ValueError(f"train_dataset is packed, as {sign} shows, {_UNPACK}")
+        raise ValueError(
+            f"train_dataset is packed, as {sign} shows, so a row is no unit of privacy; {cure}"
+        )
 
 
-def _restarts(positions: Any, row: Mapping[str, Any]) -> bool:
-    mask = np.asarray(row.get("attention_mask", ()))
+def _line(row: Mapping[str, Any], name: str) -> Any:
+    """A field's numbers, or none unless it is one line of them."""
+    try:
+        values = torch.as_tensor(row[name]).cpu().numpy()
+    except (KeyError, TypeError, ValueError, RuntimeError):
+        return np.empty(0)
+    return values if values.ndim == 1 else np.empty(0)
+
+
+def _restarts(row: Mapping[str, Any]) -> bool:
+    positions, mask = _line(row, "position_ids"), _line(row, "attention_mask")
     positions = positions[mask != 0] if mask.shape == positions.shape else positions
-    return positions.ndim == 1 and bool((np.diff(positions[positions <= 1]) == 1).sum() > 1)
+    return bool((np.diff(positions[positions <= 1]) == 1).sum() > 1)
 
 
 def _is_cut_from_a_stream(rows: list[Any], ends: Sequence[int]) -> bool:
     """Padded rows would often end alike, and those of a chat or a pair of texts start alike."""
-    if len(rows) < 4 or len({row.shape for row in rows}) > 1 or rows[0].ndim != 1 or not ends:
+    if len(rows) < 4 or len(set(map(len, rows))) > 1 or len(rows[0]) < 4:
         return False
     table = np.stack(rows)
-    if table.shape[1] < 4 or not np.isin(table[:, 1:-1], ends).any():
-        return False
-    commonest = (np.unique(table[:, side], return_counts=True)[1].max() for side in (0, -1))
-    return bool(2 * max(commonest) <= len(rows))
+    first, last, usual = (
+        np.unique(each, return_counts=True)[1] for each in (table[:, 0], table[:, -1], table)
+    )
+    has_ends = np.isin(table[:, 1:-1], ends).sum() > 2 * np.median(usual) + 4  # beyond chance
+    return bool(has_ends and 2 * max(first.max(), last.max()) <= len(rows))

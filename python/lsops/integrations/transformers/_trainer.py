@@ -296,12 +296,15 @@ class PrivateTrainer(Trainer):
     def _stepping(self) -> Iterator[None]:
         """Trainer's own label smoothing gives one number for a batch, so ``RowLosses`` does it."""
         smoother, self.label_smoother = self.label_smoother, None
-        is_smooth = smoother is not None and self.compute_loss_func is None
+        is_smooth = smoother is not None and self._may_smooth_labels()
         self._smoothing, self._is_stepping = is_smooth * self.args.label_smoothing_factor, True
         try:
             yield
         finally:
             self.label_smoother, self._is_stepping = smoother, False
+
+    def _may_smooth_labels(self) -> bool:
+        return self.compute_loss_func is None
 
     def _losses(self, model: nn.Module, batch: dict[str, Any]) -> Tensor:
         inputs = self._prepare_inputs(batch)

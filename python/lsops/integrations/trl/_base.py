@@ -19,7 +19,7 @@ class PrivateTRLTrainer(PrivateTrainer, abc.ABC):
     _metrics: Any
     _raw: Any = None  # the training set, before TRL has tokenized it
 
-    def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if self._raw is None:  # the training set comes first
             _records.check_indexed(dataset)
             if self._column is not None:  # while the rows still have the user's numbers
@@ -27,7 +27,7 @@ class PrivateTRLTrainer(PrivateTrainer, abc.ABC):
             self._raw = dataset
         elif dataset is self._raw or dataset is getattr(self, "train_dataset", None):
             raise ValueError(_refusals.EVALUATED)
-        return super()._prepare_dataset(dataset, *args)  # type: ignore[misc]
+        return super()._prepare_dataset(dataset, *args, **kwargs)  # type: ignore[misc]
 
     def _name_of_data(self) -> Any:
         return super()._name_of_data() if self._raw is None else self._raw._fingerprint

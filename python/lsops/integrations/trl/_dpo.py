@@ -129,6 +129,9 @@ class PrivateDPOTrainer(PrivateTRLTrainer, DPOTrainer):
     def _collator_for_run(self, collator: Any) -> Any:
         return functools.partial(_in_pairs, super()._collator_for_run(collator))
 
+    def _may_smooth_labels(self) -> bool:
+        return False
+
     def _row_losses(self: Any, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
         args, sides = self.args, [inputs[side] for side in _SIDES]
         lengths = torch.stack([side["completion_mask"][:, 1:].sum(1) for side in sides], 1)

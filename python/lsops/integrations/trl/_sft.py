@@ -14,6 +14,9 @@ class PrivateSFTTrainer(PrivateTRLTrainer, SFTTrainer):
     A record's loss is the mean over its own targets.
     """
 
+    def _may_smooth_labels(self: Any) -> bool:
+        return self.compute_loss_func is None and self.args.loss_type == "nll"
+
     def _row_losses(self: Any, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
         labels, others = inputs["labels"], {k: v for k, v in inputs.items() if k != "labels"}
         outputs, balance = self._forward(model, others)
