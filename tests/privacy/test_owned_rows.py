@@ -1,5 +1,7 @@
 """Rows that each have an owner are clipped exactly, and any that mix examples are caught."""
 
+import sys
+
 import pytest
 import torch
 from one_pass_support import Net, assert_exact, assert_refused, private, score
@@ -51,10 +53,26 @@ def by_places(m, h, limit=None, expert=lambda m, e, x: m.experts[e](x)):
 
 
 def by_masks(m, h):
-    out, choices = torch.zeros_like(h), m.router(h).argmax(-1)
+    out, choices = torch.zeros_like(h), m.router(h).topk(CHOICES).indices
     for e, expert in enumerate(m.experts):
         if (mask := choices == e).any():
-            out[mask] += expert(h[mask])
+            out[mask.any(-1)] += expert(h[mask.any(-1)])
+    return out
+
+
+def by_counts(m, h):
+    tokens, gates, choices = routed(m, h)
+    out, counts = torch.zeros_like(tokens), choices.flatten().bincount(minlength=EXPERTS).tolist()
+    for e in filter(counts.__getitem__, range(EXPERTS)):
+        rows, ranks = torch.where(choices == e)
+        out[rows] += m.experts[e](tokens[rows]) * gates[rows, ranks, None]
+    return out.view_as(h)
+
+
+def without_tests(m, h):
+    out, choices = torch.empty_like(h), m.router(h).argmax(-1)
+    for e, expert in enumerate(m.experts):
+        out[choices == e] = m.norm(expert(h[choices == e])) * m.biases[e]
     return out
 
 
@@ -94,6 +112,18 @@ def pooled(m, h, reduce="mean"):
     return h + h.new_zeros(len(h), D).scatter_reduce(0, index, rows, reduce)[:, None]
 
 
+def summed(owners):
+    def middle(m, h):
+        mask = h[..., 0] > 0
+        return h + h.new_zeros(len(h), D).index_add(0, owners(mask), m.norm(h[mask]))[:, None]
+
+    return middle
+
+
+def numbered(mask, step=1):
+    return (torch.arange(len(mask), device=mask.device) // step)[:, None].expand_as(mask)[mask]
+
+
 def tied(m, h):
     h = h + m.table(h.argmax(-1))
     return on_picked(lambda m, rows: F.linear(rows, m.table.weight))(m, h)
@@ -115,7 +145,7 @@ def recurrent(m, h, total_length=T):
 
 def transcribed(m, h, order=lambda lengths: lengths):
     labels, mask = 1 + h[:, :3].argmax(-1) % 3, h[:, :3, 0] > 0
-    scores, lengths = h.log_softmax(-1).transpose(0, 1), torch.full((len(h),), T)
+    scores, lengths = h.log_softmax(-1).transpose(0, 1), torch.full((len(h),), T, device=h.device)
     losses = F.ctc_loss(scores, labels[mask], lengths, order(mask.sum(1)), reduction="none")
     return h + losses[:, None, None] / 10
 
@@ -126,7 +156,9 @@ def bags(m, h, mode="sum", **options):
 
 def folded(m, h, order=lambda rows: rows):
     tokens = h.flatten(0, 1)
-    return h + tokens[order(torch.arange(len(tokens))), tokens.argmax(1)].view(-1, T, 1)
+    return h + tokens[order(torch.arange(len(tokens), device=h.device)), tokens.argmax(1)].view(
+        -1, T, 1
+    )
 
 
 def solved(m, h):
@@ -142,7 +174,9 @@ def varlen_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Stands in for FlashAttention's operator, which needs a GPU."""
-    runs = [torch.bucketize(torch.arange(len(q)), ends, right=True) for ends in (ours, theirs)]
+    runs = [
+        torch.bucketize(torch.arange(len(q)).to(ends), ends, right=True) for ends in (ours, theirs)
+    ]
     scores = torch.einsum("qhd,khd->hqk", q, k).where(runs[0][:, None] == runs[1], -torch.inf)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).clone(), scores.logsumexp(-1)
 
@@ -158,6 +192,8 @@ def unpadded_attention(m, h, join=lambda starts: starts):
 SOUND = {
     "experts by places": by_places,
     "experts by masks": by_masks,
+    "experts by counts": by_counts,
+    "experts that get no token": without_tests,
     "a stack of experts": lambda m, h: by_places(
         m, h, expert=lambda m, e, x: F.linear(x, m.stack[e], m.biases[e])
     ),
@@ -177,6 +213,8 @@ SOUND = {
         lambda m, rows: rows + m.table(torch.zeros(len(rows), dtype=torch.long, device=rows.device))
     ),
     "a tied table": tied,
+    "a sum by a column of places": summed(lambda mask: mask.nonzero()[:, 0]),
+    "a sum by the examples' numbers": summed(numbered),
     "a mean for each example": pooled,
     "a maximum for each example": lambda m, h: pooled(m, h, "amax"),
     "sorted and put back": lambda m, h: m.norm(h[order := h[:, 0, 0].argsort()])[order.argsort()],
@@ -257,6 +295,7 @@ MIXING = {
     "equal runs": lambda m, h: by_sorting(m, h, lambda m, x, n: split(m, x, n * 0 + len(x) // 6)),
     "a balancing term": balanced,
     "experts that choose their tokens": experts_choose,
+    "counts as weights": lambda m, h: by_places(m, h) * (h[..., 0] > 0).sum(0).tolist()[0],
     "the experts in use": in_use,
     "the classes present": over_the_classes_present,
     "centred rows": on_picked(lambda m, rows: rows - rows.mean(0)),
@@ -281,6 +320,8 @@ MIXING = {
         lambda x, rows: x.index_add(0, rows, torch.arange(len(x) * D).view_as(x).to(x)[rows])
     ),
     "places among other rows": on_places(lambda x, rows: x.index_add(0, rows, x[rows // T])),
+    "a sum by the tokens' places": summed(lambda mask: mask.nonzero()[:, 1] % len(mask)),
+    "a sum over pairs of examples": summed(lambda mask: numbered(mask, 2)),
     "sorted and not put back": lambda m, h: h + h[h[:, 0, 0].argsort()],
     "chunks by their place": lambda m, h: in_chunks(m, h, lambda k, chunk, gates: chunk * k),
     "centred chunks": lambda m, h: in_chunks(m, h, lambda k, chunk, gates: chunk.softmax(0)),
@@ -321,8 +362,10 @@ def scores(model, batch):
 
 
 @pytest.mark.parametrize("name", SOUND)
-def test_sound_models_take_one_pass(name):
-    model, x = network(SOUND[name]), inputs()
+def test_sound_models_take_one_pass(name, device):
+    if "stand_in_gpu" in sys.modules and name in ("a packed sequence", "joined targets"):
+        pytest.skip("the stand-in device lacks torch's own CUDA kernel")
+    model, x = network(SOUND[name]).to(device), inputs().to(device)
     assert not run_on(model, TensorDataset(x), scores, units=[0, 1, 1, 2, 3, 3])
     assert_exact(model, [x])
 
@@ -396,13 +439,14 @@ def graph_model(between=lambda h: h):
 
 
 def of_all(model, batch):
-    return score(model(*batch))
+    device = next(model.parameters()).device
+    return score(model(*(each.to(device, copy=True) for each in batch)))
 
 
 def engine_on(model, records, collate):
     """The engine, and a step on the loader's one batch."""
     run = private(model, data=records, batch=N, poisson_sampling=False, collate=collate)
-    batch = [each.to("cpu", copy=True) for each in next(iter(run.loader))]
+    batch = next(iter(run.loader))
     return run, lambda: of_all(run.model, batch).mean().backward()
 
 
@@ -414,8 +458,8 @@ def engine_on(model, records, collate):
         (graph_model, graphs, as_one_graph),
     ],
 )
-def test_bags_and_graphs_take_one_pass(make, records, collate):
-    model, records = make(), records()
+def test_bags_and_graphs_take_one_pass(make, records, collate, device):
+    model, records = make().to(device), records()
     assert not run_on(model, records, of_all, collate)
     assert not run_on(model, records, of_all, collate, [0, 1, 1, 2, 3, 3], part_size=4)
     expected = definition(model, records, of_all, 1.0, collate)

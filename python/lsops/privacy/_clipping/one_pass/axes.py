@@ -51,11 +51,13 @@ class Owned(NamedTuple):
     Attributes:
         into: The values are places among these rows, each that of a row with the same owner. They
             depend on the other examples, and so may serve only as an index.
+        column: In what ``nonzero`` returns, the one that has those places.
     """
 
     axis: Axis
     rows: Owners
     into: Owners | None = None
+    column: int | None = None
 
 
 @dataclass(frozen=True)

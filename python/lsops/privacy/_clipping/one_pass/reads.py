@@ -13,6 +13,7 @@ from ..steady import FixedDraws
 from ..unproven import Unproven
 from .axes import IN_ROWS, OF_THE_BATCH, TOTAL, Axis, Lost, Owned, Owners, share_of
 from .call import Call
+from .owned.counting import Suspect
 from .recording import Recording
 from .shared import Shared
 from .tags import Tags
@@ -80,8 +81,7 @@ class Reading(Recording):
         self.branches: dict[Branch, list[int]] = {}
         self.summed_at = ""
         self.counts: set[Branch] = set()
-        # Reads that may turn out to count picked rows: by a mask's id, or by a list of lengths.
-        self._tests: dict[Hashable, tuple[Tensor, Unproven]] = {}
+        self._suspects: list[Suspect] = []
         self.draws: FixedDraws | None = None
         self._steps: list[Any] = []
         self._repeated: set[Any] = set()
@@ -97,9 +97,8 @@ class Reading(Recording):
 
     def forget(self) -> None:
         """Free what was kept for reads, once the forward pass is over."""
-        while self._tests:  # no rows were picked by it
-            _, fault = self._tests.popitem()[1]
-            self.fault = self.fault or fault
+        self.fault = self.fault or next((each.fault for each in self._suspects), None)
+        self._suspects = []
         self._recipes, self._sized, self.keeps, self.layers = {}, {}, 0, []
 
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -149,12 +148,11 @@ class Reading(Recording):
     def _tagged(self, call: Call, out: Any, tag: Any) -> Any:
         if tag is TOTAL and self.counts and out.requires_grad:
             tag = _COUNTED
-        own = tag[0] if type(tag) is list and tag else tag
-        if self._tests and type(own) is Owned:
-            lengths = tuple(map(len, out)) if "split" in call.name else ()
-            for key in (*map(id, call.tensors), lengths):
-                if self._tests.pop(key, None):
-                    self._count(own.rows)
+        made = [each for each in (tag if type(tag) is list else (tag,)) if type(each) is Owned]
+        for suspect in tuple(self._suspects):
+            if suspect.is_cleared_by(call, out, made):
+                self._suspects.remove(suspect)
+                self._count(made[0].rows)
         if type(tag) not in IN_ROWS and not self.taps.is_replay:
             if call.name in READS:
                 self._read(call, out)
@@ -165,10 +163,9 @@ class Reading(Recording):
         steps: list[Any] = [call.name]
         if call.name.strip("_") in _ARITHMETIC:
             steps += (_magnitude(each) for each in call.args if call.tag(each) is None)
-        may_repeat = call.name == "__getitem__" or (  # once for each expert that has got a token
-            self.tags.has_rows and Owned in map(type, (own, *call.tags.values()))
-        )
-        if may_repeat:
+        # These calls are made once for each expert that has got a token.
+        has_rows = self.tags.has_rows and Owned in map(type, call.tags.values())
+        if made or has_rows or call.name == "__getitem__":
             self._repeated.add(tuple(steps))
         else:
             self._steps += steps
@@ -201,9 +198,12 @@ class Reading(Recording):
         if rows and branch and lines.calling_package() == "transformers":
             self.branches[branch] = rows
         elif rows and type(value) is bool and (mask := self._mask_behind(call)) is not None:
-            self._tests[id(mask)] = mask, Unproven(_LEAVES, lines.here())
-        elif call.name == "tolist" and call.tensors[0].ndim == 1 and value:
-            self._tests[tuple(value)] = call.tensors[0], Unproven(_LEAVES, lines.here())
+            self._suspects.append(Suspect(Unproven(_LEAVES, lines.here()), [mask]))
+        elif type(value) is list and all(type(each) is int for each in value):
+            is_own = type(call.tag(call.tensors[0])) in IN_ROWS
+            self._suspects.append(
+                Suspect(Unproven(_LEAVES, lines.here()), [], {*value} - {0}, is_own)
+            )
         elif rows:
             self._end()
 

@@ -169,7 +169,7 @@ class Taps:
             held.clear()
         if self.reused and id(memory_of(x)) in self.reused:
             x = x.clone()
-        if type(axis) is Owned and not len(axis.rows):
+        if not grad.numel():  # as for an expert that has got no token
             return
         found = terms(self._split(grad, axis), self._split(x, axis), [t is not None for t in tags])
         for weight, tag, term in zip(weights, tags, found, strict=True):
@@ -194,7 +194,7 @@ class Taps:
         dim = axis.axis.dim if isinstance(axis, Owned) else axis.dim
 
         def hook(grad: Tensor) -> None:
-            if type(axis) is Owned and not len(axis.rows):
+            if not grad.numel():
                 return
             grad = self._split(grad, axis)
             if dim >= 0 and grad.shape[dim + 1] > 1:

@@ -57,6 +57,8 @@ def follow(call: Call, out: Any, kinds: set[type]) -> Any:
     """The tag from a call with owned rows. It is another call if they are all in plain order."""
     if any(type(tag) is Owned and tag.rows.piece for tag in call.tags.values()):
         return pieces.follow(call, out)
+    if any(type(tag) is Owned and tag.column is not None for tag in call.tags.values()):
+        return places.columns(call, out)
     if (found := made(call, out, kinds)) is not None:
         return found
     if Lost in kinds:

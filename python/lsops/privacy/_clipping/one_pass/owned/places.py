@@ -13,7 +13,9 @@ from ..axes import IN_ROWS, Axis, Lost, Owned, Owners, owners_of
 from ..call import Call, results_of
 from ..tags import CONSTANT
 from .rows import (
+    PLACES,
     as_examples,
+    examples,
     is_constant,
     is_count,
     is_uniform,
@@ -50,9 +52,25 @@ def _found(call: Call, mask: Tensor, places: tuple[Tensor, ...]) -> list[Owned] 
 def nonzero(call: Call, out: Any) -> Any:
     if len(call.tensors) > 1 or (call.name == "where" and isinstance(out, Tensor)):
         return None
-    if isinstance(out, Tensor):  # its columns would need a tag each
-        return _found(call, call.tensors[0], out.unbind(1)) if out.shape[1] == 1 else None
-    return _found(call, call.tensors[0], out)
+    if not isinstance(out, Tensor):
+        return _found(call, call.tensors[0], out)
+    tags = _found(call, call.tensors[0], out.unbind(1)) or []
+    found = (tag._replace(column=own) for own, tag in enumerate(tags) if tag.into is not None)
+    return tags[0] if len(tags) == 1 else next(found, None)
+
+
+def columns(call: Call, out: Any) -> Any:
+    """Of what ``nonzero`` has returned."""
+    source, index = call.tensors[0], call.argument(1, ("dim",))
+    if len(call.tensors) > 1:
+        return PLACES
+    axis, rows, into, column = call.tag(source)
+    tags = [Owned(axis, rows, into if own == column else None) for own in range(source.shape[1])]
+    if call.name == "unbind" and index in (1, -1):
+        return tags
+    is_column = type(index) is tuple and len(index) == 2 and index[0] in (slice(None), ...)
+    is_column = is_column and call.name == "__getitem__" and type(index[1]) is int
+    return tags[index[1]] if is_column else PLACES
 
 
 def sort(call: Call, out: Any) -> Any:
@@ -77,7 +95,7 @@ def divide(call: Call, out: Any) -> Any:
         return None
     if call.is_in_place or not into.inner or into.inner % count:
         return None
-    axis, rows, _ = call.tag(source)
+    axis, rows, *_ = call.tag(source)
     if "div" not in call.name:
         return tag_for(axis, rows)
     return Owned(axis, rows, Owners(into.examples[::count], into.inner // count, is_ragged=False))
@@ -135,8 +153,12 @@ def _read(call: Call, source: Tensor, pick: Pick, axis: Axis) -> Any:
     """The tag of what has been picked, which may itself be places."""
     if _has_rows(call, source, pick):
         return tag_for(axis, pick.rows, target_of(call, source))
-    is_places = source.ndim == 1 and is_count(call, source, pick.into)
-    return Owned(axis, pick.rows, pick.into) if is_places else None
+    if source.ndim == 1 and is_count(call, source, pick.into):
+        return Owned(axis, pick.rows, pick.into)
+    if not is_constant(call, source) or source.shape[pick.dim] != len(pick.into):
+        return None
+    is_owners = (source.movedim(pick.dim, -1) == pick.into.examples.to(source.device)).all()
+    return Owned(axis, pick.rows, examples(call.size)) if is_owners else None
 
 
 def get_item(call: Call, out: Any) -> Any:

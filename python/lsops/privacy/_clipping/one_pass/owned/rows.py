@@ -48,6 +48,11 @@ def target_of(call: Call, tensor: Any) -> Owners | None:
     return tag.into if type(tag) is Owned else None
 
 
+def examples(size: int) -> Owners:
+    """One row for each."""
+    return Owners(torch.arange(size, device="cpu"), 1, is_ragged=False)
+
+
 def is_constant(call: Call, value: Any) -> bool:
     return value is None or call.tag(value) is None or type(call.tag(value)) is Count
 

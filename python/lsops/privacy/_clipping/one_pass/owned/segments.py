@@ -13,7 +13,7 @@ from .. import tracking
 from ..axes import UNKNOWN, WHOLE, Axis, Lost, Owned, Owners
 from ..call import Call
 from ..tags import CONSTANT
-from .rows import is_constant, rows_along, tag_for, target_of
+from .rows import examples, is_constant, rows_along, tag_for, target_of
 
 BATCH_SIZES = Lost(
     "counts the sequences of the batch that reach each step; use each sequence's own length, and "
@@ -75,7 +75,7 @@ def split(call: Call, out: Any) -> Any:
     if isinstance(call.argument(1, ()), int) or not (rows.keys == experts).all():
         return None
     pairs = zip(rows.examples.split(lengths), rows.keys.split(lengths), strict=True)
-    return [Owned(Axis(0), Owners(examples, keys=keys)) for examples, keys in pairs]
+    return [Owned(Axis(0), Owners(own, keys=keys)) for own, keys in pairs]
 
 
 def bags(call: Call, out: Any) -> Any:
@@ -86,7 +86,7 @@ def bags(call: Call, out: Any) -> Any:
         return None if type(call.tag(ids)) is Lost else _ACROSS
     owners = rows_along(call, offsets, 0) if into is not None and into.is_same(rows) else None
     if owners is None and count == call.size:
-        owners = Owners(torch.arange(count, device="cpu"), 1, is_ragged=False)
+        owners = examples(count)
     if owners is None or len(owners) != count or (out >= count).any() or (out < 0).any():
         return _ACROSS
     is_own = torch.equal(owners.examples[out.cpu()], rows.examples)
@@ -96,8 +96,8 @@ def bags(call: Call, out: Any) -> Any:
 def steps_of(sequences: Owners, batch_sizes: Tensor) -> Owners:
     """The rows of a packed sequence."""
     is_live = torch.arange(len(sequences), device="cpu") < batch_sizes[:, None]
-    examples = sequences.examples.expand(is_live.shape)[is_live]
-    return Owners(examples, packing=(sequences, batch_sizes.clone()))
+    owners = sequences.examples.expand(is_live.shape)[is_live]
+    return Owners(owners, packing=(sequences, batch_sizes.clone()))
 
 
 def pack(call: Call, out: Any) -> Any:
