@@ -1,4 +1,4 @@
-"""DP-SGD, smoothing, sharpening, correlated noise, and the last two with averaged weights."""
+"""DP-SGD, smoothing, sharpening, correlated noise, and the best together with averaged weights."""
 
 import dataclasses
 import math
@@ -11,15 +11,15 @@ from ._recipes import Recipe, plot, summary, train
 from ._report import Row, where
 from ._study import Study
 
-# Each method starts from the best recipe of an earlier one, with these changes. Besides the rate
-# and the batch size, it then tries these values.
-METHODS: dict[str, tuple[str | None, dict[str, Any], dict[str, Sequence[float]]]] = {
-    "DP-SGD": (None, {}, {}),
-    "smoothing": ("DP-SGD", {"sigma": 0.3}, {"sigma": (0.3, 1.0)}),
-    "sharpening": ("DP-SGD", {"strategy": "sharpen", "sigma": 10.0}, {"sigma": (1.0, 10.0)}),
-    "correlation": ("DP-SGD", {"correlation": "auto"}, {}),
+# Each method starts from the best recipe of these earlier ones, with these changes. Besides the
+# rate and the batch size, it then tries these values.
+METHODS: dict[str, tuple[list[str], dict[str, Any], dict[str, Sequence[float]]]] = {
+    "DP-SGD": ([], {}, {}),
+    "smoothing": (["DP-SGD"], {"sigma": 0.3}, {"sigma": (0.3, 1.0)}),
+    "sharpening": (["DP-SGD"], {"strategy": "sharpen", "sigma": 10.0}, {"sigma": (1.0, 10.0)}),
+    "correlation": (["DP-SGD"], {"correlation": "auto"}, {}),
     "together": (
-        "sharpening",
+        ["DP-SGD", "smoothing", "sharpening"],
         {"correlation": "auto", "is_averaged": True, "floor": 0.5},
         {"floor": (0.0, 0.5, 1.0)},
     ),
@@ -81,6 +81,7 @@ def cell(context: Context, settings: Settings, epsilon: float, method: str, star
         "epsilon": epsilon,
         "method": method,
         "recipe": dataclasses.asdict(best),
+        "validation": scores[best],
         "tuning": [[r.batch_size, r.lr, r.sigma, r.floor, score] for r, score in scores.items()],
         **summary(results(best, range(settings.runs))),
     }
@@ -91,8 +92,9 @@ def run(context: Context, settings: Settings) -> dict[str, Any]:
     for epsilon in settings.epsilons:
         start = Recipe(settings.batch_size, settings.lr * 2.0 ** round(math.log2(epsilon / 3) / 2))
         for method, (earlier, _, _) in METHODS.items():
-            found = where(rows, epsilon=epsilon, method=earlier)
-            recipe = Recipe(**found[0]["recipe"]) if found else start
+            found = [row for row in where(rows, epsilon=epsilon) if row["method"] in earlier]
+            best = max(found, key=lambda row: row["validation"], default=None)
+            recipe = Recipe(**best["recipe"]) if best else start
             rows.append(cell(context, settings, epsilon, method, recipe))
     columns = ["batch_size", "lr", "sigma", "floor", "validation accuracy"]
     return {"data": context.data.name, "tuning columns": columns, "rows": rows}

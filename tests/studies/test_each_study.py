@@ -295,7 +295,7 @@ def peaked_recipe(context, *, recipe, run, **_):
         math.log(recipe.batch_size / batch_size) / 2,
     )
     miss = sum(map(abs, misses)) + abs(recipe.sigma - 1) + abs(recipe.floor - 1)
-    accuracy = 90 - miss if run is None else 50 + run + miss
+    accuracy = 90 + lr / batch_size - miss if run is None else 50 + run + miss
     return {"accuracy": accuracy, "last": accuracy, "spent": 1.0, "correlation": 1}
 
 
