@@ -36,7 +36,10 @@ def test_launches(options, most):
 
 @pytest.mark.parametrize(
     ("options", "most"),
-    [("bert-base --batch 256", 1.6), ("gpt2-small --batch 16 --tokens 1024", 1.4)],
+    [
+        ("bert-base --batch 256", 1.6),  # the benchmark's target, 1.4, is missed
+        ("gpt2-small --batch 16 --tokens 1024", 1.4),
+    ],
 )
 def test_bfloat16_stays_on_the_tensor_cores_and_waits_once(options, most):
     from stand_in_gpu.costs import flops_of

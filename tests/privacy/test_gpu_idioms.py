@@ -171,3 +171,17 @@ def test_the_engine_trains_a_model_that_was_compiled_in_place(device):
     model.compile(backend="eager")
     found = clipped(private(model, max_grad_norm=BOUND), inputs, losses)
     assert (found - clipped_sum([each.cpu() for each in samples], BOUND)).norm() < 1e-9
+
+
+def test_an_input_that_a_checkpoint_makes_again_may_not_be_changed_either(device):
+    def block(m, h):
+        h = h.detach().tanh()
+        out = m.middle(h)
+        h -= h.mean(0)
+        return out.tanh()
+
+    model, inputs = setup(
+        lambda m, h, n: checkpoint(block, m, h, use_reentrant=False)[:, 0], device
+    )
+    run = private(model)
+    assert_refused(run, lambda: losses(run.model, inputs).mean().backward(), "changed in place")

@@ -133,8 +133,7 @@ def _on_host(value):
                 f"a tensor is on the device {value.device}, but all tensors of a call must be on "
                 "one device"
             )
-        with torch.no_grad(), torch._C.DisableTorchFunction():
-            return torch.ops.stand_in.on_host.default(value)
+        return torch.ops.stand_in.on_host.default(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*map(_on_host, value))
     return type(value)(map(_on_host, value)) if isinstance(value, (list, tuple)) else value
@@ -155,7 +154,8 @@ class _Kernels:
                 params, grads, states, _ = args[0]
                 traffic = [*grads, *2 * [*params, *(each for kind in states for each in kind)]]
                 self.steps.append(sum(each.nbytes for each in traffic))
-            return self.is_dry or getattr(_native.CPU, name)(*_on_host(args), **kwargs)
+            with torch.no_grad(), torch._C.DisableTorchFunction():
+                return self.is_dry or getattr(_native.CPU, name)(*_on_host(args), **kwargs)
 
         return launch
 

@@ -154,10 +154,8 @@ class Outer:
             squares = squares + 2 * float64(across.sum((1, 2))) + own
             error += (own + 2 * spread * own.sqrt()) * (4 * info.eps * self.n**0.5)
             if coarse := 4 * input_roundoff(across.device, dtype):
-                return (
-                    squares.clamp(min=0).sqrt() + coarse * (spread + lengths.sum(1))
-                ) ** 2, error
-        squares = squares.clamp(min=0)
+                return (squares.abs().sqrt() + coarse * (spread + lengths.sum(1))) ** 2, error
+        squares = squares.abs()  # rounding, or an overflow, can make them negative
         if coarse := self.roundoff(dtype):
             squares = squares.sqrt_().add_(spread, alpha=coarse).square_()
         return squares, error
