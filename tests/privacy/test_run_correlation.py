@@ -17,6 +17,7 @@ from lsops.privacy import Plan, PrivateRun, epsilon_for
 from lsops.privacy._accounting import correlation
 from lsops.privacy._classic.audit import epsilon_lower_bound
 from lsops.privacy._sampling.blocks import Blocks
+from lsops.privacy._sampling.draws import Units
 
 pytestmark = pytest.mark.filterwarnings("ignore:units are worked one at a time")
 PLAIN = functools.partial(LSSGD, sigma=0)
@@ -230,3 +231,32 @@ def test_the_audit_passes_and_catches_a_unit_that_is_dealt_to_two_steps(monkeypa
 
     monkeypatch.setattr(Blocks, "chosen", twice)
     assert audited(sigma)[0] > claimed == pytest.approx(2, rel=0.01)
+
+
+def test_an_interrupt_while_a_step_is_drawn_loses_no_unit(monkeypatch):
+    model, draw, calls = nn.Linear(40, 1, bias=False), Units.draw, itertools.count()
+
+    def interrupted(*args):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        return draw(*args)
+
+    monkeypatch.setattr(Units, "draw", interrupted)
+    plan = Plan(noise_multiplier=0, delta=1e-5, batch_size=10, steps=4, correlation=4)
+    optimizer, before = torch.optim.SGD(model.parameters(), 10.1), flat(model)
+    run = PrivateRun(model, optimizer, torch.eye(40), lambda m, x: m(x), plan)
+    with pytest.raises(KeyboardInterrupt):
+        list(run)
+    assert list(run) == [3, 4]
+    assert_close(before - flat(model), torch.ones(40).double(), rtol=1e-5, atol=0)
+
+
+def test_a_longer_plan_with_one_block_trains_on():
+    first, _, _ = start(data=table(400), epsilon=0.5, steps=3)
+    list(first)
+    run, model, _ = start(data=table(400), epsilon=2.0, steps=40, correlation=40)
+    run.load_state_dict(first.state_dict())
+    before = flat(model)
+    list(run)
+    assert not torch.equal(flat(model), before)
+    assert 1.98 <= run.report().epsilon <= 2

@@ -175,3 +175,24 @@ def test_what_is_missing_is_named():
         start(clipping="adaptive", max_grad_norm=1.0, quantile=50)
     run, _, _ = start(monitor=True)
     assert next(run.statistics() for _ in run).clipped_share is run.max_grad_norm is None
+
+
+@pytest.mark.parametrize("size", [3500, 7500])
+def test_a_public_size_that_is_off_moves_neither_the_bound_nor_the_share(size):
+    norms, plan = 5 * torch.randn(5000).exp(), {"batch_size": 500, "size": size, "steps": 150}
+    adaptive = {"max_grad_norm": 1.0, "clipping": "adaptive", "quantile": 0.9}
+    run, _ = given(torch.zeros(5000), norms, **adaptive, **plan)
+    list(run)
+    assert (norms < run.max_grad_norm).double().mean().item() == pytest.approx(0.9, abs=0.04)
+    run, _ = given(torch.zeros(5000), norms, max_grad_norm=1e4, noise_multiplier=0.5, **plan)
+    list(run)
+    assert run.statistics().clipped_share < 0.06
+
+
+def test_a_resume_takes_the_saved_bound_whatever_its_plan_starts_from():
+    first = start(max_grad_norm=20.0, clipping="adaptive")[0]
+    list(itertools.islice(first, 4))
+    resumed = start(max_grad_norm=first.max_grad_norm, clipping="adaptive")[0]
+    resumed.load_state_dict(first.state_dict())
+    assert resumed.max_grad_norm == pytest.approx(first.max_grad_norm)
+    assert "1.9% more" in " ".join(str(resumed.report()).split())

@@ -84,6 +84,8 @@ class Plan:
             raise ValueError("clipping='adaptive' needs a max_grad_norm to start from, such as 1.0")
         if not 0 < _checks.number("quantile", self.quantile) < 1:
             raise ValueError(f"quantile must lie between 0 and 1, got {self.quantile!r}")
+        if self.quantile != 0.5 and self.clipping != "adaptive":
+            raise ValueError("quantile is what an adaptive bound follows; give clipping='adaptive'")
         checked: dict[str, Any] = {
             "monitor": self.monitor or self.clipping == "adaptive",
             "quantile": float(self.quantile),

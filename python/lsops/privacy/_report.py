@@ -23,6 +23,7 @@ _ASSUMPTIONS = (
 )
 _SEEDED = {True: "YES: whoever knows the seed can remove the noise", False: "no", None: "unknown"}
 _CLIPPING: dict[Any, str] = {"automatic": ", automatic", "adaptive": " at first, then adaptive"}
+_MONITORED = "released within this epsilon, for 1.9% more noise on the gradient than the multiplier"
 _DELTAS = (1e-7, 1e-5, 1e-3, 0.01, 0.03, 0.1)  # the large ones give the best bounds on an attack
 _FALSE_ALARMS = (0.001, 0.01)
 _PACKAGES = ("lsops", "torch", "transformers", "peft", "trl")
@@ -68,6 +69,7 @@ class PrivacyReport:
     clipping: str | None = None
     epsilon_without_doubts: float | None = None
     correlation: int = 1
+    monitor: bool = False
     target_epsilon: float | None = None
     target_delta: float | None = None
     max_records: int | None = None
@@ -127,6 +129,7 @@ class PrivacyReport:
             "correlation": f"blocks of {self.correlation} steps, each counted as one at that rate"
             if self.correlation > 1
             else "none",
+            "statistics": self.monitor * _MONITORED,
             "bound": _text(self.max_grad_norm) + _CLIPPING.get(self.clipping, ""),
             "smoothing": f"{'; '.join(self.smoothing)}; {self.strategy}"
             if self.smoothing

@@ -115,11 +115,11 @@ class Budget:
         if not (is_interrupted and self._earlier):
             return search(steps=max(self._releases_left(False), 1))
         left = self._releases_left(True)
-        without = search(steps=left) if left else self._earlier
+        steps, _, period = self._schedule
+        without = search(steps=left) if left else search(steps=-(-steps // period), earlier=())
         with contextlib.suppress(ValueError):
             if (multiplier := search(steps=left + 1)) <= _DEAR * without:
                 return multiplier
-        steps, _, period = self._schedule
         self._idle_until = min(self.steps - self.steps % period + period, steps)
         warnings.warn(
             f"a block of correlated steps was interrupted, and epsilon has no room for another, so "

@@ -64,8 +64,8 @@ class Monitor:
         tally: For the clipping to fill.
     """
 
-    def __init__(self, plan: Plan, ranks: Ranks, source: NoiseSource) -> None:
-        self._plan, self._ranks, self._source = plan, ranks, source
+    def __init__(self, plan: Plan, bound: float, ranks: Ranks, source: NoiseSource) -> None:
+        self._plan, self._first_bound, self._ranks, self._source = plan, bound, ranks, source
         self.tally = Tally(power := 2 if plan.mechanism == "gaussian" else 1)
         self._weights = [(share * (1 - MORE_NOISE**-power)) ** (1 / power) for share in _SHARES]
         self._deviation = 1.0 if power == 2 else math.sqrt(2)  # of a draw of scale 1
@@ -76,9 +76,19 @@ class Monitor:
         self._window = 1
 
     @property
-    def bound_factor(self) -> float:
-        """The present bound over the plan's."""
-        return math.exp(self._bound.offset) if self._plan.clipping == "adaptive" else 1.0
+    def bound(self) -> float:
+        """Under adaptive clipping, that of the next step."""
+        return self._first_bound * math.exp(self._bound.offset)
+
+    def _usual_share(self) -> tuple[float, float]:
+        """The clipped share that a unit votes against, and the most by which it can differ.
+
+        The votes are divided by the nominal batch size, so a missing unit counts as that share.
+        """
+        share = 1 - self._plan.quantile
+        if self._plan.clipping == "fixed" and (found := self.statistics()):
+            share = share if found.clipped_share is None else found.clipped_share
+        return share, max(share, 1 - share)
 
     def sums(self, units: int) -> Tensor:
         """This rank's sums, each of which one of the step's units can move by at most 1."""
@@ -89,7 +99,8 @@ class Monitor:
             raise RuntimeError("the monitor has seen a unit twice, so the step is not released")
         within = ((losses - self._centre) / self._width).nan_to_num(0, 0, 0).clamp(-1, 1)
         above = (norms - math.exp(self._median.offset)).nan_to_num(0).sign()
-        clipped = (excesses - 1).nan_to_num(0).sign()
+        share, span = self._usual_share()
+        clipped = ((excesses > 1).double() - share) / span
         return torch.stack([each.sum() for each in (within, within.abs(), above, clipped)])
 
     def release(self, sums: Tensor, multiplier: float, position: int) -> None:
@@ -104,10 +115,10 @@ class Monitor:
 
     def _learn(self, means: list[float], noises: list[float]) -> None:
         within, fill, above, clipped = means
-        loss = self._centre + self._width * within
+        loss, (share, span) = self._centre + self._width * within, self._usual_share()
         if fill - 3 * noises[1] > 0.5:  # most losses lay outside the window, and so far have
             self._recent.clear()
-        self._recent.append((loss, self._width * noises[0], (1 + clipped) / 2))
+        self._recent.append((loss, self._width * noises[0], share + span * clipped))
         self._window = max(math.ceil((noises[0] / _READABLE) ** 2), 1)
         self._steps += 1
         rate = min(0.3, _FILL**2 / (6 * noises[1] ** 2 + 1e-12))  # so that the width jitters by 30%
@@ -116,7 +127,7 @@ class Monitor:
         self._width = min(max(width, 1e-12, 1e-6 * abs(self._centre)), 1e30)
         self._median.move(above, noises[2])
         if self._plan.clipping == "adaptive":
-            self._bound.move(clipped - (1 - 2 * self._plan.quantile), noises[3])
+            self._bound.move(2 * span * clipped, 2 * span * noises[3])
 
     def statistics(self) -> Statistics | None:
         if not self._recent:
@@ -136,6 +147,7 @@ class Monitor:
             "loss": [self._centre, self._width, self._steps, self._window],
             "median": list(vars(self._median).values()),
             "bound": list(vars(self._bound).values()),
+            "first_bound": self._first_bound if self._plan.clipping == "adaptive" else 0.0,
             "recent": list(map(list, self._recent)),
         }
 
@@ -147,6 +159,7 @@ class Monitor:
                 torch.tensor(rows, dtype=torch.float64).isfinite().all() and len(rows[0]) == 3
             )
             is_whole = is_whole and min(rows[0][0], rows[0][2]) > 0 <= rows[0][1]
+            is_whole = is_whole and 0 <= state["first_bound"] < math.inf
         except (KeyError, TypeError, ValueError):
             is_whole = False
         if not is_whole:
@@ -157,6 +170,7 @@ class Monitor:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._centre, self._width, self._steps, self._window = state["loss"]
         self._median, self._bound = _Follower(*state["median"]), _Follower(*state["bound"])
+        self._first_bound = state["first_bound"] or self._first_bound
         self._recent = collections.deque(state["recent"], _MOST_STEPS)
 
 

@@ -45,7 +45,8 @@ _PATIENCE = 32  # units without a gradient, after which the loss is taken to hav
 _BLOCKS_PER_STEP = 1 << 34  # of the stream of noise
 _ASSUMPTIONS = (
     "each record was prepared without regard to other units' records",
-    "only the parameters and the optimizer's state are released: no loss, batch or timing",
+    "only the parameters, the optimizer's state and the run's statistics are released: no raw "
+    "loss, batch or timing",
     "the number of units, the initial weights and all hyperparameters are public, and tuning on "
     "the private data is counted apart",
     "nobody else can read the memory or the traffic of the training processes",
@@ -134,7 +135,7 @@ class PrivateRun:
         if plan.monitor:
             own = self._noise._child("monitor")
             source = NoiseSource(own, plan.mechanism, secure_mode, own.device)
-            self._monitor = Monitor(plan, ranks, source)
+            self._monitor = Monitor(plan, total.bounds.sensitivity, ranks, source)
             total.tally = self._monitor.tally
         self._budget = self._open_budget(dataset, views)
         self._has_ended = False
@@ -285,8 +286,7 @@ class PrivateRun:
 
     def _follow_bound(self) -> None:
         if self._monitor and self._plan.clipping == "adaptive":
-            first = self._first_bounds
-            self._total.bounds = first.scaled_to(first.sensitivity * self._monitor.bound_factor)
+            self._total.bounds = self._first_bounds.scaled_to(self._monitor.bound)
 
     def _draw(self, step: int) -> draws.Draw:
         """This rank's share of a step's units."""
@@ -330,6 +330,7 @@ class PrivateRun:
             max_grad_norm=plan.max_grad_norm or 1.0,  # type: ignore[arg-type]
             clipping="adaptive" if plan.clipping == "adaptive" else clipping,
             correlation=self.correlation,
+            monitor=plan.monitor,
             strategy=plan.strategy,
             processes=self._ranks.size,
             secure_mode=self._source.secure_mode,

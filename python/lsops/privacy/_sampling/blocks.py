@@ -50,11 +50,11 @@ class Blocks:
         return math.sqrt(block.stop - step), step > block.start
 
     def chosen(self, step: int) -> draws.Indices:
-        """A step's units. Each step can be asked for once, in order."""
+        """A step's units. Steps are asked for in order, and a block's first one draws anew."""
         block = self._around(step)
         if step > block.start:
             draws.seek(self._stream, step)
-            return self._dealt.pop(step)
+            return self._dealt[step]
         rate = self._rate * (len(block) / self.length)
         units = draws.poisson(self._stream, step, self._shard, rate)
         if len(block) == 1:
