@@ -3,9 +3,6 @@
 import hashlib
 import json
 import math
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +19,7 @@ from trainer_support import (
     data_for,
     hf,
     model_for,
+    on_two_ranks,
     own_loss,
     pad,
     trainer_for,
@@ -31,7 +29,6 @@ from trainer_support import (
 from lsops.optim import LSSGD
 from lsops.privacy import PrivacyEngine, epsilon_for, sequence_cross_entropy
 from optional import require
-from processes import loopback_environment
 
 SAVING = {"save_strategy": "steps", "save_steps": 3, "optim": "adamw_torch"}
 pytestmark = pytest.mark.filterwarnings(
@@ -522,16 +519,7 @@ def test_the_ordinary_trainer_resumes_the_budget_of_a_private_optimizer(tmp_path
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_two_processes_count_each_step_once(kind, tmp_path):
-    worker = Path(__file__).with_name("trainer_worker.py")
-    done = subprocess.run(
-        [sys.executable, worker, tmp_path, kind],
-        env=loopback_environment(),
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr
-    ranks = [torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2)]
+    ranks = on_two_ranks("trainer_worker.py", tmp_path, kind)
     batches = [[i for rank in ranks for i in rank["whole"]["batches"][step]] for step in range(6)]
     assert all(len(set(batch)) == len(batch) for batch in batches)
     optimizer = torch.optim.SGD((model := model_for("causal")).parameters(), 0.1, momentum=0.5)

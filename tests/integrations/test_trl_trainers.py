@@ -8,7 +8,15 @@ import warnings
 import pytest
 import torch
 from chat_support import chat_model, chat_trainer, datasets, private, records, tokenizer, trl
-from trainer_support import PrivateTrainer, assert_same_update, hf, trainer_for
+from chat_worker import trained as trained_on
+from trainer_support import (
+    PrivateTrainer,
+    assert_same_update,
+    hf,
+    on_two_ranks,
+    trainer_for,
+    weights,
+)
 
 from optional import require
 
@@ -196,6 +204,16 @@ def test_a_killed_and_resumed_adapter_is_the_unbroken_one(form, tmp_path):
     assert json.loads(saved.read_text())["weights_sha256"] == {"adapter_model.safetensors": digest}
     assert card.read_text().count(digest) == 1
     assert "author" not in saved.read_text()
+
+
+@pytest.mark.slow
+def test_two_processes_take_the_steps_of_one_and_count_each_once(tmp_path):
+    ranks = on_two_ranks("chat_worker.py", tmp_path)
+    for form in "messages", "pairs":
+        expected, _ = trained_on(tmp_path / "alone", form, 1)
+        for found, history in (run for rank in ranks for run in rank[form]):
+            assert history == ((0.0, 1.0, 2),)
+            assert_same_update(found, expected, weights(chat_model()))
 
 
 def test_a_second_adapter_on_the_same_model_and_data_is_counted(tmp_path):

@@ -1,10 +1,16 @@
 """Tiny Hugging Face models with data, and the loop that PrivateTrainer must equal."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import torch
 
 from lsops import NoiseStream
 from lsops.privacy import PrivacyEngine
 from optional import require
+from processes import loopback_environment
 
 hf = require("transformers")
 PrivateTrainer = require("lsops.integrations.transformers").PrivateTrainer
@@ -99,6 +105,22 @@ def trainer_for(folder, task="causal", model=None, seed=0, arguments=(), **optio
     trainer = kind(model_for(task) if model is None else model, args, **{**defaults, **options})
     trainer.accelerator.free_memory = lambda: None  # its garbage collection outlasts the training
     return trainer
+
+
+def join_group(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1")
+    torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), None, 2, rank)
+
+
+def on_two_ranks(worker, folder, *arguments):
+    """What each rank of a script has saved."""
+    command = [sys.executable, Path(__file__).with_name(worker), folder, *arguments]
+    done = subprocess.run(
+        command, env=loopback_environment(), capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
 
 
 def own_loss(model, record):

@@ -1,13 +1,12 @@
 """Two ranks of a run that is saved at step 3, and of its resume. Each writes what it saw."""
 
-import os
 import sys
 from pathlib import Path
 
 import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import PartialState
-from trainer_support import DELTA, Recording, data_for, trainer_for
+from trainer_support import DELTA, Recording, data_for, join_group, trainer_for
 
 
 def shard(trainer):
@@ -21,9 +20,7 @@ def shard(trainer):
 
 
 def main(rank, folder, kind):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1")
-    torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), None, 2, rank)
+    join_group(rank, folder)
     seen = {}
     for name, resume in ("whole", None), ("resumed", str(folder / "whole" / "checkpoint-3")):
         arguments = {"save_strategy": "steps", "save_steps": 3, "ddp_backend": "gloo"}
