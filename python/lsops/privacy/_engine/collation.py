@@ -113,15 +113,11 @@ def plain_dataset(dataset: Any) -> Any:
 
 
 class Collate(PicklesPlain):
-    """A loader's ``collate_fn``.
-
-    Attributes:
-        is_proven: The collator is known to keep each example in its row of every tensor.
-    """
+    """A loader's ``collate_fn``."""
 
     def __init__(self, collate: Callable[[Any], Any], generators: Generators, dim: int) -> None:
         self.wrapped: Any = collate.wrapped if isinstance(collate, Collate) else collate
-        self._generators, self._dim, self.is_proven = generators, dim, False
+        self._generators, self._dim = generators, dim
         self._is_random, self._packer = False, packing.Packer()
         self._calls = self._next_test = 0
 
@@ -173,9 +169,8 @@ class Collate(PicklesPlain):
     ) -> tuple[Any, dict[Path, Any], Trace]:
         """The batch, its tensors' tags or their examples' rows, and their trace."""
         size, alone = len(fetched.rows.places), {}
-        if isinstance(fetched, Whole) or self.is_proven:
-            given = fetched.batch if isinstance(fetched, Whole) else list(fetched)
-            batch, examples = self._collate(given, seed), []
+        if isinstance(fetched, Whole):
+            batch, examples = self._collate(fetched.batch, seed), []
         else:
             examples = list(fetched)
             weights = list(map(_weight, examples))
