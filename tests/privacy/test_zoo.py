@@ -127,10 +127,12 @@ def test_a_loss_that_balances_the_experts_is_taken_for_each_example():
     assert_refused(run, lambda: balanced(run.model, inputs).sum().backward(), "modeling_mixtral")
 
 
-@pytest.mark.parametrize("name", ["deberta-v2", "xlnet"])
-def test_relative_positions_cost_no_square_of_the_batch(name, monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"position_buckets": 32}, None])
+def test_relative_positions_cost_no_square_of_the_batch(options, monkeypatch):
+    """Those of DeBERTa-v3, also with rows that no token reaches, and those of XLNet."""
     monkeypatch.delattr(Taps, "deal")
-    assert_exact(*prepared(zoo.ZOO[name]()), 1e-5, **SUM)
+    built = zoo.ZOO["xlnet"]() if options is None else zoo.ZOO["deberta-v2"](**options)
+    assert_exact(*prepared(built), 1e-5, **SUM)
 
 
 def test_dropout_of_a_table_of_positions_leaves_the_run_in_one_pass():

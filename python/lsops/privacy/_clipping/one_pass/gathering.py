@@ -70,12 +70,13 @@ class Gathered:
     def _carry_back(self) -> None:
         try:
             while self._shared:
-                tag, (value, gradient) = self._shared.popitem()
+                tag, (value, gradient) = next(iter(self._shared.items()))
                 if gradient.was_changed():
                     raise RuntimeError(_CHANGED.format(tag.name))
                 with torch.no_grad(), without_autocast(value):
-                    for param, name, term in carry_back(value, tag, gradient.examples(slice(None))):
-                        self._add_to_parameter(param, name, term)
+                    for found in carry_back(value, tag, gradient.examples(slice(None))):
+                        self.add(*found)
+                del self._shared[tag]
         except Exception as error:
             self.fault = error
             raise

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.nn import functional
 
 from .... import _torch_compat
 from . import indexing, tracking
@@ -273,7 +274,7 @@ class Meeting:
         """A view of a rule's result, whose constant input thus has a row for each example."""
         whole, site = source.tensor, source.site
         is_view = value is whole or _torch_compat.base_of(value) is whole
-        if site is None or not is_view or _version(whole) != source.version:
+        if site is None or source.before or not is_view or _version(whole) != source.version:
             return None
         step, size = axis.inner * value.stride(axis.dim), len(self._rows or ()) or self._taps.size
         offset = int(value.storage_offset() - whole.storage_offset())
@@ -389,18 +390,20 @@ class Meeting:
     def _alone(self, call: Call) -> Any:
         shared = {id(t): (t, tag) for t in call.tensors if (tag := _shared(call, t))}
         name = next(iter(shared.values()))[1].name
-        site = _site_of(call)
+        site, before = self._shared_site(call)
         if call.name == "embedding" and call.argument(5, ("scale_grad_by_freq",)):
             raise refusal(name, dataclasses.replace(no_rule(call), function=call.name))
         if (
             site is not None
-            and not site.input.requires_grad
+            and (before or not site.input.requires_grad)
             and _matrix_number(call) is None
-            and all(tag.param is tensor for tensor, tag in shared.values())
+            and all(tag.param is t for t, tag in shared.values() if t is not site.input)
         ):
             params = [weight if id(weight) in shared else None for weight in site.weights]
-            kept = site._replace(input=site.input.clone())
+            name = next(shared[id(param)][1].name for param in params if param is not None)
+            kept = site._replace(input=_copy(site.input))
             source = self._source(call.run(detached(call)), params, name, call, kept)
+            source.before = before
             self._tags.set(source.tensor, Shared(name, (source,), version=_version(source.tensor)))
             return source.tensor
         sources: list[Source] = []
@@ -425,6 +428,17 @@ class Meeting:
                     result, tag
                 )
         return out
+
+    def _shared_site(self, call: Call) -> tuple[Site | None, Any]:
+        """The call's rule, and ``Source.before`` if it is a linear layer on a shared value."""
+        if call.func is not functional.linear:
+            return _site_of(call), None
+        (x, weight, *_), tag = call.tensors, _shared(call, call.tensors[0])
+        others = {key: own for key, own in call.tags.items() if key != id(x)}
+        if tag is None or tag.param is not None or id(weight) not in others or weight.ndim != 2:
+            return _site_of(call), None
+        kept = _copy(weight) if self._taps.frees_params else weight.detach()
+        return _site_of(call.retagged(others, call.size)), (x, tag, kept)
 
     def _source(
         self, value: Tensor, params: Sequence[Any], name: str, call: Call, site: Site | None = None

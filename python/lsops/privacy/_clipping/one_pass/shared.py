@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from .... import _torch_compat
+from ...._ops.staging import large_empty
 from .call import Call
 from .rules.site import Site
 from .terms import Dense, Term
@@ -21,11 +22,12 @@ from .terms import Dense, Term
 
 @dataclass(eq=False)
 class Source:
-    """Where a shared value's graph ends: at a parameter, or at a rule's use of constant inputs.
+    """Where a shared value's graph ends: at a parameter, or at a rule's use of no example's input.
 
     Attributes:
         edge: Where the gradient of ``tensor`` as it was made arrives, whatever is written to it.
         params: For a rule, its weights; None for those that are not trained.
+        before: For a linear layer whose input is a shared value too: that, its tag, and the weight.
     """
 
     tensor: Tensor
@@ -35,14 +37,27 @@ class Source:
     call: Call
     version: int
     site: Site | None = None
+    before: "tuple[Tensor, Shared, Tensor] | None" = None
 
-    def terms(self, grad: Tensor) -> Iterator[tuple[Tensor, Term]]:
-        """The parameters' terms, from each example's gradient of the whole tensor."""
+    def terms(self, grad: Tensor) -> "Iterator[tuple[Tensor, Shared, Term]]":
+        """From each example's gradient of the whole tensor, the terms of what has made it."""
         found: Sequence[Any] = [Dense(grad)]
         if self.site is not None:
-            x = self.site.input.expand(len(grad), *self.site.input.shape)
+            x = self.site.input
+            if self.before is not None:  # a short text reaches few rows of a table of positions
+                value, tag, weight = self.before
+                grad, x = grad.reshape(len(grad), -1, len(weight)), x.reshape(-1, x.shape[-1])
+                rows = grad.any(2).any(0).nonzero()[:, 0]
+                whole = large_empty(len(grad) * x.numel(), x.dtype, x.device).zero_()
+                whole = whole.view(len(grad), *x.shape)
+                grad, x = grad.index_select(1, rows), x[rows]
+                whole.index_copy_(1, rows, (grad @ weight.to(grad.dtype)).to(x.dtype))
+                yield value, tag, Dense(whole)
+            x = x.expand(len(grad), *x.shape)
             found = self.site.terms(grad, x, [param is not None for param in self.params])
-        return ((p, term) for p, term in zip(self.params, found, strict=True) if p is not None)
+        for param, term in zip(self.params, found, strict=True):
+            if param is not None and grad.numel():
+                yield param, Shared(self.name, param=param), term
 
 
 @dataclass(eq=False)
@@ -76,8 +91,8 @@ class Shared:
         return is_same and not _torch_compat.has_hooks(value)
 
 
-def carry_back(value: Tensor, tag: Shared, grad: Tensor) -> Iterator[tuple[Tensor, str, Term]]:
-    """The parameters' names and terms, from each example's gradient of a shared value."""
+def carry_back(value: Tensor, tag: Shared, grad: Tensor) -> Iterator[tuple[Tensor, Shared, Term]]:
+    """From each example's gradient of a shared value, the terms of its sources."""
     if _torch_compat.version_of(value) != tag.version:
         raise RuntimeError(
             f"a value made from {tag.name!r} was changed in place after the batch had used it, so "
@@ -96,4 +111,4 @@ def carry_back(value: Tensor, tag: Shared, grad: Tensor) -> Iterator[tuple[Tenso
             found = [None if column[0] is None else torch.stack(column) for column in columns]
     for source, own in zip(tag.sources, found, strict=True):
         if own is not None:
-            yield from ((param, source.name, term) for param, term in source.terms(own))
+            yield from source.terms(own)

@@ -5,6 +5,7 @@ float64, whatever the factors' type.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -367,7 +368,8 @@ class Gradient:
             table = values.new_zeros((len(values), self.shape[0], values.shape[2]))
             index = rows[some, :, None].long().expand_as(values)
             parts.append(table.scatter_add_(1, index, values).flatten(1))
-        return sum(parts[1:], parts[0]).view(len(parts[0]), *self.shape)
+        total = functools.reduce(Tensor.add_, reversed(parts))  # all but the dense one are new
+        return total.view(len(total), *self.shape)
 
     def is_rank_one(self) -> bool:
         """Whether it is dense, or one outer product of two vectors."""
