@@ -181,6 +181,19 @@ def varlen_attention(
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).clone(), scores.logsumexp(-1)
 
 
+@torch.library.custom_op("flash_attn::_flash_attn_forward", mutates_args=())
+def attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v).clone(), scores.logsumexp(-1)
+
+
+def attending(m, h, dim=0):
+    rows = h.detach().unflatten(2, (2, -1)).movedim(0, dim)
+    return h * attention(rows, rows, rows)[0].movedim(dim, 0).flatten(2)
+
+
 def unpadded_attention(m, h, join=lambda starts: starts):
     mask = h[..., 0] > -0.2
     places, starts = mask.flatten().nonzero().flatten(), F.pad(mask.sum(1).cumsum(0), (1, 0))
@@ -230,6 +243,8 @@ SOUND = {
     "examples as channels": lambda m, h: F.interpolate(h[None], (T, 2 * D))[0, ..., ::2],
     "triangular systems": solved,
     "ranks": ranked,
+    "diagonals": lambda m, h: torch.diag_embed(h[..., 0]) @ h,
+    "attention": attending,
     "attention without padding": unpadded_attention,
 }
 
@@ -339,6 +354,8 @@ MIXING = {
         solved(m, h.transpose(0, 1)).transpose(0, 1) if len(h) == T else h
     ),
     "ranks in the batch": lambda m, h: ranked(m, h, lambda rows: rows[:, 0].sort().values),
+    "a diagonal of examples": lambda m, h: torch.diag_embed(h[:, 0, 0]).sum(0)[:, None, None] * h,
+    "attention along the examples": lambda m, h: attending(m, h, 1),
     "attention across examples": lambda m, h: unpadded_attention(
         m, h, lambda starts: starts.where(starts == starts[-1], 0)
     ),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import zoo
-from one_pass_support import assert_exact, assert_refused, private, rows_of
+from one_pass_support import Net, assert_exact, assert_refused, private, rows_of
 from run_support import definition, one_step
 from torch import nn
 
@@ -12,7 +12,7 @@ from lsops.privacy._clipping.one_pass.taps import Taps
 from optional import require
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-QUICK = ["mixtral", "gpt_oss", "llama4_text", "llava", "idefics3", "bert_choice", "qwen3_5_text"]
+QUICK = ["mixtral", "llama4_text", "llava", "idefics3", "bert_choice"]
 REFUSED = {
     "longformer": "num_global_attn_indices.max",  # the batch's largest count decides a shape
     "time_series_transformer": "batch_observations",  # its default scale is the batch's mean
@@ -91,7 +91,13 @@ def with_lora(model):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
 
 
-@pytest.mark.parametrize("change", [lambda model: model, checkpointed, with_lora])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (checkpointed, with_lora)),
+    ],
+)
 @pytest.mark.parametrize(
     ("name", "kernel"),
     [("mixtral", "grouped_mm"), ("gpt_oss", "grouped_mm"), ("mixtral", "batched_mm")],
@@ -154,6 +160,20 @@ def test_qlora(change):
 
     assert not warnings_of_a_run(model, built.inputs, losses, 1e-4)
     assert_exact(model, built.inputs, losses, 1e-4, **SUM)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantized_layer_that_mixes_examples_is_caught(bits):
+    """In 4 bits it is given the examples as features. In 8 it picks outliers over the batch."""
+    layers, x = require("bitsandbytes").nn, torch.randn(64, 64)
+    small = layers.Linear4bit(64, 64, False, torch.float32, quant_type="nf4")
+    if bits == 8:
+        small = layers.Linear8bitLt(64, 64, False, has_fp16_weights=False, threshold=1.0)
+        small.eval()  # in training mode, a CPU would take an ordinary product
+    turn = torch.t if bits == 4 else torch.clone
+    model = Net(lambda m, x: m.b(turn(m.a(turn(x)))), a=small.to("cpu"), b=nn.Linear(64, 2))
+    run = private(model, **SUM)
+    assert_refused(run, lambda: run.model(x).sum().backward(), "bitsandbytes/")
 
 
 def test_wav2vec2_with_its_own_masks_dropped_layers_and_loss(monkeypatch):

@@ -275,15 +275,13 @@ def _copy(part: Part) -> Part:
 
 
 def _widened(part: Part) -> Part:
-    fields = {
-        path: field._replace(values=field.values.float()) if field.values.dtype in HALVES else field
-        for path, field in part.fields.items()
-    }
-    packed = {
-        path: field._replace(shares=[t.float() if t.dtype in HALVES else t for t in field.shares])
-        for path, field in part.packed.items()
-    }
-    return dataclasses.replace(part, fields=fields, packed=packed)
+    def wide(fields: dict[Any, Any]) -> dict[Any, Any]:
+        return {
+            path: own._replace(values=own.values.float()) if own.values.dtype in HALVES else own
+            for path, own in fields.items()
+        }
+
+    return dataclasses.replace(part, fields=wide(part.fields), packed=wide(part.packed))
 
 
 def _kind(part: Part) -> tuple[Any, ...]:

@@ -18,22 +18,28 @@ _OUTSIDE = Lost(
 
 
 class Packed(NamedTuple):
-    """``shares`` has the tensor of each record, collated alone.
+    """``values`` has the tensor of each record, collated alone, with these ``lengths``.
 
     Attributes:
-        into: The values number the rows of this tensor, or the records. So each share is raised by
-            the count of those before it.
+        into: The values number the rows of this tensor, or the records. So in a batch, each
+            record's are raised by the count of those before it.
     """
 
-    shares: list[Tensor]
+    values: Tensor
+    lengths: list[int]
     axis: int
     into: Path | None = None
 
-    def lengths(self) -> list[int]:
-        return [share.shape[self.axis] for share in self.shares]
-
     def of(self, records: Sequence[int]) -> "Packed":
-        return self._replace(shares=[self.shares[record] for record in records])
+        shares = self.values.split(self.lengths, self.axis)
+        values = torch.cat([shares[record] for record in records], self.axis)
+        return self._replace(values=values, lengths=[self.lengths[record] for record in records])
+
+    def for_each_row(self, numbers: Sequence[int]) -> Tensor:
+        """A number of each record's, in a shape that broadcasts to ``values``."""
+        given = (torch.tensor(each, device="cpu") for each in (numbers, self.lengths))
+        rows = torch.repeat_interleave(*given).to(self.values)
+        return rows.view(len(rows), *[1] * (self.values.ndim - 1 - self.axis))
 
 
 class Packer:
@@ -63,7 +69,7 @@ class Packer:
             path: field
             for path, field in found.items()
             if field.into in (None, _RECORDS, *found)
-            and (field.into is not None or path in used or set(field.lengths()) != {1})
+            and (field.into is not None or path in used or set(field.lengths) != {1})
         }
 
 
@@ -71,22 +77,25 @@ def _fit(whole: Any, shares: list[Any]) -> Packed | None:
     if is_dense(whole) and all(is_dense(each) and each.dtype == whole.dtype for each in shares):
         for axis in range(whole.ndim):
             rest = {(t.ndim, t.shape[:axis] + t.shape[axis + 1 :]) for t in (whole, *shares)}
-            if len(rest) == 1 and sum(Packed(shares, axis).lengths()) == whole.shape[axis]:
-                return Packed(shares, axis)
+            if len(rest) == 1:
+                lengths = [share.shape[axis] for share in shares]
+                if sum(lengths) == whole.shape[axis]:
+                    return Packed(torch.cat(shares, axis), lengths, axis)
     return None
 
 
 def _extents(fields: Mapping[Path, Packed], field: Packed) -> list[int]:
     """For each record, the number of things that its places choose from."""
-    return [1] * len(field.shares) if field.into == _RECORDS else fields[field.into or ()].lengths()
+    return [1] * len(field.lengths) if field.into == _RECORDS else fields[field.into or ()].lengths
 
 
 def _joined(fields: Mapping[Path, Packed], path: Path) -> Tensor:
     field = fields[path]
-    if field.into is None or field.shares[0].dtype not in (torch.int32, torch.int64):
-        return torch.cat(field.shares, field.axis)
-    starts = itertools.accumulate(_extents(fields, field), initial=0)
-    return torch.cat(list(map(torch.add, field.shares, starts)), field.axis)
+    if field.into is None or field.values.dtype not in (torch.int32, torch.int64):
+        return field.values.clone()
+    return field.values + field.for_each_row(
+        [0, *itertools.accumulate(_extents(fields, field))][:-1]
+    )
 
 
 def tensors(fields: Mapping[Path, Packed], device: torch.device) -> dict[Path, Tensor]:
@@ -101,10 +110,9 @@ def tags(fields: Mapping[Path, Packed]) -> dict[Path, Owned | Lost]:
 
     found: dict[Path, Owned | Lost] = {}
     for path, field in fields.items():
-        found[path] = tag = Owned(Axis(field.axis), owners(field.lengths()))
+        found[path] = tag = Owned(Axis(field.axis), owners(field.lengths))
         if field.into is not None:
             extents = _extents(fields, field)
-            pairs = zip(field.shares, extents, strict=True)
-            is_outside = any(((share < 0) | (share >= extent)).any() for share, extent in pairs)
-            found[path] = _OUTSIDE if is_outside else tag._replace(into=owners(extents))
+            is_outside = (field.values < 0) | (field.values >= field.for_each_row(extents))
+            found[path] = _OUTSIDE if is_outside.any() else tag._replace(into=owners(extents))
     return found
