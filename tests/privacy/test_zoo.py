@@ -176,6 +176,16 @@ def test_a_quantized_layer_that_mixes_examples_is_caught(bits):
     assert_refused(run, lambda: run.model(x).sum().backward(), "bitsandbytes/")
 
 
+def test_the_engine_takes_wav2vec2_s_random_masks_for_no_mixing():
+    built = zoo.waveform("wav2vec2", mask_time_prob=0.3, mask_time_length=2)
+    model, inputs, losses = prepared(built)
+    run = private(model, data=records_of(inputs), batch=zoo.N, poisson_sampling=False, **SUM)
+    losses(run.model, next(iter(run.loader))).sum().backward()
+    run.optimizer.step()
+    assert model.wav2vec2.masked_spec_embed.summed_grad.any()
+    assert all(layer.training for layer in model.modules())
+
+
 def test_wav2vec2_with_its_own_masks_dropped_layers_and_loss(monkeypatch):
     built = zoo.waveform("wav2vec2", mask_time_prob=0.3, mask_time_length=2, layerdrop=0.5)
     source = require("transformers.models.wav2vec2.modeling_wav2vec2")

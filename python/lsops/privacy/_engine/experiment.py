@@ -20,7 +20,7 @@ from .._clipping.model_state import Snapshot
 from .._clipping.one_pass.axes import Axis, Lost, Owned, by_example, share_of
 from .._clipping.one_pass.terms import input_roundoff
 from .._clipping.steady import steady
-from .._randomness import Generators
+from .._randomness import Generators, drawn_state
 from .padding import Padding
 
 _PADDED = (
@@ -56,6 +56,7 @@ class Experiment:
         self._model, self._call, self._arguments = model, call, arguments
         self._tags, self._size = tags, size
         self._tolerance = 1e-4
+        self._calmed: list[nn.Module] | None = None  # the layers that run in eval mode
         self.lost: dict[int, Lost] = {}
         self.own: dict[int, tuple[torch.Size, bool]] = {}
 
@@ -125,14 +126,22 @@ class Experiment:
                 generators.seed(b"experiment")
                 for param in blank:  # such as a new head, which would hide all before it
                     param.data = torch.randn_like(param) / param.shape[-1] ** 0.5
+                for layer in self._calmed or ():
+                    layer.training = False
+                drawn = drawn_state()
                 with steady(1, device, False), _Precision(self._note_precision):
-                    return _torch_compat.tensors_in(self._call(*args, **kwargs))
+                    outputs = _torch_compat.tensors_in(self._call(*args, **kwargs))
+                if self._calmed is not None or drawn == drawn_state():
+                    return outputs
         except Exception:
             return []
         finally:
             for param, values in blank.items():
                 param.data = values
             snapshot.restore()
+        # Hugging Face's SpecAugment draws from NumPy, whose draws cannot be made constant.
+        self._calmed = [m for m in layers if type(m).__module__.startswith("transformers.")]
+        return self._run(arguments)
 
     def _note_precision(self, result: Tensor, is_convolution: bool) -> None:
         is_cut = result.dtype == torch.float32 and (
