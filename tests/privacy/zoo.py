@@ -376,16 +376,14 @@ add(
     read=lambda out: out.image_embeds,
 )
 add(vision, "siglip_vision_model", maker="SiglipVisionModel", read=lambda out: out.pooler_output)
-add(
-    vision,
-    "dpt",
-    maker="AutoModelForDepthEstimation",
-    num_hidden_layers=4,
-    backbone_out_indices=[0, 1, 2, 3],
-    neck_hidden_sizes=[8] * 4,
-    fusion_hidden_size=8,
-    read=lambda out: out.predicted_depth,
-)
+
+
+@case
+def dpt():
+    sizes = {"neck_hidden_sizes": [8] * 4, "fusion_hidden_size": 8, "num_hidden_layers": 4}
+    built = vision("dpt", "AutoModelForDepthEstimation", backbone_out_indices=[0, 1, 2, 3], **sizes)
+    nn.init.ones_(built.model.head.head[-2].bias)  # or the last ReLU may let nothing through
+    return built._replace(read=lambda out: out.predicted_depth)
 
 
 @case
