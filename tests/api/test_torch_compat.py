@@ -25,6 +25,7 @@ OF_TRAINER = {  # Hugging Face's; every run of PrivateTrainer looks them up
     "_get_learning_rate",
     "_get_train_sampler",
     "_is_accelerate_prepared",
+    "_loss_shifts_labels",
     "_maybe_log_save_evaluate",
     "_prepare_inputs",
     "_tokenizer",

@@ -109,17 +109,19 @@ OF_SCORES = ["sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "robust", "d
 OF_REWARDS = ["nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down"]
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
     "arguments",
     [
         {"label_smoothing_factor": 0.3},  # which it ignores
         {"precompute_ref_log_probs": True, "ld_alpha": 0.3},
+        {"max_length": 4, "truncation_mode": "keep_end", "loss_type": "ipo"},
         {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.2]},
     ],
     ids=str,
 )
 def test_dpo_takes_trl_s_updates(arguments, tmp_path):
-    compare(tmp_path, records("pairs", is_even="loss_type" in arguments), arguments=arguments)
+    compare(tmp_path, records("pairs", is_even="loss_weights" in arguments), arguments=arguments)
 
 
 def test_each_dpo_loss_is_trl_s(tmp_path):
@@ -158,14 +160,14 @@ def test_owners_follow_the_records_that_trl_shuffles_and_drops(tmp_path):
     rows = records("completion", 12)
     for row in rows[:2]:
         row["prompt"] = [{"role": "user", "content": "a " * 30}]  # which leaves no target
-    arguments = {"max_length": 20, "shuffle_dataset": True, "per_device_train_batch_size": 5}
+    arguments = {"max_length": 20, "shuffle_dataset": True, "learning_rate": 0.06}
     options = {"privacy_unit": "author", "max_grad_norm": 0.05}
     found = chat_trainer(tmp_path, rows, arguments=arguments, **options)
-    expected = chat_trainer(
-        tmp_path, rows[2:], arguments=arguments | {"shuffle_dataset": False}, **options
-    )
+    arguments = {"per_device_train_batch_size": 5, "learning_rate": 0.05}
+    expected = chat_trainer(tmp_path, rows[2:], arguments=arguments, **options)
     start = trained(found.model)
     found.train()
+    assert found.privacy_report().sample_rate == 1  # the person who was dropped still counts
     expected.train()
     assert_same_update(trained(found.model), trained(expected.model), start)
 
@@ -203,7 +205,7 @@ def test_a_killed_and_resumed_adapter_is_the_unbroken_one(form, tmp_path):
     ).hexdigest()
     assert json.loads(saved.read_text())["weights_sha256"] == {"adapter_model.safetensors": digest}
     assert card.read_text().count(digest) == 1
-    assert "author" not in saved.read_text()
+    assert "author " not in saved.read_text()
 
 
 @pytest.mark.slow
@@ -327,3 +329,78 @@ def test_an_unusable_file_is_named(content, cause, tmp_path):
     (tmp_path / "a.jsonl").write_bytes(content)
     with pytest.raises(ValueError, match=rf"a\.jsonl {cause}"):
         private.load_conversations(tmp_path / "a.jsonl")
+
+
+def loaded(folder, rows):
+    (folder / "a.jsonl").write_text("\n".join(map(json.dumps, rows)), "utf-8")
+    return private.load_conversations(folder / "a.jsonl", "author")
+
+
+def test_one_person_s_spellings_are_one_unit(tmp_path):
+    names = 7, 7.0, "7.0", "Ann", "\ufeffann", "an\u200bn"
+    rows = [row | {"author": name} for row, name in zip(records("text"), names, strict=True)]
+    trainer = chat_trainer(tmp_path, loaded(tmp_path, rows), privacy_unit="author")
+    with pytest.raises(ValueError, match="has 2 values of 'author'"):
+        trainer.train()
+
+
+def test_lines_that_differ_in_their_extras_keep_their_text_and_train(tmp_path):
+    rows = records("messages")
+    rows[0]["messages"][0]["content"] = [{"type": "text", "text": text} for text in ("a ", "b")]
+    rows[1]["messages"][0]["content"] = "1.50"
+    rows[2] |= {"prompt": "c", "chat_template_kwargs": {"think": True}}
+    rows[3]["messages"].pop()
+    data = loaded(tmp_path, rows)
+    assert [data[row]["messages"][0]["content"] for row in range(2)] == ["a b", "1.50"]
+    trainer = chat_trainer(tmp_path, data, arguments={"assistant_only_loss": True})
+    trainer.train()
+    assert (len(trainer.train_dataset), trainer.privacy_report().sample_rate) == (5, 1)
+
+
+def test_a_line_that_is_not_utf_8_is_named(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(b'{"text": "a"}\n{"text": "\xe9"}\n')
+    with pytest.raises(ValueError, match="not UTF-8 in line 2"):
+        private.load_conversations(tmp_path / "a.jsonl")
+
+
+def test_steps_for_another_column_are_not_added(tmp_path):
+    rows = [row | {"chat": number} for number, row in enumerate(records("messages", 12))]
+    arguments = {"save_strategy": "steps", "save_steps": 2}
+    first = chat_trainer(tmp_path, rows, privacy_unit="chat", arguments=arguments)
+    first.train()
+    options = {"privacy_unit": "author", "arguments": {"max_steps": 3}}
+    with pytest.raises(ValueError, match="owners in 'chat', and this run the owners in 'author'"):
+        chat_trainer(tmp_path, rows, **options).train(resume_from_checkpoint=True)
+    with pytest.raises(ValueError, match="use the same units"):
+        chat_trainer(tmp_path, rows, privacy_engine=first.privacy_engine, **options).train()
+
+
+def test_metrics_on_other_records_of_the_same_people_are_refused(tmp_path):
+    rows = records("messages", 14)
+    others, same = (datasets.Dataset.from_list(rows[start:]) for start in (12, 11))
+    with pytest.raises(ValueError, match="'author' that is also in train_dataset"):
+        chat_trainer(tmp_path, rows[:11], privacy_unit="author", eval_dataset=same)
+    trainer = chat_trainer(tmp_path, rows[:11], privacy_unit="author", eval_dataset=others)
+    assert trainer.evaluate()["eval_loss"] > 0
+
+
+def test_a_loss_that_divides_by_the_count_of_its_targets(tmp_path):
+    def loss(outputs, labels, num_items_in_batch=None):
+        logits, targets = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+        return (
+            torch.nn.functional.cross_entropy(logits, targets, reduction="sum") / num_items_in_batch
+        )
+
+    with pytest.warns(UserWarning, match="one at a time"):
+        compare(tmp_path, records("messages"), compute_loss_func=loss)
+
+
+def test_padding_free_changes_no_update(tmp_path):
+    rows, found = records("messages", 12, is_even=False), []
+    for is_free in False, True:
+        arguments = {"padding_free": is_free, "max_length": None}
+        trainer = chat_trainer(tmp_path, rows, privacy_unit="author", arguments=arguments)
+        start = trained(trainer.model)
+        trainer.train()
+        found.append(trained(trainer.model))
+    assert_same_update(*found, start)

@@ -1,6 +1,6 @@
 """A model's own loss, taken for each row, so that many records can be clipped in one pass."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -61,6 +61,16 @@ class RowLosses(TorchFunctionMode):
 
     def _by_row(self, values: Tensor) -> Tensor:
         return values.reshape(self._rows, -1)
+
+
+def with_count(
+    loss: Callable[..., Any], first: int, outputs: Any, labels: Any, num_items_in_batch: Any = None
+) -> Any:
+    """Give a ``compute_loss_func`` the count of its own labels, from position ``first`` on."""
+    count = None
+    if isinstance(labels, Tensor):
+        count = ((labels[..., first:] if first else labels) != -100).sum().clamp(min=1)
+    return loss(outputs, labels, num_items_in_batch=count)
 
 
 def _within_tokens(

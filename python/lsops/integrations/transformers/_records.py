@@ -1,7 +1,8 @@
 """The records of a training set: whose they are, and whether a row holds only one."""
 
+import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,34 +48,55 @@ def check_indexed(dataset: Any) -> None:
 
 def owners_in(dataset: Any, column: str) -> list[str]:
     """Each record's owner."""
-    is_table = hasattr(dataset, "column_names")
-    names = dataset.column_names if is_table else dataset[0]
-    names = list(names) if is_table or isinstance(names, Mapping) else []
-    if column not in names:
+    if column not in (names := _columns(dataset)):
         raise ValueError(
             f"privacy_unit={column!r} is no column of train_dataset, which has {names[:16]}; name "
             "the one that says whose each record is, and keep it when you tokenize"
         )
-    values = (
-        dataset.with_format(None)[column][:]
-        if is_table
-        else (dataset[row].get(column) for row in range(len(dataset)))
-    )
-    return [owner_of(value, column, f"train_dataset[{row}]") for row, value in enumerate(values)]
+    values = enumerate(_values(dataset, column))
+    return [owner_of(value, column, f"train_dataset[{row}]") for row, value in values]
+
+
+def shares_owners(dataset: Any, training: Any, column: str) -> bool:
+    """Whether a data set that names owners has one of the training set's."""
+    is_indexed = hasattr(dataset, "__len__") and not isinstance(dataset, (IterableDataset, str))
+    if not (is_indexed and len(dataset) and training is not None and column in _columns(dataset)):
+        return False
+    return not set(owners_in(training, column)).isdisjoint(map(_name, _values(dataset, column)))
+
+
+def _columns(dataset: Any) -> list[str]:
+    if hasattr(dataset, "column_names"):
+        return list(dataset.column_names)
+    return list(dataset[0]) if isinstance(dataset[0], Mapping) else []
+
+
+def _values(dataset: Any, column: str) -> Iterable[Any]:
+    if hasattr(dataset, "column_names"):
+        return list(dataset.with_format(None)[column][:])
+    return (dataset[row].get(column) for row in range(len(dataset)))
 
 
 def owner_of(value: Any, column: str, place: str) -> str:
-    """One spelling for each person. To join two people costs no privacy, and to split one does."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, (list, tuple, dict)):
         raise ValueError(
             f"{place} has a {type(value).__name__} in {column!r}; give each record one name or id"
         )
-    value = int(value) if isinstance(value, float) and value.is_integer() else value
     is_missing = value is None or (value == value) is not True  # NaN, and the NA of pandas
-    if is_missing or not (name := " ".join(unicodedata.normalize("NFKC", str(value)).split())):
+    if is_missing or not (name := _name(value)):
         raise ValueError(f"{place} has no {column!r}; give it one, or remove the record")
-    return name.casefold()
+    return name
+
+
+def _name(value: Any) -> str:
+    """One spelling for each person. To join two people costs no privacy, and to split one does."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if not text.isascii():
+        seen = (each for each in text if unicodedata.category(each) != "Cf")
+        text = unicodedata.normalize("NFKC", "".join(seen))
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(text.split())).casefold()
 
 
 def check_unpacked(dataset: Any, ends: Sequence[int]) -> None:

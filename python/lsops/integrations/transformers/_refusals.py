@@ -9,6 +9,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 
+from . import _records
+
 _UNUSED_METHODS = (
     "training_step",
     "get_batch_samples",
@@ -61,7 +63,7 @@ def check_arguments(args: Any) -> None:
             raise ValueError(f"a private trainer refuses {name}={getattr(args, name)!r}: {reason}")
 
 
-def check_trainer(trainer: Any) -> None:
+def check_trainer(trainer: Any, column: str | None) -> None:
     """Refuse what the launcher or the data has set up."""
     args, accelerator = trainer.args, trainer.accelerator
     kind = accelerator.distributed_type.value
@@ -81,9 +83,7 @@ def check_trainer(trainer: Any) -> None:
             "the launcher's processes have not joined, so each would spend the whole budget; "
             "without GPUs, set use_cpu=True"
         )
-    evaluated = trainer.eval_dataset
-    for dataset in evaluated.values() if isinstance(evaluated, dict) else [evaluated]:
-        check_evaluated(dataset, trainer)
+    check_evaluated(trainer.eval_dataset, trainer.train_dataset, column)
 
 
 def check_fresh_start(trainer: Any) -> None:
@@ -104,9 +104,15 @@ def check_wrapped(model: nn.Module, processes: int) -> None:
         )
 
 
-def check_evaluated(dataset: Any, trainer: Trainer) -> None:
-    if dataset is not None and dataset is trainer.train_dataset:
-        raise ValueError(EVALUATED)
+def check_evaluated(dataset: Any, training: Any, column: str | None) -> None:
+    for each in dataset.values() if isinstance(dataset, dict) else [dataset]:
+        if each is not None and each is training:
+            raise ValueError(EVALUATED)
+        if column is not None and _records.shares_owners(each, training, column):
+            raise ValueError(
+                f"eval_dataset has records of a {column!r} that is also in train_dataset, and "
+                "metrics have no noise; evaluate on public data, or on other people's records"
+            )
 
 
 def check_overrides(trainer: Trainer, base: type[Trainer]) -> None:

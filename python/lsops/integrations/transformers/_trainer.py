@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ from ...privacy._accounting import accountants, budget
 from ...privacy._engine.engine import plan_under, run_under
 from ...privacy._run.run import Host, progress_of
 from . import _checkpoints, _records, _refusals
-from ._losses import RowLosses
+from ._losses import RowLosses, with_count
 
 _SPENT = 0.99  # of the target, beyond which only a run that was planned for it goes on
 _ON_METRICS = (torch.optim.lr_scheduler.ReduceLROnPlateau, GreedyLR)  # which Trainer steps itself
@@ -107,7 +108,10 @@ class PrivateTrainer(Trainer):
                 _refusals.check_arguments(each)
         _refusals.check_overrides(self, PrivateTrainer)
         super().__init__(*arguments, **options)
-        _refusals.check_trainer(self)
+        _refusals.check_trainer(self, self._column)
+        if self.compute_loss_func is not None:
+            first = int(self._loss_shifts_labels)
+            self.compute_loss_func = functools.partial(with_count, self.compute_loss_func, first)
         if "kubeflow" in (self.args.report_to or ()):  # which its environment adds unasked
             self.remove_callback(KubeflowCallback)
 
@@ -124,7 +128,7 @@ class PrivateTrainer(Trainer):
             )
         _refusals.check_arguments(self.args)
         _refusals.check_overrides(self, PrivateTrainer)
-        _refusals.check_trainer(self)
+        _refusals.check_trainer(self, self._column)
         folder: Any = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
@@ -182,14 +186,16 @@ class PrivateTrainer(Trainer):
         return collator
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        _refusals.check_evaluated(eval_dataset, self)
+        _refusals.check_evaluated(eval_dataset, self.train_dataset, self._column)
         return super().get_eval_dataloader(eval_dataset)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         dataset, column = dataloader.dataset, self._column
         _records.check_unpacked(dataset, self._ends_of_texts() if column is None else ())
         self._owners = None if column is None else _records.owners_in(dataset, column)
-        units = len(dataset) if self._owners is None else len(set(self._owners))
+        given = self._as_given(dataset)
+        owners = self._owners if given is dataset else column and _records.owners_in(given, column)
+        self._size = units = len(set(owners)) if owners else len(given)
         if (size := self.get_total_train_batch_size(args)) > units:
             kind = "examples" if column is None else f"values of {column!r}"
             raise ValueError(
@@ -200,6 +206,10 @@ class PrivateTrainer(Trainer):
         turns: Any = range(round(units / size) * args.gradient_accumulation_steps)
         as_long = DataLoader(each, batch_sampler=turns)  # only the two lengths are read
         return super().set_initial_training_values(args, as_long)
+
+    def _as_given(self, dataset: Any) -> Any:
+        """The data set whose count of units is public."""
+        return dataset
 
     def _ends_of_texts(self) -> list[int]:
         tokenizer = getattr(self.data_collator, "tokenizer", None)
@@ -220,14 +230,15 @@ class PrivateTrainer(Trainer):
         model, _ = super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)  # type: ignore[no-untyped-call]
         _refusals.check_wrapped(model, args.world_size)
         size = self.get_total_train_batch_size(args)
+        see_losses = self._add_losses if self._logs_loss else None
         run = run_under(
             engine,
-            Host(resumed=self._resumed, see_losses=self._add_losses if self._logs_loss else None),
+            Host(resumed=self._resumed, see_losses=see_losses, column=self._column),
             model,
             self._own_optimizer(),
             loader.dataset,
             self._losses,
-            dataclasses.replace(self._plan, batch_size=size, steps=max_steps),
+            dataclasses.replace(self._plan, batch_size=size, steps=max_steps, size=self._size),
             collate_fn=loader.collate_fn,
             part_size=args.per_device_train_batch_size,
             units=self._owners,

@@ -18,16 +18,28 @@ class PrivateTRLTrainer(PrivateTrainer, abc.ABC):
 
     _metrics: Any
     _raw: Any = None  # the training set, before TRL has tokenized it
+    _prepared: Any = None
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._raw is None:  # the training set comes first
-            _records.check_indexed(dataset)
-            if self._column is not None:  # while the rows still have the user's numbers
-                _records.owners_in(dataset, self._column)
-            self._raw = dataset
-        elif dataset is self._raw or dataset is getattr(self, "train_dataset", None):
-            raise ValueError(_refusals.EVALUATED)
-        return super()._prepare_dataset(dataset, *args, **kwargs)  # type: ignore[misc]
+        prepare: Any = super()._prepare_dataset  # type: ignore[misc]
+        if self._raw is not None:  # the training set comes first
+            if dataset is self._raw or dataset is self._prepared:
+                raise ValueError(_refusals.EVALUATED)
+            return prepare(dataset, *args, **kwargs)
+        _records.check_indexed(dataset)
+        if self._column is not None:  # while the rows still have the user's numbers
+            _records.owners_in(dataset, self._column)
+        self._raw = dataset
+        if getattr(args[1], "assistant_only_loss", False) and "messages" in dataset.column_names:
+            dataset = dataset.filter(_is_answered, input_columns="messages")
+        self._prepared = prepare(dataset, *args, **kwargs) if len(dataset) else dataset
+        if not len(self._prepared):
+            raise ValueError("no record has an answer within max_length; raise it, or add answers")
+        return self._prepared
+
+    def _as_given(self, dataset: Any) -> Any:
+        """Which records TRL drops depends on their text."""
+        return self._raw if dataset is self._prepared else dataset
 
     def _name_of_data(self) -> Any:
         return super()._name_of_data() if self._raw is None else self._raw._fingerprint
@@ -63,11 +75,15 @@ class PrivateTRLTrainer(PrivateTrainer, abc.ABC):
         if not self.aux_loss_enabled:
             return model(**inputs | {"use_cache": False}), 0.0
         outputs = model(**inputs | {"use_cache": False, "output_router_logits": True})
-        return outputs, self.router_aux_loss_coef * outputs.aux_loss
+        return outputs, self.router_aux_loss_coef * getattr(outputs, "aux_loss", 0.0)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         self._metrics["train"].clear()  # which a subclass may have filled, without noise
         super().log(logs, start_time)
+
+
+def _is_answered(messages: list[Any]) -> bool:
+    return any(message.get("role", "assistant") == "assistant" for message in messages)
 
 
 def _in_few_lengths(collate: Any, token: int, limit: int, records: list[Any]) -> dict[str, Any]:

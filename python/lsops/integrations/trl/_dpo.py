@@ -145,7 +145,8 @@ class PrivateDPOTrainer(PrivateTRLTrainer, DPOTrainer):
         totals, sums = (torch.stack([each[k] for each in answers], 1) for k in range(2))
         ratios, lengths = totals - reference, lengths.clamp(min=1)
         scores = args.beta * _scores(ratios, args)
-        pairs = _Pairs(args.beta * ratios, scores, lengths, sums / lengths, args)
+        spans = torch.stack([side["completion_mask"].sum(1) for side in sides], 1).clamp(min=1)
+        pairs = _Pairs(args.beta * ratios, scores, spans, sums / lengths, args)
         terms = zip(self.loss_types, self.loss_weights, strict=True)
         losses = sum(weight * _LOSSES[name](pairs) for name, weight in terms)
         if args.use_weighting:

@@ -1,7 +1,9 @@
 """Reads conversations from a JSON Lines file, and names the line that is wrong."""
 
+import io
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -10,7 +12,7 @@ from ..transformers._records import owner_of
 
 _FORMS = (("messages",), ("chosen", "rejected"), ("prompt", "completion"), ("text",))
 _TEXTS = ("messages", "chosen", "rejected", "prompt", "completion", "text")
-_KEPT = (*_TEXTS, "tools", "chat_template_kwargs")
+_ABSENT: dict[str, Any] = {"tools": None, "chat_template_kwargs": {}}  # what a record may add
 
 
 def load_conversations(
@@ -22,10 +24,11 @@ def load_conversations(
     ``datasets.load_dataset``, it leaves no copy of the text on disk, and no message quotes it.
     """
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            lines = [(number, line) for number, line in enumerate(file, 1) if line.strip()]
+        text = io.StringIO(Path(path).read_bytes().decode("utf-8-sig"), newline=None)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 ({error.reason}); save it as UTF-8") from None
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path} is not UTF-8 in line {number}; save it as UTF-8") from None
+    lines = [(number, line) for number, line in enumerate(text, 1) if line.strip()]
     if not lines:
         raise ValueError(f"{path} has no records; put a JSON object on each line")
     records: list[dict[str, Any]] = []
@@ -38,7 +41,7 @@ def load_conversations(
                 "give all records one form"
             )
     names = dict.fromkeys(name for record in records for name in record)
-    columns = {name: [record.get(name) for record in records] for name in names}
+    columns = {name: [record.get(name, _ABSENT.get(name)) for record in records] for name in names}
     return datasets.Dataset.from_dict(columns, on_mixed_types="use_json")
 
 
@@ -54,13 +57,14 @@ def _record(line: str, place: str, column: str | None) -> dict[str, Any]:
         raise ValueError(f"{place} is no JSON object; put one record on each line, in braces")
     if column is not None and column not in found:
         raise ValueError(f"{place} has no column {column!r}, only {list(found)[:16]}; add it")
-    record = {name: found[name] for name in _KEPT if found.get(name) is not None}
-    if not any(record.keys() >= set(form) for form in _FORMS):
+    given = {name for name, value in found.items() if value is not None}
+    form = next((form for form in _FORMS if given >= set(form)), None)
+    if form is None:
         forms = ", or ".join(" and ".join(map(repr, form)) for form in _FORMS)
         raise ValueError(f"{place} has the columns {list(found)[:16]}; give it {forms}")
-    for name in _TEXTS:
-        if name in record:
-            _check_text(record[name], name, place)
+    texts = [name for name in _TEXTS if name in form or (name == "prompt" and "chosen" in form)]
+    record = {name: _text(found[name], name, place) for name in texts if name in given}
+    record |= {name: found[name] for name in _ABSENT if name in given}
     try:
         json.dumps(record, ensure_ascii=False).encode()
     except UnicodeEncodeError:
@@ -68,23 +72,31 @@ def _record(line: str, place: str, column: str | None) -> dict[str, Any]:
             f"{place} has half of an escaped character, such as \\ud83d; remove it"
         ) from None
     if column is not None:
-        owner_of(found[column], column, place)
-        record[column] = str(found[column])  # so that 7 and "7" share a column
+        owner = owner_of(found[column], column, place)  # a text, so that 7 and "7" share a column
+        record[column] = found[column] if isinstance(found[column], str) else owner
     return record
 
 
-def _check_text(value: Any, name: str, place: str) -> None:
+def _text(value: Any, name: str, place: str) -> Any:
+    """Content in parts is joined, since a column of strings and lists would be read as JSON."""
     if isinstance(value, str) and name != "messages":
-        return
+        return value
     if name == "text" or not (isinstance(value, list) and value):
         kind = "a string" if name == "text" else "a list of messages, with at least one"
         raise ValueError(f"{place} must have {kind} in {name!r}")
     for index, message in enumerate(value):
         is_whole = isinstance(message, dict) and isinstance(message.get("role"), str)
-        if not (
-            is_whole and (isinstance(message.get("content"), str | list) or "tool_calls" in message)
-        ):
+        content = message.get("content") if is_whole else None
+        if isinstance(content, list) and all(map(_is_text_part, content)):
+            content = message["content"] = "".join(part["text"] for part in content)
+        is_call = is_whole and content is None and "tool_calls" in message
+        if not (is_call or isinstance(content, str)):
             raise ValueError(f"{place} lacks a 'role' or a text as 'content' in {name}[{index}]")
+    return value
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
 def _form(record: dict[str, Any]) -> str:

@@ -14,6 +14,11 @@ class PrivateSFTTrainer(PrivateTRLTrainer, SFTTrainer):
     A record's loss is the mean over its own targets.
     """
 
+    def __init__(self: Any, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if self.padding_free:  # it joins a batch into one row, in which records have no loss each
+            self.padding_free = self.data_collator.padding_free = False
+
     def _may_smooth_labels(self: Any) -> bool:
         return self.compute_loss_func is None and self.args.loss_type == "nll"
 

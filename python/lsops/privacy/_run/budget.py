@@ -14,6 +14,7 @@ from .._accounting.account import Account
 from .._accounting.history import count
 from .._plan import Plan, Schedule
 
+_UNITS = ("single records", "owners")
 _CLOSE = 0.99  # the share of the target at which an earlier noise multiplier is kept
 _DEAR = 1.25  # so much more noise on all later steps is not worth the rest of one block
 
@@ -30,17 +31,18 @@ class Budget:
     """
 
     def __init__(
-        self, plan: Plan, schedule: Schedule, dealt: str, has_owners: bool, shared: Account | None
+        self, plan: Plan, schedule: Schedule, dealt: str, owners: bool | str, shared: Account | None
     ) -> None:
         """``dealt`` is what is public of the units' order, which a shuffled epoch must keep.
 
+        ``owners`` says whether the units are owners, or names their column.
         Given a ``shared`` account, it counts there, and the plan's epsilon covers all of that.
         """
         self._plan, self._schedule, self._is_shared = plan, schedule, shared is not None
         self.account = shared or Account.of(accountants.create("prv", plan.mechanism))
         self.name = self.order = secrets.token_hex(8)
         self._dealing = [dealt, plan.batch_size, schedule.period] * (plan.sampling == "shuffle")
-        self._has_owners = has_owners
+        self._has_owners = owners
         self._taken: dict[str, int] = {}
         self._paid = -1, 0.0  # the last epoch that was counted, and at what noise
         self._multiplier: float | None = plan.noise_multiplier
@@ -166,10 +168,13 @@ class Budget:
         if not is_whole:
             raise ValueError("the saved progress of the run is damaged; load an earlier checkpoint")
         if steps and has_owners != self._has_owners:
-            units = ("single records", "owners")
+            theirs, own = (
+                f"the owners in {each!r}" if isinstance(each, str) else _UNITS[bool(each)]
+                for each in (has_owners, self._has_owners)
+            )
             raise ValueError(
-                f"the saved budget protects {units[has_owners]}, and this run "
-                f"{units[self._has_owners]}, so the two cannot be added; resume with the same units"
+                f"the saved budget protects {theirs}, and this run {own}, so the two cannot be "
+                "added; resume with the same units"
             )
         if steps and dealing != self._dealing:
             raise ValueError(

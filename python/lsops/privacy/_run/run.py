@@ -49,6 +49,7 @@ _ASSUMPTIONS = (
     "loss, batch or timing",
     "the number of units, the initial weights and all hyperparameters are public, and tuning on "
     "the private data is counted apart",
+    "the number of steps was fixed beforehand; a run that its results stop has its plan's epsilon",
     "nobody else can read the memory or the traffic of the training processes",
 )
 
@@ -60,11 +61,13 @@ class Host(NamedTuple):
         account: Where the run counts. The plan's epsilon covers what it holds already.
         resumed: The ``progress_of`` a run to go on with.
         see_losses: Gets this rank's losses in each monitored step. They have no noise.
+        column: The one that names the owners. Steps are added up only for the same.
     """
 
     account: Account | None = None
     resumed: Mapping[str, Any] | None = None
     see_losses: Callable[[list[Tensor]], None] | None = None
+    column: str | None = None
 
 
 class PrivateRun:
@@ -164,7 +167,8 @@ class PrivateRun:
     def _open_budget(self, dataset: Any, views: int) -> Budget:
         plan, owners = self._plan, self._units.owners
         dealt, resumed = f"{len(self._units)} of {structure(dataset)}", self._host.resumed
-        opened = Budget(plan, self._schedule, dealt, owners is not None, self._host.account)
+        whose = self._host.column or owners is not None
+        opened = Budget(plan, self._schedule, dealt, whose, self._host.account)
         opened.note_elements(sum(param.numel() for param in self._total.everything()))
         opened.account.seeded = self._noise._is_seeded or opened.account.seeded
         shared = {"plan": plan, "views": views, "checkpoint": resumed}
@@ -309,6 +313,7 @@ class PrivateRun:
         delta = plan.delta if delta is None else delta
         spent = budget.claim(account.accountant, delta, account.elements, {})
         kind = "example" if self._units.owners is None else "owner"
+        kind += f" in {self._host.column!r}" if self._host.column else ""
         change = "is added or removed" if plan.sampling == "poisson" else "loses its gradient"
         unit = "one example: one index of the dataset"
         if self._units.owners is not None:
