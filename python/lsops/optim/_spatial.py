@@ -9,7 +9,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-_CONVOLUTIONS = {getattr(torch, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in "123"}
+_CONVOLUTIONS = {
+    getattr(torch, f"{kind}{n}d") for kind in ("conv", "conv_transpose") for n in "123"
+}
 _MOVES_AXES = ("permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims", "matmul")
 
 

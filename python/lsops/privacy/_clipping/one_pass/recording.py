@@ -179,7 +179,7 @@ class Recording(TorchFunctionMode):
             tag = following.follow(call, out, kinds)
             if type(tag) is Call:
                 tag = self._track(tag, out, kinds - {Owned} | {Axis})
-            elif call.name == "_pad_packed_sequence" and type(tag) is list:
+            elif call.name.lstrip("_") == "pad_packed_sequence" and type(tag) is list:
                 self._assume(segments.shorter(call), "the longest")
         else:
             tag = self._by_axes(call, out, kinds)
