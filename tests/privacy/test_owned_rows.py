@@ -513,3 +513,54 @@ def test_a_loop_may_not_divide_by_the_nodes_of_its_batch():
 def test_a_loop_may_not_average_over_the_nodes_of_its_batch():
     model = Net(lambda m, x, *others: m.a(x), a=nn.Linear(3, 2)).double()
     assert_refused(*engine_on(model, graphs(), as_one_graph), "count of picked rows|picked tokens")
+
+
+def with_guard(is_taken):
+    """A layer that the batch takes, and an example with few edges would skip."""
+
+    def forward(m, x, edges, graph):
+        h = m.first(x)
+        if is_taken(edges):
+            h = m.second(h.index_add(0, edges[1], h[edges[0]]))
+        return h.new_zeros(int(graph.max()) + 1, D).index_add_(0, graph, h)
+
+    return Net(forward, first=nn.Linear(3, D), second=nn.Linear(D, D)).double()
+
+
+def graphs_with(*edges):
+    return [(torch.randn(3, 3).double(), torch.randint(3, (2, count))) for count in edges]
+
+
+@pytest.mark.parametrize("least", [0, 1])
+def test_a_branch_on_a_count_is_tested_on_the_example_with_the_fewest_rows(least):
+    model, records = with_guard(lambda e: e.shape[1] > least), graphs_with(4, 3, least, 3, 5, 4)
+    assert run_on(model, records, of_all, as_one_graph)
+    assert_refused(*engine_on(model, records, as_one_graph), "another output in its batch")
+
+
+def test_the_count_is_a_unit_s_and_not_a_record_s():
+    model, records = with_guard(torch.numel), graphs_with(0, 3, 4, 4, 0, 0, 5, 4)
+    assert run_on(model, records, of_all, as_one_graph, [0, 0, 1, 1, 2, 2, 3, 3])
+
+
+def test_a_loop_s_outputs_for_nodes_are_compared_too():
+    model = Net(lambda m, x, *others: m.a(x / len(x)), a=nn.Linear(3, 2)).double()
+    options = {"batch": N, "poisson_sampling": False, "collate": as_one_graph}
+    run = private(model, data=graphs(), **options)
+    batch = next(iter(run.loader))
+    losses = torch.zeros(N).double().index_add(0, batch[2], run.model(*batch).square().sum(1))
+    assert_refused(run, losses.mean().backward, "another output in its batch")
+
+
+def test_bags_with_labels_are_not_taken_for_mixed():
+    def collate(records):
+        ids, labels = zip(*records, strict=True)
+        return *with_offsets(ids), torch.tensor(labels)
+
+    model, records = bag_model(), [(torch.arange(2 + row % 4), row % 2) for row in range(N)]
+    run = private(model, data=records, batch=N, poisson_sampling=False, collate=collate)
+    for _ in range(N):
+        ids, offsets, labels = next(iter(run.loader))
+        nn.functional.cross_entropy(run.model(ids, offsets), labels).backward()
+        run.optimizer.step()
+    assert run.engine.steps == N

@@ -1,6 +1,5 @@
 """The benchmark of a whole iteration runs. Its times are not judged."""
 
-import argparse
 import json
 import warnings
 
@@ -33,7 +32,7 @@ def test_each_iteration_works_all_the_rows_by_its_own_route(kind, monkeypatch):
     work, sizes = workloads.build("logistic", 8), []
     work.model.register_forward_pre_hook(lambda model, args: sizes.append(len(args[0])))
     monkeypatch.setattr(workloads, "build", lambda *args, **kwargs: work)
-    args = argparse.Namespace(batch=8, tokens=1, tiny=True, device="cpu")
+    args = iteration.options(["--batch", "8", "--tiny"])
     step = iteration.prepare("logistic", kind, args)
     for _ in range(3):
         sizes.clear()

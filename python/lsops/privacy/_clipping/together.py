@@ -57,6 +57,7 @@ def rows_of(
         recorder.enter(reading, tensor, tag)
     del fields
     reading.draws = draws
+    reading.units = torch.repeat_interleave(torch.tensor(part.counts, device="cpu"))
     reading.keeps = _WATCHED * any(field.shapes for field in part.fields.values())
     try:
         with _Agreed(passes, reading):

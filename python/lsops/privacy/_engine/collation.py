@@ -187,9 +187,10 @@ class Collate(PicklesPlain):
         if size < 2:
             return batch, dict.fromkeys(found, WHOLE), Trace(size, fetched.rows)
         if alone:
-            tags, differing, padding = self._compared(found, alone, size)
-            tags |= _owners(found, alone, size)
             packed = self._packed(examples, found, alone, seed)
+            plain = {path: leaf for path, leaf in found.items() if path not in packed}
+            tags, differing, padding = self._compared(plain, alone, size)
+            tags |= _owners(found, alone, size)
             tags, differing = tags | packing.tags(packed), differing - packed.keys()
         else:
             dims = {path: self._dim_by_size(leaf, size) for path, leaf in found.items()}

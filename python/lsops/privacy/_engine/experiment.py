@@ -77,17 +77,23 @@ class Experiment:
         self._keep_repeatable(inputs[0])
         return True
 
-    def on_rows(self, axes: Sequence[Any], line: str) -> None:
-        """Compare two rows in their batch with themselves alone. ``axes`` tag the outputs."""
+    def on_rows(self, axes: Sequence[Any], line: str, rows: Sequence[int] = ()) -> None:
+        """Compare the ends and these rows with themselves alone. ``axes`` tag the outputs."""
         whole = self._run(self._row(None))
-        for row in 0, self._size - 1:
+        for row in {0, self._size - 1, *rows}:
             alone = self._run(self._row(row))
             for place, (axis, joint, own) in enumerate(zip(axes, whole, alone, strict=False)):
-                if type(axis) is Axis and joint.shape[axis.dim : axis.dim + 1] >= (self._size,):
-                    joint = by_example(joint, axis, self._size)[row]
+                if self._fits(joint, axis):
+                    joint = share_of(joint, axis, self._size, row)
                     if joint.shape == own.shape and self._differ(joint, own, least=1e-3):
                         self.lost[place] = Lost(_IN_BATCH, "the model", line=line)
         self._keep_repeatable(self._row(0))
+
+    def _fits(self, output: Tensor, tag: Any) -> bool:
+        """Whether it has the rows of the script's own pass, which dropout may have changed."""
+        if type(tag) is Owned:
+            return output.shape[tag.axis.dim :][:1] == (len(tag.rows) * tag.axis.inner,)
+        return type(tag) is Axis and output.shape[tag.dim : tag.dim + 1] >= (self._size,)
 
     def _keep_repeatable(self, arguments: Any) -> None:
         """An output with randomness that cannot be switched off shows nothing."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ... import _torch_compat
 from .._clipping import lines
-from .._clipping.one_pass.axes import OF_THE_BATCH, WHOLE, Axis, Lost, by_example
+from .._clipping.one_pass.axes import OF_THE_BATCH, WHOLE, Axis, Lost, Owned, by_example
 from .._clipping.one_pass.call import Call
 from .._clipping.one_pass.gathering import Gathered
 from .._clipping.one_pass.owned.rows import as_axis
@@ -73,12 +73,21 @@ class _Visit:
 class _Noting(Reading):
     """Only notes where values of the whole batch go to Python. An experiment judges them."""
 
+    _may_guard = False  # a branch was taken since the last pick of rows, as by ``if mask.any():``
+
     def _note(self, call: Call, out: Any, tag: Any) -> None:
         pass
 
     def _read(self, call: Call, value: Any) -> None:
         if call.size > 1:
             self.branches[lines.here(), value if type(value) is bool else -1] = []
+            self._may_guard |= type(value) is bool and lines.calling_package() != "transformers"
+
+    def _tagged(self, call: Call, out: Any, tag: Any) -> Any:
+        if self._may_guard and type(tag) is Owned and tag.rows.is_ragged:
+            self._may_guard = False
+            self._count(tag.rows)
+        return super()._tagged(call, out, tag)
 
 
 class Forwards:
@@ -247,7 +256,8 @@ class Forwards:
         experiment = Experiment(self._recorder.model, call, arguments, given, trace.size)
         tested: list[Any] = list(reads)
         if reads:
-            experiment.on_rows(axes, reads[0][0] or lines.here())
+            rows = [row for each in reads for row in reading.branches.get(each, ())[:1]]
+            experiment.on_rows(axes, reads[0][0] or lines.here(), rows)
         if padding and experiment.on_padding(padding):
             tested.append(on_padding)
         for place, (tensor, axis) in enumerate(zip(outputs, axes, strict=True)):

@@ -27,6 +27,7 @@ READS = set(_NAMES.split())
 _SIZES = {Tensor.size, Tensor.numel, Tensor.__len__, torch.numel, Tensor.shape.__get__}  # type: ignore[attr-defined]
 _VARY_IN_SIZE = {"masked_select", "nonzero", "argwhere", "unique", "unique_consecutive", "bincount"}
 _HOLDS_FOR_EACH = {("all", True), ("is_all_true", True), ("any", False), ("is_any_true", False)}
+_FEW = 8  # rows of a unit, up to which each number is tested, and then each power of two
 _ARITHMETIC = {"mul", "rmul", "imul", "div", "truediv", "itruediv", "rdiv", "pow", "lerp"}
 _BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _GOES_BACK = (
@@ -61,6 +62,7 @@ class Reading(Recording):
         layers: The results of the first ``keeps`` layers that have more than features in a row.
         summed_at: The line of the last sum or mean over the batch.
         counts: The branches that stand for a number of owned rows, which dropout may change.
+        units: Each example's unit, if several may share one.
         draws: Those of an experiment, which are told when the rows are not the examples.
     """
 
@@ -80,6 +82,7 @@ class Reading(Recording):
         self.fault: Unproven | None = None
         self.branches: dict[Branch, list[int]] = {}
         self.summed_at = ""
+        self.units: Tensor | None = None
         self.counts: set[Branch] = set()
         self._suspects: list[Suspect] = []
         self.draws: FixedDraws | None = None
@@ -123,10 +126,14 @@ class Reading(Recording):
                 self._count(tag.rows)
 
     def _count(self, rows: Owners) -> None:
-        """An example with such rows, and one without, are tested at each order of magnitude."""
-        owners = set(rows.examples.unique().tolist())
-        for some in owners, set(range(self.taps.size)) - owners:
-            self._assume(sorted(some), (len(rows).bit_length(), len(owners) > 1, some is owners))
+        """A threshold shows in the units with none, the fewest and the most of such rows."""
+        units = torch.arange(self.taps.size, device="cpu") if self.units is None else self.units
+        own = units[rows.examples].bincount(minlength=len(units))[units].tolist()
+        is_shared = len(rows) > max(own)
+        for count in {min(own), min(filter(None, own), default=0), max(own)}:
+            some = [row for row, each in enumerate(own) if each == count]
+            sizes = len(rows).bit_length(), count.bit_length(), min(count, _FEW)
+            self._assume(some, (is_shared, *sizes))
 
     def _assume(self, rows: Sequence[int], count: Hashable = None) -> None:
         if rows and not self.taps.is_replay:
