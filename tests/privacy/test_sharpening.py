@@ -301,3 +301,26 @@ def test_spatial_groups_take_only_maps_and_leave_the_model_as_it_was():
         spatial_groups(model)
     with pytest.raises(TypeError, match="got generator"):
         spatial_groups(model.parameters(), torch.ones(1, 2, 5))
+
+
+class OnPicked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(12, 3)
+
+    def forward(self, x):
+        is_picked = x[..., 0] > 0
+        rows = self.layer(x[is_picked]).tanh()
+        return rows.new_zeros(len(x), 3).index_add(0, is_picked.nonzero()[:, 0], rows)
+
+
+@pytest.mark.parametrize("units", [None, [0, 0, 1, 1, 2, 2, 3, 3]], ids=["records", "owners"])
+def test_rows_that_each_have_an_owner(units):
+    model, data = (
+        OnPicked().double(),
+        TensorDataset(torch.randn(8, 5, 12).double(), torch.arange(8) % 3),
+    )
+    groups = [{"params": [model.layer.weight], **MAPS}, {"params": [model.layer.bias], "sigma": 0}]
+    optimizer = LSSGD(groups, lr=1.0, sigma=3.0)
+    expected = definition(model, optimizer, data, classify, 0.7, units)
+    assert_close(stepped(model, optimizer, data, classify, 0.7, units=units), expected, **EXACT)
