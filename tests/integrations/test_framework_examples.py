@@ -108,7 +108,7 @@ def test_chat_goes_from_json_lines_to_an_adapter_and_its_report(chat_folder, cap
     report = json.loads((chat_folder / "out/chat/privacy_report.json").read_text())
     assert 7.96 <= report["epsilon"] <= 8
     assert (report["steps"], list(report["weights_sha256"])) == (2, ["adapter_model.safetensors"])
-    assert "one owner is added or removed" in capsys.readouterr().out
+    assert "one owner in 'author' is added or removed" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -78,7 +78,7 @@ def test_a_person_s_records_are_clipped_as_one(cap, tmp_path):
     assert all(len(batch) == (cap or 2) * len({row % 12 for row in batch}) for batch in batches)
     for report in trainer.privacy_report(), trainer.privacy_engine.report(DELTA):
         assert (report.sample_rate, report.max_records) == (6 / 12, cap)
-        assert report.neighbours == "one owner is added or removed"
+        assert report.neighbours == "one owner in 'author' is added or removed"
 
 
 def test_a_name_is_one_person_however_it_is_typed(tmp_path):
