@@ -93,25 +93,22 @@ class PrivacyReport:
     @property
     def attack(self) -> dict[float, float]:
         """By its rate of false alarms, the most often that any test can detect a unit's use."""
-        pairs = [(delta, math.exp(min(eps, 99))) for delta, eps in self.epsilons.items()]
-        return {
-            alarms: min(1.0, *(alarms * factor + delta for delta, factor in pairs))
-            for alarms in _FALSE_ALARMS
-        }
+        return _attack(self.epsilons)
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON's types. An infinite epsilon, which JSON lacks, is None."""
-        derived = {"epsilons": self.epsilons, "attack": self.attack}
+        epsilons = self.epsilons
+        derived = {"epsilons": epsilons, "attack": _attack(epsilons)}
         return {name: _plain(value) for name, value in (vars(self) | derived).items()}
 
     def __str__(self) -> str:
         noise = _span([entry[0] for entry in self.history], self.noise_multiplier)
         rate = _span([entry[1] for entry in self.history], self.sample_rate)
         batch = f"rate {rate}, expected batch {_text(self.expected_batch_size)}"
-        has_target = self.target_epsilon is not None
+        has_target, epsilons = self.target_epsilon is not None, self.epsilons
         detected = (
             f"{rounded_up(100 * hits, 2):g}% of the time if it is wrong about {100 * alarms:g}%"
-            for alarms, hits in self.attack.items()
+            for alarms, hits in _attack(epsilons).items()
         )
         rows = {
             "target": has_target * f"epsilon {self.target_epsilon} at delta {self.target_delta}",
@@ -119,7 +116,7 @@ class PrivacyReport:
             f"{' of those left out, and '.join(detected)}",
             "epsilons": ", ".join(
                 f"{rounded_up(epsilon, 3):g} at delta {delta:g}"
-                for delta, epsilon in self.epsilons.items()
+                for delta, epsilon in epsilons.items()
             ),
             "unit": self.unit,
             "neighbours": self.neighbours,
@@ -194,6 +191,14 @@ def smoothing_in(groups: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
 def rounded_up(value: float, digits: int) -> float:
     """The safe side, for an epsilon and for a noise multiplier alike."""
     return float(Context(prec=digits, rounding=ROUND_CEILING).create_decimal(str(value)))
+
+
+def _attack(epsilons: Mapping[float, float]) -> dict[float, float]:
+    pairs = [(delta, math.exp(min(epsilon, 99))) for delta, epsilon in epsilons.items()]
+    return {
+        alarms: min(1.0, *(alarms * factor + delta for delta, factor in pairs))
+        for alarms in _FALSE_ALARMS
+    }
 
 
 def _span(values: Sequence[float], default: float | None) -> str:

@@ -56,8 +56,7 @@ def rows_of(
     for tensor, tag in fields:
         recorder.enter(reading, tensor, tag)
     del fields
-    reading.draws = draws
-    reading.units = torch.repeat_interleave(torch.tensor(part.counts, device="cpu"))
+    reading.draws, reading.unit_sizes = draws, part.counts
     reading.keeps = _WATCHED * any(field.shapes for field in part.fields.values())
     try:
         with _Agreed(passes, reading):

@@ -190,8 +190,7 @@ class Collate(PicklesPlain):
             packed = self._packed(examples, found, alone, seed)
             plain = {path: leaf for path, leaf in found.items() if path not in packed}
             tags, differing, padding = self._compared(plain, alone, size)
-            tags |= _owners(found, alone, size)
-            tags, differing = tags | packing.tags(packed), differing - packed.keys()
+            tags |= _owners(found, alone, size) | packing.tags(packed)
         else:
             dims = {path: self._dim_by_size(leaf, size) for path, leaf in found.items()}
             tags = {path: Axis(dim) for path, dim in dims.items() if dim is not None}

@@ -62,7 +62,7 @@ class Reading(Recording):
         layers: The results of the first ``keeps`` layers that have more than features in a row.
         summed_at: The line of the last sum or mean over the batch.
         counts: The branches that stand for a number of owned rows, which dropout may change.
-        units: Each example's unit, if several may share one.
+        unit_sizes: How many examples each unit has, if that may be more than one.
         draws: Those of an experiment, which are told when the rows are not the examples.
     """
 
@@ -82,7 +82,7 @@ class Reading(Recording):
         self.fault: Unproven | None = None
         self.branches: dict[Branch, list[int]] = {}
         self.summed_at = ""
-        self.units: Tensor | None = None
+        self.unit_sizes: Sequence[int] = ()
         self.counts: set[Branch] = set()
         self._suspects: list[Suspect] = []
         self.draws: FixedDraws | None = None
@@ -127,7 +127,8 @@ class Reading(Recording):
 
     def _count(self, rows: Owners) -> None:
         """A threshold shows in the units with none, the fewest and the most of such rows."""
-        units = torch.arange(self.taps.size, device="cpu") if self.units is None else self.units
+        unit_sizes = torch.tensor(self.unit_sizes or [1] * self.taps.size, device="cpu")
+        units = torch.repeat_interleave(unit_sizes)
         own = units[rows.examples].bincount(minlength=len(units))[units].tolist()
         is_shared = len(rows) > max(own)
         for count in {min(own), min(filter(None, own), default=0), max(own)}:
