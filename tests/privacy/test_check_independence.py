@@ -1,5 +1,7 @@
 """``check_independence`` passes sound losses, and says where the others mix examples."""
 
+import random
+
 import pytest
 import torch
 from one_pass_support import Net, private
@@ -90,7 +92,11 @@ def test_what_cannot_be_checked_is_said():
     with pytest.raises(TypeError, match="the model that it is given"):
         check_independence(model, lambda _, rows: sound(model, rows), batch())
     with pytest.raises(ValueError, match=r"'1' \(Net\) gives another result each time"):
-        check_independence(network(Net(lambda _, x: x + torch.randn_like(x))), sound, batch())
+        check_independence(network(Net(lambda _, x: x + random.random())), sound, batch())
+
+
+def test_noise_that_each_example_draws_for_itself_passes():
+    assert check_independence(network(Net(lambda _, x: x + torch.randn_like(x))), sound, batch())
 
 
 def test_the_dropout_between_recurrent_layers_is_switched_off():

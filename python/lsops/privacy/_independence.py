@@ -3,17 +3,17 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from .. import _checks, _torch_compat
 from .._ops.staging import float64
+from ._clipping import batches
 from ._clipping.one_pass.terms import input_roundoff
+from ._clipping.steady import FixedDraws
 from ._engine.installation import unwrapped
 
 _LEAST_TOLERANCE = 1e-3  # of the gradients' size; rounding can flip a ReLU
@@ -30,9 +30,9 @@ def check_independence(
     """Raise a ``ValueError`` that says where, if one example changes another's gradient.
 
     The batch's gradient must be the mean or the sum of those that its examples give alone. This
-    runs on a copy of the model, with dropout off, and takes one backward pass for each example. It
-    sees only what the batch brings out, so give it a few examples that differ in length and label.
-    Its verdict is not private: use public or made-up examples.
+    runs on a copy of the model, with constants for torch's random draws, and takes one backward
+    pass for each example. It sees only what the batch brings out, so give it a few examples that
+    differ in length and label. Its verdict is not private: use public or made-up examples.
 
     Args:
         model: The model, before or after ``make_private``, in the mode in which it is trained.
@@ -182,7 +182,7 @@ def _run(model: nn.Module, loss: Callable[[Any, Any], Tensor], batch: Any) -> _R
     layers = model.named_modules()
     hooks = [layer.register_forward_hook(functools.partial(note, name)) for name, layer in layers]
     try:
-        with torch.enable_grad(), _NoDropout():
+        with torch.enable_grad(), FixedDraws(1, is_low=False):
             value = loss(model, batch)
     finally:
         for hook in hooks:
@@ -206,28 +206,6 @@ def _run(model: nn.Module, loss: Callable[[Any, Any], Tensor], batch: Any) -> _R
     return _Run(gradients, outputs, max(_LEAST_TOLERANCE, 4 * roundoff))
 
 
-class _NoDropout(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        if "dropout" in getattr(func, "__name__", ""):
-            return args[0]
-        position = _DROPOUT_ARGUMENT.get(func)
-        if func in _RECURRENT:  # a packed sequence has one more argument
-            position = 5 if isinstance(args[3], bool) else 6
-        if position is not None and position < len(args):
-            args = (*args[:position], 0.0, *args[position + 1 :])
-        elif position is not None:
-            kwargs["dropout_p"] = 0.0
-        return func(*args, **kwargs)
-
-
-_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
-_DROPOUT_ARGUMENT = {
-    functional.scaled_dot_product_attention: 4,
-    functional.multi_head_attention_forward: 10,
-}
-
-
 def _plain_copy(model: nn.Module) -> nn.Module:
     """A copy that shares the weights' memory, and that no engine watches."""
     model = unwrapped(model)
@@ -244,28 +222,14 @@ def _axis(tensor: Tensor, batch_first: bool) -> int:
     return 0 if batch_first or tensor.ndim < 2 else 1
 
 
-def _take(batch: Any, size: int, batch_first: bool, rows: slice, outer: Any = ()) -> Any:
+def _take(batch: Any, size: int, batch_first: bool, rows: slice) -> Any:
     """Some of the examples, in a copy of the batch's containers."""
-    if isinstance(batch, Tensor):
-        axis = _axis(batch, batch_first)
-        is_batch = batch.ndim and batch.shape[axis] == size
-        return (batch[(slice(None),) * axis + (rows,)] if is_batch else batch).detach().clone()
 
-    def take(item: Any) -> Any:
-        return _take(item, size, batch_first, rows, (*outer, id(batch)))
+    def take(path: batches.Path, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):  # such as a list of the examples' names
+            return leaf[rows] if isinstance(leaf, (list, tuple)) and len(leaf) == size else leaf
+        axis = _axis(leaf, batch_first)
+        is_batch = leaf.ndim and leaf.shape[axis] == size
+        return (leaf[(slice(None),) * axis + (rows,)] if is_batch else leaf).detach().clone()
 
-    if not isinstance(batch, Mapping) and (fields := _torch_compat.fields_of(batch, set(outer))):
-        twin = copy.copy(batch)
-        for name, item in fields.items():
-            object.__setattr__(twin, name, take(item))
-        return twin
-    if isinstance(batch, Mapping):
-        result = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        result.update({key: take(item) for key, item in batch.items()})
-        return result
-    if not isinstance(batch, (list, tuple)):
-        return batch
-    if len(batch) == size and not _torch_compat.tensors_in(batch):  # such as the examples' names
-        return batch[rows]
-    items = list(map(take, batch))
-    return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return batches.mapped(batch, take)
