@@ -23,7 +23,10 @@ _ASSUMPTIONS = (
 )
 _SEEDED = {True: "YES: whoever knows the seed can remove the noise", False: "no", None: "unknown"}
 _CLIPPING: dict[Any, str] = {"automatic": ", automatic", "adaptive": " at first, then adaptive"}
-_MONITORED = "released within this epsilon, for 1.9% more noise on the gradient than the multiplier"
+_MONITORED = (
+    "the training loss and the norms are noisy estimates, released within this epsilon for 1.9% "
+    "more noise on the gradient than the multiplier"
+)
 _DELTAS = (1e-7, 1e-5, 1e-3, 0.01, 0.03, 0.1)  # the large ones give the best bounds on an attack
 _FALSE_ALARMS = (0.001, 0.01)
 _PACKAGES = ("lsops", "torch", "transformers", "peft", "trl")

@@ -152,7 +152,9 @@ class Monitor:
         }
 
     @staticmethod
-    def check(state: Mapping[str, Any]) -> None:
+    def checked(state: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+        if not state:
+            return None
         try:
             rows = [state["loss"][1:], state["median"], state["bound"], *state["recent"]]
             is_whole = (
@@ -163,9 +165,8 @@ class Monitor:
         except (KeyError, TypeError, ValueError):
             is_whole = False
         if not is_whole:
-            raise ValueError(
-                "the saved state of the monitor is damaged; load an earlier checkpoint"
-            )
+            raise ValueError("the saved monitor is damaged; load an earlier checkpoint")
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._centre, self._width, self._steps, self._window = state["loss"]

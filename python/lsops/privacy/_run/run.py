@@ -142,10 +142,7 @@ class PrivateRun:
             total.tally = self._monitor.tally
         self._budget = self._open_budget(dataset, views)
         self._has_ended = False
-        if self._monitor and (watched := (_host.resumed or {}).get("monitor")):
-            self._monitor.check(watched)
-            self._monitor.load_state_dict(watched)
-            self._follow_bound()
+        self._resume_monitor(Monitor.checked((_host.resumed or {}).get("monitor")))
 
         root = checks.unwrapped(model)
         is_sharded = isinstance(total, ShardedSum)
@@ -383,18 +380,19 @@ class PrivateRun:
         return checkpoint.get("extra")
 
     def _resume(self, checkpoint: Mapping[str, Any], account: Mapping[str, Any]) -> None:
-        watched = checkpoint.get("lsops", {}).get("monitor")
         with contextlib.ExitStack() as undo:
             with self._ranks.together():
                 self._budget.check(account)
-                if self._monitor and watched:
-                    self._monitor.check(watched)
+                watched = Monitor.checked(checkpoint.get("lsops", {}).get("monitor"))
                 model, optimizer = checks.unwrapped(self._model), self._total.optimizer
                 undo.enter_context(saving.loaded(checkpoint, model, optimizer))
             if any(other != account for other in self._ranks.gather(account)):
                 raise ValueError("the ranks were given different checkpoints; give all the same")
             self._budget.merge(account)
         self._draw_afresh()
+        self._resume_monitor(watched)
+
+    def _resume_monitor(self, watched: Mapping[str, Any] | None) -> None:
         if self._monitor and watched:
             self._monitor.load_state_dict(watched)
             self._follow_bound()
