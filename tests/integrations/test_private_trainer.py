@@ -3,6 +3,8 @@
 import hashlib
 import json
 import math
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -433,6 +435,38 @@ def test_the_target_is_never_passed(tmp_path):
         with pytest.raises(ValueError, match=r"the 6 steps already counted .* target_epsilon=3"):
             trainer.train(resume)
         assert trainer.privacy_engine.steps == 6
+
+
+@pytest.mark.parametrize("correlation", [1, 2])
+def test_a_run_that_a_metric_stops_has_the_epsilon_of_its_plan(correlation, tmp_path):
+    arguments = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
+    trainer = trainer_for(
+        tmp_path,
+        arguments=arguments | {"save_strategy": "steps", "save_steps": 1},
+        eval_dataset=data_for("causal")[:2],
+        callbacks=[hf.EarlyStoppingCallback(1, early_stopping_threshold=100)],
+        target_epsilon=3.0,
+        correlation=correlation,
+    )
+    output, report = trainer.train(), trainer.privacy_report()
+    assert output.global_step == report.steps == 2
+    assert trainer.privacy_engine.get_epsilon(DELTA) < 2.5
+    assert 2.98 <= output.metrics["epsilon"] == report.epsilon <= 3
+    best = json.loads(Path(trainer.state.best_model_checkpoint, "privacy_report.json").read_text())
+    assert best["epsilon"] == report.epsilon
+
+
+def test_a_checkpoint_in_the_first_format_resumes(tmp_path):
+    """The file must load for ever: add one for a new format, and never write it again."""
+    plan = {"privacy_unit": "author", "clipping": "adaptive"}
+    trainer_for(tmp_path, arguments={**SAVING, "max_steps": 3}, **plan).train()
+    stored = Path(__file__).parents[1] / "fixtures" / "privacy_state-v1.json"
+    shutil.copy(stored, tmp_path / "checkpoint-3/privacy_state.json")
+    (tmp_path / "checkpoint-3/optimizer.pt").unlink()  # which holds this process's steps too
+    resumed = trainer_for(tmp_path, arguments={**SAVING, "max_steps": 3}, **plan)
+    metrics, saved = resumed.train(True).metrics, json.loads(stored.read_text())
+    assert resumed.privacy_report().history == ((2.0, 0.5, 3),)
+    assert metrics["max_grad_norm"] == pytest.approx(math.exp(saved["monitor"]["bound"][0]))
 
 
 def test_a_target_covers_the_earlier_trainer_of_an_engine(tmp_path):

@@ -14,6 +14,8 @@ from trainer_support import (
     weights,
 )
 
+from optional import require
+
 SETTINGS = {
     "fp16": True,
     "deepspeed": "zero.json",
@@ -127,6 +129,35 @@ def test_metrics_on_the_private_data(tmp_path):
     trainer = trainer_for(tmp_path)
     with pytest.raises(ValueError, match="eval_dataset is train_dataset"):
         trainer.evaluate({"train": trainer.train_dataset})
+
+
+def as_table(records):
+    rows = [{name: torch.as_tensor(each).tolist() for name, each in r.items()} for r in records]
+    return require("datasets").Dataset.from_list(rows)
+
+
+@pytest.mark.parametrize(
+    ("whole", "part"),
+    [
+        (list, lambda whole, rows: [whole[row] for row in rows]),
+        (torch.utils.data.StackDataset, torch.utils.data.Subset),
+        (as_table, lambda whole, rows: whole.select(rows)),
+    ],
+    ids=["list", "subset", "table"],
+)
+def test_metrics_on_a_part_of_the_private_data(whole, part, tmp_path):
+    data = whole(DATA)
+    training = part(data, range(4, 24))
+    with pytest.raises(ValueError, match="or a part of it"):
+        trainer_for(tmp_path, train_dataset=training, eval_dataset=part(data, [9, 5, 20]))
+    trainer = trainer_for(tmp_path, train_dataset=training, eval_dataset=part(data, range(4)))
+    with pytest.raises(ValueError, match="or a part of it"):
+        trainer.evaluate(part(training, range(3)))
+
+
+def test_records_that_repeat_are_not_taken_for_the_private_ones(tmp_path):
+    data = {"train_dataset": as_table(DATA[:3] * 8), "eval_dataset": as_table(DATA[:3])}
+    assert len(trainer_for(tmp_path, **data).get_eval_dataloader().dataset) == 3
 
 
 def test_a_delta_that_protects_nobody_draws_a_warning(tmp_path):

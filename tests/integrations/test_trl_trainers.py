@@ -262,8 +262,9 @@ def test_refusals(message, rows, options, tmp_path):
 
 def test_metrics_on_the_training_set_are_refused(tmp_path):
     data = datasets.Dataset.from_list(records("text"))
-    with pytest.raises(ValueError, match="eval_dataset is train_dataset"):
-        chat_trainer(tmp_path, data, eval_dataset=data)
+    for each in data, data.select([3, 1]):
+        with pytest.raises(ValueError, match="eval_dataset is train_dataset"):
+            chat_trainer(tmp_path, data, eval_dataset=each)
     trainer = chat_trainer(tmp_path, data)
     for each in data, trainer.train_dataset:
         with pytest.raises(ValueError, match="eval_dataset is train_dataset"):

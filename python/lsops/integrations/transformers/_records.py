@@ -1,15 +1,16 @@
 """The records of a training set: whose they are, and whether a row holds only one."""
 
+import pickle
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
 _PACKED = ("seq_lengths", "cu_seq_lens_q", "cu_seqlens")
 _SAMPLE = 32  # rows in which packing is looked for
@@ -57,12 +58,39 @@ def owners_in(dataset: Any, column: str) -> list[str]:
     return [owner_of(value, column, f"train_dataset[{row}]") for row, value in values]
 
 
+def has_records(dataset: Any) -> bool:
+    is_indexed = hasattr(dataset, "__len__") and not isinstance(dataset, (IterableDataset, str))
+    return is_indexed and not isinstance(dataset, Mapping) and len(dataset) > 0
+
+
 def shares_owners(dataset: Any, training: Any, column: str) -> bool:
     """Whether a data set that names owners has one of the training set's."""
-    is_indexed = hasattr(dataset, "__len__") and not isinstance(dataset, (IterableDataset, str))
-    if not (is_indexed and len(dataset) and training is not None and column in _columns(dataset)):
+    if column not in _columns(dataset):
         return False
     return not set(owners_in(training, column)).isdisjoint(map(_name, _values(dataset, column)))
+
+
+def is_taken_from(dataset: Any, training: Any) -> bool:
+    """Whether all its records are the training set's. Those that repeat there show nothing."""
+    if dataset is training:
+        return True
+    theirs = _identities(training)
+    distinct = set(theirs)
+    return len(distinct) > 0.9 * len(theirs) and distinct.issuperset(_identities(dataset))
+
+
+def _identities(dataset: Any) -> list[Hashable]:
+    """What tells each record from all others. No image or sound is decoded for it."""
+    if isinstance(dataset, Subset):
+        whole = _identities(dataset.dataset)
+        return [whole[index] for index in dataset.indices]
+    if isinstance(dataset, (list, tuple)):
+        return list(map(id, dataset))
+    if not hasattr(dataset, "with_format"):
+        return [(id(dataset), index) for index in range(len(dataset))]
+    tables = dataset.with_format("arrow").iter(1024)
+    columns = ([each.to_numpy() for each in table.columns] for table in tables)
+    return [hash(pickle.dumps(row)) for each in columns for row in zip(*each, strict=True)]
 
 
 def _columns(dataset: Any) -> list[str]:

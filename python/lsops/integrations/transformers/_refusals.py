@@ -18,7 +18,10 @@ _UNUSED_METHODS = (
     "_get_train_sampler",
 )
 _SHARDED = "it shards the model in a way that clipping cannot follow; use fsdp, or torchrun alone"
-EVALUATED = "eval_dataset is train_dataset, and metrics have no noise; evaluate on public data"
+EVALUATED = (
+    "eval_dataset is train_dataset or a part of it, and metrics have no noise; evaluate on public "
+    "data"
+)
 _POISSON = "batches are Poisson samples, used in the order drawn; leave it at its default"
 _COUNTS = "it logs the sizes of the private batches; leave it at its default"
 
@@ -63,8 +66,8 @@ def check_arguments(args: Any) -> None:
             raise ValueError(f"a private trainer refuses {name}={getattr(args, name)!r}: {reason}")
 
 
-def check_trainer(trainer: Any, column: str | None) -> None:
-    """Refuse what the launcher or the data has set up."""
+def check_trainer(trainer: Any) -> None:
+    """Refuse what the launcher has set up."""
     args, accelerator = trainer.args, trainer.accelerator
     kind = accelerator.distributed_type.value
     if kind not in ("NO", "MULTI_CPU", "MULTI_GPU") and not accelerator.is_fsdp2:
@@ -83,7 +86,6 @@ def check_trainer(trainer: Any, column: str | None) -> None:
             "the launcher's processes have not joined, so each would spend the whole budget; "
             "without GPUs, set use_cpu=True"
         )
-    check_evaluated(trainer.eval_dataset, trainer.train_dataset, column)
 
 
 def check_fresh_start(trainer: Any) -> None:
@@ -105,14 +107,15 @@ def check_wrapped(model: nn.Module, processes: int) -> None:
 
 
 def check_evaluated(dataset: Any, training: Any, column: str | None) -> None:
-    for each in dataset.values() if isinstance(dataset, dict) else [dataset]:
-        if each is not None and each is training:
-            raise ValueError(EVALUATED)
-        if column is not None and _records.shares_owners(each, training, column):
-            raise ValueError(
-                f"eval_dataset has records of a {column!r} that is also in train_dataset, and "
-                "metrics have no noise; evaluate on public data, or on other people's records"
-            )
+    if not (_records.has_records(dataset) and _records.has_records(training)):
+        return
+    if _records.is_taken_from(dataset, training):
+        raise ValueError(EVALUATED)
+    if column is not None and _records.shares_owners(dataset, training, column):
+        raise ValueError(
+            f"eval_dataset has records of a {column!r} that is also in train_dataset, and "
+            "metrics have no noise; evaluate on public data, or on other people's records"
+        )
 
 
 def check_overrides(trainer: Trainer, base: type[Trainer]) -> None:

@@ -1,6 +1,7 @@
 """``Trainer``'s callbacks, schedules and checkpoints around the steps of a ``PrivateRun``."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -20,7 +21,7 @@ from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
 from ... import _checks
 from ...privacy import PrivacyEngine, PrivacyReport, PrivateRun
-from ...privacy._accounting import accountants, budget
+from ...privacy._accounting import accountants, budget, history
 from ...privacy._engine.engine import plan_under, run_under
 from ...privacy._run.run import Host, progress_of
 from . import _checkpoints, _records, _refusals
@@ -103,12 +104,15 @@ class PrivateTrainer(Trainer):
         self._run: PrivateRun | None = None
         self._is_stepping = False
         self._card: PrivacyReport | None = None  # the last one saved in output_dir
+        self._untaken: history.Entry | None = None  # the releases that early stopping has spared
+        self._apart: dict[tuple[int, int], Any] = {}  # pairs of data sets that share nothing
         for each in (*arguments, *options.values()):
             if isinstance(each, TrainingArguments):
                 _refusals.check_arguments(each)
         _refusals.check_overrides(self, PrivateTrainer)
         super().__init__(*arguments, **options)
-        _refusals.check_trainer(self, self._column)
+        _refusals.check_trainer(self)
+        self._check_evaluated(self.eval_dataset)
         if self.compute_loss_func is not None:
             first = int(self._loss_shifts_labels)
             self.compute_loss_func = functools.partial(with_count, self.compute_loss_func, first)
@@ -128,7 +132,8 @@ class PrivateTrainer(Trainer):
             )
         _refusals.check_arguments(self.args)
         _refusals.check_overrides(self, PrivateTrainer)
-        _refusals.check_trainer(self, self._column)
+        _refusals.check_trainer(self)
+        self._check_evaluated(self.eval_dataset)
         folder: Any = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
@@ -138,6 +143,7 @@ class PrivateTrainer(Trainer):
             _refusals.check_fresh_start(self)
             _checkpoints.take_earlier_training(self.model, units, engine)
             self._check_room()  # before model_init replaces the weights
+        self._untaken = None
         try:
             with contextlib.ExitStack() as self._cleanup:
                 output = super().train(resume_from_checkpoint, None, ignore_keys_for_eval)
@@ -151,10 +157,25 @@ class PrivateTrainer(Trainer):
         return output._replace(training_loss=output.metrics.get("train_loss", math.nan))
 
     def privacy_report(self) -> PrivacyReport:
-        """The guarantee so far, at ``target_delta``."""
+        """The guarantee so far, at ``target_delta``.
+
+        After a stop that a metric has decided, it is that of all the planned steps: an epsilon
+        holds only for a number of steps that was fixed beforehand.
+        """
         report = self.privacy_engine.report(self._plan.delta)  # which counts a block as one step
         steps = max(report.steps, self.state.global_step) if report.steps else 0
-        return dataclasses.replace(report, steps=steps)
+        if self._untaken is None or report.doubts:
+            return dataclasses.replace(report, steps=steps)
+        planned = copy.copy(self.privacy_engine.accountant)
+        planned.history = [*report.history, self._untaken]
+        spent = budget.epsilon(planned, report.delta, report.parameters, {})
+        return dataclasses.replace(
+            report,
+            steps=steps,
+            epsilon=spent,
+            epsilon_without_doubts=spent,
+            history=history.merged(planned.history),
+        )
 
     def _name_of_data(self) -> Any:
         dataset = self.train_dataset
@@ -186,8 +207,14 @@ class PrivateTrainer(Trainer):
         return collator
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        _refusals.check_evaluated(eval_dataset, self.train_dataset, self._column)
+        self._check_evaluated(eval_dataset)
         return super().get_eval_dataloader(eval_dataset)
+
+    def _check_evaluated(self, dataset: Any) -> None:
+        for each in dataset.values() if isinstance(dataset, dict) else [dataset]:
+            if (key := (id(each), id(self.train_dataset))) not in self._apart:
+                _refusals.check_evaluated(each, self.train_dataset, self._column)
+                self._apart[key] = each, self.train_dataset  # so that the ids stay theirs
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         dataset, column = dataloader.dataset, self._column
@@ -271,18 +298,22 @@ class PrivateTrainer(Trainer):
         start_time: float,
         **unused: Any,
     ) -> None:
-        state, rate = self.state, None
+        run, state, rate = self._run, self.state, None
+        assert run is not None
 
         def tell(event: str) -> None:
             self.control = getattr(self.callback_handler, event)(self.args, state, self.control)
 
         def log_save_and_evaluate() -> None:
+            was_stopped = self.control.should_training_stop
             self._maybe_log_save_evaluate(
                 self._tr_loss, None, model, trial, epoch, ignore_keys_for_eval, start_time, rate
             )
+            left = math.ceil(len(run) / run.correlation) - math.ceil(run.steps / run.correlation)
+            if left and self.control.should_training_stop and not was_stopped:
+                self._untaken = run.noise_multiplier, run.report().sample_rate or 1.0, left
 
-        assert self._run is not None
-        while self._run.steps < min((epoch + 1) * num_update_steps_per_epoch, len(self._run)):
+        while run.steps < min((epoch + 1) * num_update_steps_per_epoch, len(run)):
             tell("on_step_begin")
             model.train()
             tell("on_pre_optimizer_step")
@@ -363,7 +394,7 @@ class PrivateTrainer(Trainer):
             found["median_grad_norm"] = latest.median_grad_norm
             found["clipped_share"] = latest.clipped_share
         found["max_grad_norm"] = run.max_grad_norm if run.plan.clipping == "adaptive" else None
-        found["epsilon"] = self.privacy_engine.get_epsilon(run.plan.delta)
+        found["epsilon"] = self.privacy_report().epsilon
         return {key: value for key, value in found.items() if value is not None}
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
