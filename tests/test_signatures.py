@@ -1,7 +1,7 @@
 """The signatures in the docs are those of the code, and each public function has one.
 
 A signature starts a line of a ``text`` block. One that starts with a dot is a method of the class
-above it, and a bare name in api.md is an operator.
+above it, and a bare ``solve`` is the operator, where the function is ``lsops.solve``.
 """
 
 import importlib
@@ -25,6 +25,7 @@ PUBLIC = {
     if callable(getattr(module, name)) and name not in RESULTS
 }
 NAMES = {*PUBLIC, "PrivateTrainer"}
+OPERATORS = {name.replace("lsops::", "ops.") for name in LIBRARY._op_defs}
 CALL = re.compile(r"(?:^ *|(?<=, )(?=\.))([\w.]+)\(((?:[^()]|\([^()]*\))*)\)", re.M)
 INHERITED = re.compile(r".*<[^>]*'s arguments>,(?: \*,)?", re.S)
 
@@ -39,7 +40,7 @@ def documented():
             for name, arguments in CALL.findall(block):
                 if name.startswith("."):
                     yield f"{owner}{name}", arguments
-                elif page.name == "api.md" and "." not in name:
+                elif f"ops.{name}" in OPERATORS:
                     yield f"ops.{name}", arguments
                 elif name.startswith("lsops.") or name in NAMES:
                     yield (owner := name.rpartition(".")[2]), arguments
@@ -86,6 +87,5 @@ def test_a_signature_is_the_code_s(name, arguments):
 
 
 def test_every_public_function_and_operator_has_a_signature():
-    operators = {name.replace("lsops::", "ops.") for name in LIBRARY._op_defs}
-    assert operators
-    assert (NAMES | operators) - {name for name, _ in SIGNATURES} == set()
+    assert OPERATORS
+    assert (NAMES | OPERATORS) - {name for name, _ in SIGNATURES} == set()

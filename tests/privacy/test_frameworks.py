@@ -13,7 +13,7 @@ from optional import require
 
 
 def classifier(in_parts=False):
-    """The recipe of docs/accelerate-lightning.md."""
+    """The recipe of docs/own-loop.md."""
 
     class Classifier(require("lightning").LightningModule):
         def __init__(self):
