@@ -16,6 +16,7 @@ SOURCES := pyproject.toml CMakeLists.txt \
 RUN := PYTHON="$(BIN)/python" PATH="$(BIN):$$PATH"
 # Huge pages spare the large tensors most of their page faults.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE THP_MEM_ALLOC_ENABLE=1 $(RUN) python -m pytest -q
+ON_STAND_IN := PYTHONPATH=tests/cuda $(PYTEST) -p stand_in_gpu -p cuda_cases -m "not slow"
 
 .PHONY: demo test test-slow bench lint sanitize cuda-on-host stand-in-gpu check-install dev
 
@@ -41,9 +42,11 @@ sanitize: dev
 cuda-on-host: dev
 	$(RUN) scripts/test_cuda_on_host.sh -q $(ARGS)
 
+# The second line plays a build without nvcc.
 stand-in-gpu: dev
-	PYTHONPATH=tests/cuda $(PYTEST) -p stand_in_gpu -p cuda_cases -m "not slow" \
-		tests/privacy tests/integrations $(ARGS)
+	$(ON_STAND_IN) tests/privacy tests/integrations $(ARGS)
+	$(ON_STAND_IN) --without-kernels \
+		$(patsubst %,tests/kernels/test_%.py,adam_step bad_input clip_sum self_overlap)
 
 check-install: $(VENV)/.base
 	$(RUN) python scripts/check_install.py $(ARGS)

@@ -89,7 +89,9 @@ ADAM_OPTIONS = [
 def test_at_sigma_0_a_hundred_steps_equal_the_twins(device, optimizer_class, options, dtype, limit):
     twins = copy.deepcopy(params := parameters(device, dtype, [(4, 3, 2, 5), (), (70,)]))
     ours = optimizer_class(params, lr=0.01, sigma=0, **options)
-    theirs = TWINS[optimizer_class](twins, lr=0.01, **options)
+    # On a GPU, torch's default takes no tensors for betas.
+    single = {"foreach": False} if "betas" in options else {}
+    theirs = TWINS[optimizer_class](twins, lr=0.01, **options, **single)
     for step in range(100):
         give_gradients(params, skip=step % 7)
         for param, twin in zip(params, twins, strict=True):
@@ -111,7 +113,8 @@ def test_half_precision_adam_rounds_as_torchs_fused_one(device, optimizer_class,
         ours.step()
         theirs.step()
     assert_close(params, twins)
-    assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
+    # Ours counts its steps on the CPU, and torch's fused one on the parameters' device.
+    assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], check_device=False)
 
 
 @pytest.mark.parametrize(("optimizer_class", "rule"), [RULES[1], RULES[4], RULES[5], RULES[7]])

@@ -99,8 +99,7 @@ def _squares(tensor: Tensor) -> Tensor:
     """Each example's squared norm, with the smallest normal number for each that may underflow."""
     rows = _rows(tensor, math_dtype(tensor.dtype))
     # On a CPU, torch's norm adds in one chain and loses digits on long rows; its sum does not.
-    squares = rows.square().sum(1) if rows.is_cpu else torch.linalg.vector_norm(rows, dim=1) ** 2
-    return squares.double() + rows.shape[1] * torch.finfo(rows.dtype).tiny
+    return rows.square().sum(1).double() + rows.shape[1] * torch.finfo(rows.dtype).tiny
 
 
 def _squares_of_groups(left: Tensor | None, right: Tensor, group: int) -> Tensor:

@@ -22,7 +22,7 @@ def fft_fits(sigma: float, order: int, float64: bool) -> bool:
     return True
 
 
-def _check(written: Sequence[Tensor], read: Sequence[Tensor] = ()) -> None:
+def _check(written: Sequence[Tensor], read: Sequence[Tensor] = (), may_meet: bool = False) -> None:
     tensors = [*written, *read]
     for tensor in tensors:
         _checks.dense("a tensor", tensor)
@@ -32,8 +32,36 @@ def _check(written: Sequence[Tensor], read: Sequence[Tensor] = ()) -> None:
                 "one device"
             )
     for tensor in written:
-        _checks.real_dense("a tensor", tensor)
+        if tensor.dtype not in _checks.FLOATS:
+            raise TypeError(f"a tensor has dtype {tensor.dtype}; expected floating-point numbers")
         CPU.require_writable("a tensor", tensor.shape, tensor.stride())
+    if not may_meet:
+        _require_apart(written, read)
+
+
+def _require_apart(written: Sequence[Tensor], read: Sequence[Tensor]) -> None:
+    kinds = (written, True), (read, False)
+    ranges = [
+        (*_range(each), writes) for tensors, writes in kinds for each in tensors if each.numel()
+    ]
+    last_end = last_written_end = (0, 0)
+    for begin, end, writes in sorted(ranges):
+        if begin < (last_end if writes else last_written_end):
+            raise ValueError("two tensors overlap in memory, and one of them is written")
+        last_end, last_written_end = max(last_end, end), end if writes else last_written_end
+
+
+def _range(tensor: Tensor) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Strided views may interleave, so only their first element is known to be theirs.
+
+    On other devices than CUDA's, an address has a meaning only within its own storage.
+    """
+    space, begin = 0, tensor.data_ptr()
+    if not tensor.is_cuda:
+        space, begin = id(tensor.untyped_storage()), int(tensor.storage_offset()) * tensor.itemsize
+    axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    size = tensor.nbytes if tensor.permute(axes).is_contiguous() else 1
+    return (space, begin), (space, begin + size)
 
 
 def _blank(tensor: Tensor) -> Tensor:
@@ -51,7 +79,7 @@ def solve(
     reflect: bool = False,
     sigmas: Tensor | None = None,
 ) -> bool:
-    _check([out], [x])
+    _check([out], [x], may_meet=True)
     strength = _checks.nonnegative("sigma", sigma) if sigmas is None else sigmas
     if x.numel() and (sigma or sigmas is not None):
         x = spectral.solve(x, strength, order, [dim], "reflect" if reflect else "periodic")
@@ -95,9 +123,17 @@ def clip_sum(
     automatic: bool,
 ) -> bool:
     _check(sums, grad_samples)
-    for total, each in zip(sums, grad_samples, strict=True):
-        if each.shape != (expected := (*grad_samples[0].shape[:1], *total.shape)):
-            raise ValueError(f"one of grad_samples has shape {tuple(each.shape)}, not {expected}")
+    for index, (total, each) in enumerate(zip(sums, grad_samples, strict=False)):
+        if each.shape[1:] != total.shape or each.ndim != total.ndim + 1:
+            raise ValueError(
+                f"grad_samples[{index}] has shape {tuple(each.shape)}, but its sum has "
+                f"{tuple(total.shape)}"
+            )
+        if len(each) != len(grad_samples[0]):
+            raise ValueError(
+                f"grad_samples[{index}] has batch size {len(each)}, but grad_samples[0] has "
+                f"{len(grad_samples[0])}"
+            )
     none = [_blank(each[:0]) for each in grad_samples]
     CPU.clip_sum(list(map(_blank, sums)), none, bounds, l1, True, automatic)
     for total in () if accumulate else sums:
@@ -106,16 +142,28 @@ def clip_sum(
     for chunk in staging.example_chunks(grad_samples):
         rows = [each.reshape(len(each), each.shape[1:].numel()) for each in chunk]
         rows = [each.to(staging.math_dtype(each.dtype)) for each in rows]
-        norms = torch.stack([staging.float64(each.norm(power, 1)) for each in rows])
-        if isinstance(bounds, float):
-            norms = norms.norm(power, 0).expand_as(norms)
+        powers = torch.stack([_sum_of_powers(each, power) for each in rows])
+        norms = powers.sum(0).expand_as(powers) if isinstance(bounds, float) else powers
+        norms = norms ** (1 / power)
         factors = norms.new_tensor(bounds).view(-1, 1) / (norms + (0.01 if automatic else 1e-6))
         factors = (factors if automatic else factors.clamp(max=1)).nan_to_num(0)
         factors *= norms.isfinite().all(0)
         for total, each, own in zip(sums, rows, factors, strict=True):
+            if each.dtype is torch.float32:  # a denormal could round up
+                own = own.where(own >= torch.finfo(each.dtype).tiny, 0)
             own = own.to(each.dtype).to(first.device)[:, None]
             total.add_((each * own).where(own != 0, 0).sum(0).view(total.shape))
     return True
+
+
+def _sum_of_powers(rows: Tensor, power: int) -> Tensor:
+    """In float64. Each row is divided by its largest value, so that float32 cannot overflow."""
+    if not rows.numel():
+        return staging.float64(rows.sum(1))
+    sizes = rows.abs()
+    largest = sizes.amax(1).clamp(min=1)
+    shares = sizes.div_(largest[:, None]).pow_(power).sum(1)
+    return staging.float64(shares) * staging.float64(largest) ** power
 
 
 def _is_served(name: str, operands: Operands, source: Source, rule: SgdRule | AdamRule) -> bool:

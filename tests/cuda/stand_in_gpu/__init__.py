@@ -52,6 +52,7 @@ from lsops._ops import staging  # noqa: E402
 from lsops._selfcheck import gate  # noqa: E402
 from lsops.privacy._clipping.experiment import Prover  # noqa: E402
 
+_UNSERVED = "cuda_graph", "cuda-sparse", "TypeError-sparse"  # in the names of tests
 _ATEN = torch.library.Library("aten", "IMPL")
 
 
@@ -185,10 +186,14 @@ def _kernels(request):
         yield
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    lacks = {"the stand-in GPU has no graphs or sparse tensors": _UNSERVED}
+    if config.getoption("--without-kernels"):
+        lacks["it tests the kernels themselves"] = "test_the_binding_", "test_small_grids_are_not"
     for item in items:
-        if any(name in item.name for name in ("cuda_graph", "cuda-sparse")):
-            item.add_marker(pytest.mark.skip("the stand-in GPU has no graphs or sparse tensors"))
+        for reason, names in lacks.items():
+            if any(name in item.name for name in names):
+                item.add_marker(pytest.mark.skip(reason))
 
 
 @contextlib.contextmanager

@@ -114,6 +114,7 @@ void require_supported(at::ScalarType type) {
 Tensor uploaded(const Tensor& tensor) {
   TORCH_CHECK(tensor.layout() == c10::kStrided, "the stand-in GPU has only strided tensors");
   require_supported(tensor.scalar_type());
+  if (tensor._is_zerotensor()) return uploaded(tensor.clone());  // it has no memory to copy
   const size_t bytes = tensor.storage().nbytes();
   c10::Storage storage({}, bytes, &allocator, true);
   if (bytes && !is_dry) std::memcpy(storage.mutable_data(), tensor.storage().data(), bytes);
