@@ -46,6 +46,18 @@ def build(kind: str, work: Path) -> Path:
     return artifact
 
 
+def wheel_from(source: str, work: Path) -> Path:
+    """The wheel that pip would install. It links no torch, so one build serves every version."""
+    if source == "wheel":
+        return build("wheel", work)
+    requirement = build("sdist", work) if source == "sdist" else f"git+{ROOT.as_uri()}"
+    folder = work / f"from-{source}"
+    command = sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder
+    run(*command, requirement, cwd=work)
+    (wheel,) = folder.iterdir()
+    return wheel
+
+
 def check_wheel(wheel: Path, work: Path) -> None:
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
@@ -87,16 +99,18 @@ def make_environment(folder: Path, torch: str) -> Path:
     return python
 
 
-def try_example(python: Path, requirement: str | Path, work: Path) -> None:
+def try_example(python: Path, wheel: Path, work: Path) -> None:
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     if example is None:
         sys.exit("README.md has no Python example")
-    run(python, *INSTALL, requirement, cwd=work)
+    run(python, *INSTALL, wheel, cwd=work)
     info = run(python, "-m", "lsops", "check", cwd=work, capture=True)
     print(info, end="", flush=True)
     if ("cuda: not built" in info) == expects_cuda():
         sys.exit(f"the CUDA kernels should {'' if expects_cuda() else 'not '}have been built")
     run(python, *INSTALL, "mlxtend", cwd=work)  # as the example says, for its data
+    if re.search(r"^opacus\b", run(python, "-m", "pip", "list", cwd=work, capture=True), re.M):
+        sys.exit("Opacus was installed, and the example must run without it")
     run(python, "-c", example[1], cwd=work)
     run(python, "-m", "lsops", *PLAN.split(), cwd=work)
     run(python, "-m", "pip", "uninstall", "--quiet", "--yes", "lsops", cwd=work)
@@ -113,16 +127,13 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
-        requirements = {
-            source: f"git+{ROOT.as_uri()}" if source == "git" else build(source, work)
-            for source in options.sources
-        }
-        if "wheel" in requirements:
-            check_wheel(Path(requirements["wheel"]), work)
+        wheels = {source: wheel_from(source, work) for source in options.sources}
+        if "wheel" in wheels:
+            check_wheel(wheels["wheel"], work)
         for torch in torches:
             python = make_environment(work / "environment", torch)
-            for source, requirement in requirements.items():
-                try_example(python, requirement, work)
+            for source, wheel in wheels.items():
+                try_example(python, wheel, work)
                 print(f"ok: from {source}, with {torch}", flush=True)
 
 
