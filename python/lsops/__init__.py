@@ -1,4 +1,4 @@
-"""Fast Laplacian smoothing, and its differentially private form, for PyTorch and NumPy."""
+"""Differentially private training for PyTorch, and Laplacian smoothing."""
 
 import importlib
 from types import ModuleType

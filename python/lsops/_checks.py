@@ -85,7 +85,7 @@ def dense(name: str, tensor: Tensor, may_be_sharded: bool = False) -> None:
     if not may_be_sharded and type(tensor) is not Tensor and hasattr(tensor, "device_mesh"):
         raise TypeError(
             f"{name} is a DTensor; only the optimizers of lsops.optim, smooth_grad_ and "
-            "PrivacyEngine in one-pass mode take shards"
+            "private training in one pass take shards"
         )
 
 

@@ -1,6 +1,5 @@
 import math
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -16,8 +15,7 @@ import reference
 from lsops import ntk
 from optional import require
 
-SLOW = "units are worked one at a time"
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+pytestmark = pytest.mark.filterwarnings("error:units are worked one at a time")
 
 COMMON = {"radius": 0.5, "steps": 6, "batch_size": 8, "lr": 2.0, "seed": 0}
 # Whole batches have a closed-form epsilon, which keeps these tests fast.
@@ -93,15 +91,16 @@ def module_of(kind, net):
 def test_a_noiseless_step_is_the_smoothed_mean_of_clipped_gradients(kind, mode, task):
     net, x, y = task
     module = module_of(kind, net)
+    if "linearized" in kind:  # away from the centre, where the expansion differs from the network
+        for offset in filter(lambda param: param.requires_grad, module.parameters()):
+            nn.init.normal_(offset, std=0.1)
     grads = jacobian(module, x) * (module(x).detach().reshape(-1) - y)[:, None]
     factors = (0.3 / (grads.norm(dim=1) + 1e-6)).clamp(max=1)
     assert factors.min() < factors.max() == 1
     a = linalg.block_diag(*(reference.matrix(size, 1.5) for size in sizes(module)))
     expected = flat(module) - 2 * torch.linalg.solve(torch.from_numpy(a), factors @ grads / 24)
     options = {"noise_multiplier": 0.0, "steps": 1, "radius": 1e3, "grad_sample_mode": mode}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore" if kind == "linearized general" else "error", SLOW)
-        result = train(True, module, x, y, sigma=1.5, **options)
+    result = train(True, module, x, y, sigma=1.5, **options)
     assert_close(flat(result.model), expected)
     assert result.epsilon == math.inf
 

@@ -5,6 +5,7 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.func import functional_call, jvp
 
 from ._data import check_unhooked, evaluating, trainable
@@ -19,6 +20,12 @@ def linearize(module: nn.Module) -> nn.Module:
     """
     check_unhooked(module)
     return LayerwiseLinearized(module) if is_plain(module) else _General(module)
+
+
+def for_training(model: nn.Module, x: Tensor) -> Tensor:
+    """``model(x)``, for a caller that needs only its gradient in the parameters."""
+    output: Tensor = model.to_first_order(x) if type(model) is _General else model(x)
+    return output
 
 
 class LayerwiseLinearized(nn.Module):
@@ -52,9 +59,27 @@ class _General(nn.Module):
             self.register_parameter(offset, nn.Parameter(torch.zeros_like(params[name])))
 
     def forward(self, x: Tensor) -> Tensor:
-        weights = {name: attrgetter(name)(self.base) for name in self._offsets}
-        offsets = {name: getattr(self, offset) for name, offset in self._offsets.items()}
+        weights, offsets = self._tensors()
         with evaluating(self.base):
             pair = jvp(lambda at: functional_call(self.base, at, (x,)), (weights,), (offsets,))
         output: Tensor = pair[0] + pair[1]
         return output
+
+    def to_first_order(self, x: Tensor) -> Tensor:
+        """The same outputs and gradients in the offsets, by functions that one pass can clip.
+
+        The gradient in an offset is the module's own in that weight. So an ordinary pass carries
+        the gradients, and forward mode adds only a constant. Other derivatives are not the same.
+        """
+        weights, offsets = self._tensors()
+        with evaluating(self.base):
+            with torch.no_grad(), forward_ad.dual_level():
+                duals = {k: forward_ad.make_dual(weights[k], offsets[k].detach()) for k in weights}
+                change = forward_ad.unpack_dual(functional_call(self.base, duals, (x,))).tangent
+            moved = {k: weights[k] + (offsets[k] - offsets[k].detach()) for k in weights}
+            output: Tensor = functional_call(self.base, moved, (x,))
+        return output if change is None else output + change
+
+    def _tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        weights = {name: attrgetter(name)(self.base) for name in self._offsets}
+        return weights, {name: getattr(self, offset) for name, offset in self._offsets.items()}

@@ -1,5 +1,7 @@
 """Projected DP-SGD and DP-LSSGD. A ``PrivateRun`` samples, clips, adds noise and accounts."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
@@ -7,6 +9,7 @@ from .. import _checks
 from .._noise import NoiseStream
 from ..privacy import Plan, PrivateRun
 from ._data import checked_batch_size, checked_targets
+from ._linear import for_training
 from ._orders import check_delta
 from ._train import Callback, Descent, Trained, row_losses
 
@@ -67,10 +70,15 @@ def projected_dp_sgd(
         descent.model,
         descent.optimizer,
         TensorDataset(x.detach(), y),
-        row_losses,
+        _losses,
         plan,
         noise=NoiseStream(seed),
         secure_mode=secure_mode,
     )
     descent.follow(run, callback)
     return Trained(descent.result(), run.report().epsilon, run.noise_multiplier)
+
+
+def _losses(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+    x, y = batch
+    return row_losses(for_training(model, x), y)

@@ -3,7 +3,7 @@
 import copy
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -65,7 +65,7 @@ def projected_sgd(
     def take_steps() -> Iterator[int]:
         for step in range(1, descent.steps + 1):
             rows = torch.randperm(len(x), generator=generator)[:batch_size]
-            row_losses(descent.model, (x[rows], y[rows])).mean().backward()
+            row_losses(descent.model(x[rows]), y[rows]).mean().backward()
             descent.optimizer.step()
             descent.optimizer.zero_grad()
             yield step
@@ -74,9 +74,7 @@ def projected_sgd(
     return Trained(descent.result(), math.inf, 0.0)
 
 
-def row_losses(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
-    x, y = batch
-    outputs: Tensor = model(x)
+def row_losses(outputs: Tensor, y: Tensor) -> Tensor:
     return (outputs.reshape(-1) - y).square() / 2
 
 

@@ -68,6 +68,7 @@ for _names, _rule in (
     ("logsumexp median count_nonzero cumsum cumprod cummax cummin logcumsumexp flip", along(1)),
     ("nanmean nanmedian aminmax", along(1)),
     ("new new_tensor", new),
+    ("unpack_dual", lambda *given: (unknown if torch.is_grad_enabled() else pointwise)(*given)),
     ("linalg_matrix_norm", along(2, (-2, -1))),
     ("linalg_svdvals linalg_eigvalsh slogdet linalg_slogdet logdet", leading(2)),
     ("ctc_loss", ctc_loss),
