@@ -1,5 +1,6 @@
 """The terms that one backward pass leaves."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ class Gathered:
         param = tag.parameter_in(value)
         if param is not None and (own := _transposed(term) if tag.is_transposed else term):
             self._add_to_parameter(param, tag.name, own)
+        elif tag.same and tag.is_intact(value) and _fits_any_shape(term):
+            self.add(*tag.same, term)
         elif tag.whole and tag.is_intact(value) and (own := _in_whole(value, tag.whole[2], term)):
             self.add(*tag.whole[:2], own)
         else:
@@ -66,6 +69,12 @@ class Gathered:
         gradient.add(term)
         return gradient
 
+    def carry(self, value: Tensor, tag: Shared, examples: Callable[[slice], Tensor]) -> None:
+        """Take the examples' gradients of a shared value to its sources."""
+        with torch.no_grad(), without_autocast(value):
+            for found in carry_back(value, tag, examples, self.size):
+                self.add(*found)
+
     @_torch_compat.outside_compiler
     def _carry_back(self) -> None:
         try:
@@ -73,9 +82,7 @@ class Gathered:
                 tag, (value, gradient) = next(iter(self._shared.items()))
                 if gradient.was_changed():
                     raise RuntimeError(_CHANGED.format(tag.name))
-                with torch.no_grad(), without_autocast(value):
-                    for found in carry_back(value, tag, gradient.examples(slice(None))):
-                        self.add(*found)
+                self.carry(value, tag, gradient.examples)
                 del self._shared[tag]
         except Exception as error:
             self.fault = error
@@ -96,6 +103,10 @@ class Gathered:
 
     def drop(self) -> None:
         self._shared, self._gradients = {}, {}
+
+
+def _fits_any_shape(term: Term | Scattered) -> bool:
+    return type(term) is Dense or (type(term) is Scattered and term.left is None)
 
 
 def _transposed(term: Term | Scattered) -> Outer | Scattered | None:

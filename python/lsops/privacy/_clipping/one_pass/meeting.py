@@ -20,7 +20,7 @@ from .owned import segments
 from .rules import RULES, embedding, linear
 from .rules.site import Site
 from .shared import Shared, Source
-from .tags import Tags
+from .tags import Tags, memory_of
 from .taps import Taps, aliased, refusal
 
 _LARGEST_DEAL = 1 << 26  # elements of a batched backward pass that is quadratic in the batch size
@@ -28,6 +28,7 @@ _version = _torch_compat.version_or_zero
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile")
 _ALSO_BROADCAST = ("max", "min", "__setitem__", "cosine_similarity", "pairwise_distance")
 _FLIPS = ("T", "mT", "t", "transpose", "permute")
+_VIEWS = (indexing.view, indexing.get_item)
 _LOOKUPS = ("__getitem__", "index_select", "gather")
 _ARITHMETIC = """
     add radd sub rsub mul rmul div truediv rdiv neg where masked_fill pow square sqrt reciprocal
@@ -74,6 +75,11 @@ def _copy(tensor: Tensor) -> Tensor:
 def _is_copies(source: Tensor, result: Tensor) -> bool:
     pairs = zip(source.shape[::-1], result.shape[::-1], strict=False)
     return all(old in (1, new) for old, new in pairs)
+
+
+def _is_same(source: Tensor, view: Tensor) -> bool:
+    is_plain = source.is_contiguous() and view.is_contiguous() and source.dtype is view.dtype
+    return is_plain and source.numel() == view.numel() and memory_of(source) is memory_of(view)
 
 
 def _flips_matrices(source: Tensor, result: Tensor) -> bool:
@@ -469,5 +475,7 @@ class Meeting:
         number = _matrix_number(call)
         if first and (number is not None or (is_flip and (first.whole or source.ndim == 3))):
             tag.whole = source, first, number
+        if first and tracking.rule_for(call.func) in _VIEWS and _is_same(source, result):
+            tag.same = source, first
         if is_flip or call.name in (*_BROADCASTS, "einsum") or call.name.strip("_") in _REPEATABLE:
             tag.recipe = call, list(map(_version, [result, *call.tensors]))

@@ -5,7 +5,7 @@ up. It is cut from the graph where it meets the batch. Each example's gradient o
 and carried back to the parameters by a batched backward pass.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,12 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from .... import _torch_compat
-from ...._ops.staging import large_empty
 from .call import Call
 from .rules.site import Site
-from .terms import Dense, Term
+from .scattered import Scattered
+from .terms import Dense, Rows, Term
+
+_AT_ONCE = 1 << 21  # elements of the examples' gradients of a value
 
 
 @dataclass(eq=False)
@@ -39,20 +41,24 @@ class Source:
     site: Site | None = None
     before: "tuple[Tensor, Shared, Tensor] | None" = None
 
-    def terms(self, grad: Tensor) -> "Iterator[tuple[Tensor, Shared, Term]]":
-        """From each example's gradient of the whole tensor, the terms of what has made it."""
+    def terms(self, chunks: Sequence[Tensor]) -> "Iterator[tuple[Tensor, Shared, Any]]":
+        """From the examples' gradients of the whole tensor, the terms of what has made it."""
+        x = None if self.site is None else self.site.input
+        if x is not None and self.before is not None:
+            value, tag, weight = self.before
+            chunks = [each.reshape(len(each), -1, len(weight)) for each in chunks]
+            is_reached = torch.stack([each.any(2).any(0) for each in chunks]).any(0)
+            rows = is_reached.nonzero()[:, 0]  # a short text reaches few rows of a position table
+            chunks, x = (
+                [each.index_select(1, rows) for each in chunks],
+                x.reshape(-1, x.shape[-1])[rows],
+            )
+        grad = torch.cat(list(chunks)) if len(chunks) > 1 else chunks[0]
         found: Sequence[Any] = [Dense(grad)]
-        if self.site is not None:
-            x = self.site.input
-            if self.before is not None:  # a short text reaches few rows of a table of positions
-                value, tag, weight = self.before
-                grad, x = grad.reshape(len(grad), -1, len(weight)), x.reshape(-1, x.shape[-1])
-                rows = grad.any(2).any(0).nonzero()[:, 0]
-                whole = large_empty(len(grad) * x.numel(), x.dtype, x.device).zero_()
-                whole = whole.view(len(grad), *x.shape)
-                grad, x = grad.index_select(1, rows), x[rows]
-                whole.index_copy_(1, rows, (grad @ weight.to(grad.dtype)).to(x.dtype))
-                yield value, tag, Dense(whole)
+        if self.before is not None:
+            term = Rows(rows.expand(len(grad), -1), grad @ weight.to(grad.dtype))
+            yield value, tag, Scattered.of(term)
+        if self.site is not None and x is not None:
             x = x.expand(len(grad), *x.shape)
             found = self.site.terms(grad, x, [param is not None for param in self.params])
         for param, term in zip(self.params, found, strict=True):
@@ -70,6 +76,7 @@ class Shared:
             versions.
         whole: The stack of matrices that this is one of, with its number. Or, with None, that whose
             matrices this has transposed.
+        same: A value with the same elements in the same order, of which this is a view.
     """
 
     name: str
@@ -79,6 +86,7 @@ class Shared:
     recipe: tuple[Call, list[int]] | None = None
     version: int = 0
     whole: "tuple[Tensor, Shared, int | None] | None" = None
+    same: "tuple[Tensor, Shared] | None" = None
 
     def parameter_in(self, value: Tensor) -> Tensor | None:
         """``param``, unless a write or a hook has made the value's gradient another than its."""
@@ -91,24 +99,36 @@ class Shared:
         return is_same and not _torch_compat.has_hooks(value)
 
 
-def carry_back(value: Tensor, tag: Shared, grad: Tensor) -> Iterator[tuple[Tensor, Shared, Term]]:
+def carry_back(
+    value: Tensor, tag: Shared, examples: Callable[[slice], Tensor], size: int
+) -> Iterator[tuple[Tensor, Shared, Term | Scattered]]:
     """From each example's gradient of a shared value, the terms of its sources."""
     if _torch_compat.version_of(value) != tag.version:
         raise RuntimeError(
             f"a value made from {tag.name!r} was changed in place after the batch had used it, so "
             "its gradient cannot be formed; change a clone of it"
         )
-    ends, first = [source.edge for source in tag.sources], tag.sources[0]
-    found: Sequence[Tensor | None] = [grad]
-    if first.tensor is not value or first.version != tag.version or _torch_compat.has_hooks(value):
-        options: dict[str, Any] = {"retain_graph": True, "allow_unused": True}
-        grad = grad.to(value.dtype)
-        try:
-            found = torch.autograd.grad(value, ends, grad, is_grads_batched=True, **options)
-        except RuntimeError:  # a backward function that cannot be batched
-            rows = [torch.autograd.grad(value, ends, row, **options) for row in grad]
-            columns = zip(*rows, strict=True)
-            found = [None if column[0] is None else torch.stack(column) for column in columns]
-    for source, own in zip(tag.sources, found, strict=True):
-        if own is not None:
+    # The sources may be far smaller, as LoRA's are. Small chunks also need no fresh memory.
+    limit = _AT_ONCE if value.is_cpu else 64 * _AT_ONCE
+    step = max(limit // max(value.numel(), 1), 1)
+    chunks = [
+        _at_sources(value, tag, examples(slice(start, start + step)))
+        for start in range(0, size, step)
+    ]
+    for source, own in zip(tag.sources, zip(*chunks, strict=True), strict=True):
+        if own[0] is not None:
             yield from source.terms(own)
+
+
+def _at_sources(value: Tensor, tag: Shared, grad: Tensor) -> Sequence[Any]:
+    ends, first = [source.edge for source in tag.sources], tag.sources[0]
+    if first.tensor is value and first.version == tag.version and tag.is_intact(value):
+        return [grad]
+    options: dict[str, Any] = {"retain_graph": True, "allow_unused": True}
+    grad = grad.to(value.dtype).reshape(len(grad), *value.shape)
+    try:
+        return torch.autograd.grad(value, ends, grad, is_grads_batched=True, **options)
+    except RuntimeError:  # a backward function that cannot be batched
+        rows = [torch.autograd.grad(value, ends, row, **options) for row in grad]
+        columns = zip(*rows, strict=True)
+        return [None if column[0] is None else torch.stack(column) for column in columns]

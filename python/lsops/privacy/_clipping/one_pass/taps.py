@@ -207,7 +207,10 @@ class Taps:
         """Copies of a shared value one after another, of which each example has one."""
 
         def hook(grad: Tensor) -> None:
-            self._add(value, tag, Dense(self._split(grad, axis)), axis)
+            if tag.param is None:  # each layer has its own, which need not wait for the others
+                self.part.carry(value, tag, self._split(grad, axis).__getitem__)  # type: ignore[union-attr]
+            else:
+                self._add(value, tag, Dense(self._split(grad, axis)), axis)
 
         return self._tapped(joined(tiled.detach()), hook, axis, tag, function)
 

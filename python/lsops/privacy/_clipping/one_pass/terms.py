@@ -300,7 +300,11 @@ class Gradient:
             self.outers.append(term)
             self._versions += [(tensor, _version(tensor)) for tensor in term.tensors()]
         else:
-            self.add(Dense(term.narrowed({}).dense()))
+            total = term.narrowed({}).dense()
+            if total.is_cpu and len(self.outers) == 1:  # which would take a second such tensor
+                left, right = (factor.to(total.dtype) for factor in self.outers.pop().factors())
+                total.baddbmm_(left.mT, right)
+            self.add(Dense(total))
 
     def nbytes(self) -> int:
         held = [t for outer in self.outers for t in outer.tensors()]
