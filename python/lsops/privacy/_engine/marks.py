@@ -214,8 +214,6 @@ class Trace(recording.Recording):
     def _track(self, call: Call, out: Any, kinds: set[type]) -> Any:
         if call.name in _DOTS and kinds == {Axis} and call.size > 1 and not out.ndim:
             return TOTAL
-        if call.name in ("__getitem__", "__setitem__"):
-            call = selections.with_counts(call)
         try:
             tag = super()._track(call, out, kinds)
             return _PICKED_SUM if tag is TOTAL and Owned in kinds else tag

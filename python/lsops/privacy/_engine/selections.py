@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .._clipping.one_pass.axes import Axis, Lost
 from .._clipping.one_pass.call import Call, results_of
-from .._clipping.one_pass.indexing import count_of
 
 _VIEWS = {"split", "split_with_sizes", "tensor_split", "chunk", "unbind", "narrow", "select"}
 
@@ -91,15 +90,6 @@ def _picked(call: Call, out: Tensor, axis: Axis, mask: Tensor) -> list[Selection
         return []
     owners = mask.nonzero()[:, axis.dim] // axis.inner % call.size
     return [Selection(out, Axis(0), owners.tolist(), is_picked=True)]
-
-
-def with_counts(call: Call) -> Call:
-    """Read whether an index is ``arange(size)``. A loop makes that out of sight."""
-    for index in call.tensors[1:]:
-        is_unread = not index.is_floating_point() and call.tag(index) is None
-        if is_unread and index.numel() == call.size and (count := count_of(index, call.size)):
-            call = call.assuming(index, count)
-    return call
 
 
 def is_ragged(places: Sequence[int], covered: Collection[int]) -> bool:

@@ -61,13 +61,6 @@ class Owned(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Count:
-    """``arange(batch size)`` along an axis: a constant, which as an index keeps the rows."""
-
-    axis: Axis
-
-
-@dataclass(frozen=True)
 class Total:
     """A sum or a mean of terms that each depend on one example, as a loss may be."""
 

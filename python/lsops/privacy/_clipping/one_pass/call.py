@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .axes import Axis, Count, Lost, by_example
+from .axes import Axis, Lost, by_example
 
 
 class Call:
@@ -59,7 +59,7 @@ class Call:
             "inplace", False
         ) is True
 
-    def assuming(self, tensor: Tensor, axis: Axis | Count) -> "Call":
+    def assuming(self, tensor: Tensor, axis: Axis) -> "Call":
         return self.retagged({**self.tags, id(tensor): axis}, self.size)
 
     def retagged(self, tags: dict[int, Any], size: int) -> "Call":

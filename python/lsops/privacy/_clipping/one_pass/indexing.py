@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .axes import MIXES, Axis, Count, Lost, by_example, locate
+from .axes import MIXES, Axis, Lost, locate
 from .call import Call
 
 _SELECTS = Lost(
@@ -30,9 +30,7 @@ def _offset(view: Tensor) -> int:
 
 
 def view(call: Call, out: Any) -> list[Axis | Lost] | Lost:
-    source = call.tensors[0]
-    tag = call.tag(source)
-    axis = tag.axis if isinstance(tag, Count) else call.axis(source)
+    source, axis = call.tensors[0], call.axis(call.tensors[0])
     if axis is None or any(map(call.axis, call.tensors[1:])):
         return MIXES
     if call.name == "unsqueeze_":
@@ -73,17 +71,14 @@ def _width(item: Any) -> int:
     return 0 if item is None else item.ndim if is_mask(item) else 1
 
 
-def count_of(rows: Tensor, size: int) -> Count | None:
-    """For a constant index that was made out of sight, as a list or a NumPy array is."""
-    if is_mask(rows) or rows.numel() != size or size not in rows.shape:
-        return None
-    is_count = rows.flatten().tolist() == list(range(size))
-    return Count(Axis(rows.shape.index(size))) if is_count else None
-
-
-def _still_counts(rows: Tensor) -> bool:
-    """Whether each example's entries are its own number, which a write may have changed."""
-    return bool((rows.flatten(1) == torch.arange(len(rows), device=rows.device)[:, None]).all())
+def counting(rows: Tensor, length: int) -> Axis | None:
+    """The axis along which a constant index counts up to ``length``, as ``arange`` does."""
+    for dim, size in enumerate(rows.shape):
+        if size and length and not size % length and not is_mask(rows):
+            numbers = torch.arange(size, device=rows.device) // (size // length)
+            if (rows.movedim(dim, -1) == numbers).all():
+                return Axis(dim, size // length)
+    return None
 
 
 def picked(call: Call, source: Tensor, index: Any) -> tuple[Axis | Lost | None, int]:
@@ -116,13 +111,11 @@ def picked(call: Call, source: Tensor, index: Any) -> tuple[Axis | Lost | None, 
         dim = axis.dim - sum(other < axis.dim for other in picks)
         return MIXES if found else Axis(dim + depth * (dim >= start), axis.inner), ndim
     if axis is not None:
-        rows, length = picks[axis.dim], sliced.shape[axis.dim]
-        count = call.tag(rows) or count_of(rows, length)
-        if not isinstance(count, Count) or rows.shape[count.axis.dim] != length * count.axis.inner:
+        rows = picks[axis.dim]
+        count = None if call.tag(rows) else counting(rows, sliced.shape[axis.dim])
+        if count is None:
             return MIXES, ndim
-        if not _still_counts(by_example(rows, count.axis, length)):
-            return MIXES, ndim
-        found.add((Axis(count.axis.dim, count.axis.inner * axis.inner), rows.ndim))
+        found.add((Axis(count.dim, count.inner * axis.inner), rows.ndim))
     places = {Axis(start + depth - rank + own.dim, own.inner) for own, rank in found}
     return (MIXES if len(places) > 1 else places.pop() if places else None), ndim
 

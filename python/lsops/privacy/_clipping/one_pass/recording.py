@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from .... import _torch_compat
 from .. import lines
 from . import indexing, replay, tracking
-from .axes import IN_ROWS, MIXES, TOTAL, WHOLE, Axis, Count, Lost, Owned
+from .axes import IN_ROWS, MIXES, TOTAL, WHOLE, Axis, Lost, Owned
 from .call import Call, operands, results_of
 from .composites import COMPOSITES
 from .meeting import Meeting, Unsupported
@@ -105,9 +105,9 @@ class Recording(TorchFunctionMode):
                 tags[id(tensor)] = tag
                 kinds.add(type(tag))
         if not kinds:
-            return self._constant(func(*args, **kwargs), name, args, kwargs)
+            return self._constant(func(*args, **kwargs))
         call = Call(func, name, args, kwargs, tensors, tags, self.taps.size, self._suspect)
-        is_batch = not kinds <= {Shared, Count}
+        is_batch = kinds != {Shared}
         if (
             hooks is not None
             and not kinds.isdisjoint((Shared, Lost))
@@ -129,40 +129,16 @@ class Recording(TorchFunctionMode):
             with self._for_any_rows():
                 out = func(*args, **kwargs)
             tag = tag if is_first else self._track(call, out, kinds)
-        elif is_batch:
+        else:
             out = func(*args, **kwargs)
             tag = self._track(call, out, kinds)
-        else:
-            return self._counts(call)
         return self._tagged(call, out, tag)
 
-    def _constant(self, out: Any, name: str, args: Sequence[Any], kwargs: Any) -> Any:
-        if name == "arange" and not kwargs.keys() & {"start", "end", "step"}:
-            size = self.taps.size
-            if all(type(each) is int for each in args) and args in (
-                (size,),
-                (0, size),
-                (0, size, 1),
-            ):
-                self.tags.set(out, Count(Axis(0)))
+    def _constant(self, out: Any) -> Any:
         for tensor in results_of(out):
             if _is_followed(tensor):
                 self.tags.set(tensor, CONSTANT)
         return out
-
-    def _counts(self, call: Call) -> Any:
-        """A call on constants, of which ``arange(batch size)`` is one."""
-        out, count = call.func(*call.args, **call.kwargs), call.tag(call.tensors[0])
-        is_view = tracking.rule_for(call.func) in (indexing.view, indexing.get_item)
-        if call.is_in_place:
-            self.tags.set(call.tensors[0], CONSTANT)
-        elif count is not None and isinstance(out, Tensor) and len(call.tensors) == 1:
-            if call.name in ("to", "long", "int", "contiguous", "clone"):
-                self.tags.set(out, count)
-            elif is_view and call.size > 1 and _torch_compat.base_of(out) is not None:
-                (axis,) = indexing.view(call, out)  # type: ignore[misc]
-                self.tags.set(out, Count(axis) if isinstance(axis, Axis) else CONSTANT)
-        return self._constant(out, call.name, (), {})
 
     def _for_any_rows(self) -> contextlib.AbstractContextManager[Any]:
         """Goes around a call whose random numbers need not be one row for each example."""

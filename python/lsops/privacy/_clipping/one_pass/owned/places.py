@@ -16,7 +16,6 @@ from .rows import (
     PLACES,
     as_examples,
     examples,
-    is_constant,
     is_count,
     is_uniform,
     rows_along,
@@ -112,7 +111,7 @@ def _indexed(call: Call, source: Tensor, index: Any) -> tuple[Pick, Axis, int] |
     """For an index with places or a mask. Also the rows' axis in the result, and that's axes."""
     items, tags = list[Any](), dict[int, Any]()
     for item in indexing.items_of(source, index):
-        if not isinstance(item, Tensor) or is_constant(call, item):
+        if not isinstance(item, Tensor) or not call.tag(item):
             if isinstance(item, Tensor) and (item.ndim or indexing.is_mask(item)):
                 return None
             items.append(item)
@@ -143,7 +142,7 @@ def _indexed(call: Call, source: Tensor, index: Any) -> tuple[Pick, Axis, int] |
 
 def _has_rows(call: Call, tensor: Tensor, pick: Pick) -> bool:
     """Whether the places may read a tensor, or write to it."""
-    if is_constant(call, tensor):
+    if not call.tag(tensor):
         return tensor.shape[pick.dim] == len(pick.into) and is_uniform(tensor, pick.dim)
     rows = rows_along(call, tensor, pick.dim)
     return rows is not None and rows.is_same(pick.into)
@@ -155,7 +154,7 @@ def _read(call: Call, source: Tensor, pick: Pick, axis: Axis) -> Any:
         return tag_for(axis, pick.rows, target_of(call, source))
     if source.ndim == 1 and is_count(call, source, pick.into):
         return Owned(axis, pick.rows, pick.into)
-    if not is_constant(call, source) or source.shape[pick.dim] != len(pick.into):
+    if call.tag(source) or source.shape[pick.dim] != len(pick.into):
         return None
     is_owners = (source.movedim(pick.dim, -1) == pick.into.examples.to(source.device)).all()
     return Owned(axis, pick.rows, examples(call.size)) if is_owners else None
@@ -202,20 +201,20 @@ def _write(call: Call, pick: Pick, value: Any, dim: int, replaces: bool) -> Any:
         replaces: Nothing of a row that is written to stays.
     """
     target, count = call.tensors[0], len(pick.into)
-    is_new = replaces and is_constant(call, target) and target.shape[pick.dim] == count
+    is_new = replaces and not call.tag(target) and target.shape[pick.dim] == count
     is_new = is_new and pick.places.numel() == count == len(pick.places.unique())
     if is_new and target.ndim == 1 and is_count(call, value, pick.rows):
         return Owned(Axis(0), pick.into, pick.rows)  # the inverse of an order
     if target_of(call, target) is not None or target_of(call, value) is not None:
         return None
-    if not isinstance(value, Tensor) or is_constant(call, value):
+    if not isinstance(value, Tensor) or not call.tag(value):
         is_own = not isinstance(value, Tensor) or dim < 0 or is_uniform(value, dim)
     else:
         rows = rows_along(call, value, dim) if dim >= 0 else None
         is_own = rows is not None and rows.is_same(pick.rows)
     if not (is_own and (is_new or _has_rows(call, target, pick))):
         return None
-    return tag_for(Axis(pick.dim), pick.into) if is_constant(call, target) else call.tag(target)
+    return tag_for(Axis(pick.dim), pick.into) if not call.tag(target) else call.tag(target)
 
 
 def scatter(call: Call, out: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import indexing, tracking
-from ..axes import IN_ROWS, MIXES, TOTAL, Axis, Count, Lost, Owned, Owners, owners_of
+from ..axes import IN_ROWS, MIXES, TOTAL, Axis, Lost, Owned, Owners, owners_of
 from ..call import Call, results_of
 from ..tags import CONSTANT
 
@@ -53,10 +53,6 @@ def examples(size: int) -> Owners:
     return Owners(torch.arange(size, device="cpu"), 1, is_ragged=False)
 
 
-def is_constant(call: Call, value: Any) -> bool:
-    return value is None or call.tag(value) is None or type(call.tag(value)) is Count
-
-
 def is_uniform(tensor: Tensor, dim: int) -> bool:
     if tensor.shape[dim] < 2 or not tensor.stride(dim):
         return True
@@ -65,15 +61,10 @@ def is_uniform(tensor: Tensor, dim: int) -> bool:
 
 def is_count(call: Call, tensor: Any, rows: Owners) -> bool:
     """Whether it is a constant that numbers the rows along its last axis."""
-    if (
-        not isinstance(tensor, Tensor)
-        or tensor.is_floating_point()
-        or not is_constant(call, tensor)
-    ):
+    if not isinstance(tensor, Tensor) or tensor.is_floating_point() or call.tag(tensor):
         return False
-    return tensor.shape[-1:] == (len(rows),) and bool(
-        (tensor == torch.arange(len(rows), device=tensor.device)).all()
-    )
+    numbers = torch.arange(len(rows), device=tensor.device)
+    return tensor.shape[-1:] == numbers.shape and bool((tensor == numbers).all())
 
 
 def tag_for(axis: Axis, rows: Owners, into: Owners | None = None) -> Axis | Owned:
@@ -103,7 +94,7 @@ def regular(call: Call) -> Call | None:
 
 def as_examples(call: Call) -> tuple[Call, Owners] | None:
     """The call as if each row were an example, if all its operands have the same rows."""
-    tags = {key: tag for key, tag in call.tags.items() if type(tag) is not Count}
+    tags = dict(call.tags)
     given = [(t, tags[id(t)]) for t in call.tensors if type(tags.get(id(t))) in IN_ROWS]
     if any(type(tag) is Owned and tag.rows.piece for _, tag in given):
         return None

@@ -13,7 +13,7 @@ from .. import tracking
 from ..axes import UNKNOWN, WHOLE, Axis, Lost, Owned, Owners
 from ..call import Call
 from ..tags import CONSTANT
-from .rows import examples, is_constant, rows_along, tag_for, target_of
+from .rows import examples, rows_along, tag_for, target_of
 
 BATCH_SIZES = Lost(
     "counts the sequences of the batch that reach each step; use each sequence's own length, and "
@@ -58,11 +58,11 @@ def experts_of(call: Call) -> Tensor | None:
         return None
     rows = None if call.size < 2 else _plain_rows(call, x)
     is_own = rows is not None and rows.keys is not None and bool((rows.keys == experts).all())
-    return experts if (is_own and not is_constant(call, ends)) or call.tag(x) == WHOLE else None
+    return experts if (is_own and call.tag(ends)) or call.tag(x) == WHOLE else None
 
 
 def grouped(call: Call, out: Any) -> Any:
-    is_sound = experts_of(call) is not None and is_constant(call, call.tensors[1])
+    is_sound = experts_of(call) is not None and not call.tag(call.tensors[1])
     return tag_for(Axis(0), _plain_rows(call, call.tensors[0])) if is_sound else None  # type: ignore[arg-type]
 
 
@@ -103,7 +103,7 @@ def steps_of(sequences: Owners, batch_sizes: Tensor) -> Owners:
 def pack(call: Call, out: Any) -> Any:
     x, lengths, batch_first = call.args
     sequences = _plain_rows(call, x, 0 if batch_first else 1)
-    given = sequences if is_constant(call, lengths) else _plain_rows(call, lengths)
+    given = sequences if not call.tag(lengths) else _plain_rows(call, lengths)
     if sequences is None or given is None or not given.is_same(sequences):
         return None
     return [Owned(Axis(0), steps_of(sequences, out[1])), BATCH_SIZES]
@@ -148,7 +148,7 @@ def ctc_loss(call: Call, out: Any) -> Any:
 def attention(call: Call, out: Any) -> Any:
     """FlashAttention's operator for sequences of any lengths, one for each example."""
     queries, keys, values, *starts = call.tensors[:5]
-    if len(starts) != 2 or not all(is_constant(call, each) for each in call.tensors[5:]):
+    if len(starts) != 2 or any(map(call.tag, call.tensors[5:])):
         return None
     pairs = zip((queries, keys, values), (starts[0], starts[1], starts[1]), strict=True)
     if not all(
