@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import warnings
 from collections import Counter
 
 import pytest
@@ -36,6 +37,23 @@ def pytest_terminal_summary(terminalreporter):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all of torch and transformers
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_protocol():
+    """A warning of ours that a test neither expects nor ignores is an error.
+
+    A filter cannot tell ours from torch's, since both are blamed on the caller's line.
+    """
+    show = warnings.showwarning  # pytest puts it back after each test
+
+    def show_or_raise(message, *details):
+        if sys._getframe(2).f_globals.get("__name__", "").startswith("lsops."):
+            raise message
+        show(message, *details)
+
+    warnings.showwarning = show_or_raise
+    return (yield)
 
 
 def pytest_runtest_teardown(item, nextitem):

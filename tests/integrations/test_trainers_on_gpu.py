@@ -20,6 +20,7 @@ def trainer_of(name, folder, arguments):
 @needs_gpu
 @pytest.mark.parametrize("is_half", [False, True])
 @pytest.mark.parametrize("name", ["causal", "classes", "messages", "pairs"])
+@pytest.mark.filterwarnings("ignore:no epsilon is claimed")
 def test_the_update_is_the_cpu_s(tmp_path, name, is_half):
     found = []
     for is_gpu in False, True:

@@ -62,6 +62,7 @@ def test_an_opacus_loader_keeps_its_rate():
 
 @pytest.mark.parametrize("poisson", [True, False])
 @pytest.mark.parametrize("secure_mode", [False, True])
+@pytest.mark.filterwarnings("ignore:.*epsilon does not hold")
 def test_batches_and_noise_ignore_torch_s_seed(poisson, secure_mode):
     def start():
         generator = torch.Generator().manual_seed(0)
@@ -224,6 +225,7 @@ def test_the_memory_manager_takes_the_same_noisy_steps(mode, workers):
 
 
 @pytest.mark.parametrize("managed", [True, False])
+@pytest.mark.filterwarnings("ignore:.*epsilon does not hold")
 def test_a_pass_that_is_broken_off_leaves_nothing_in_the_next(managed):
     loader = DataLoader(dataset(), batch_size=40, num_workers=1)  # its worker signals ahead
     run = setup(loader=loader, noise_multiplier=0.0)
@@ -248,6 +250,7 @@ def test_a_look_at_the_loader_does_not_disturb_split_batches(workers):
     assert steps_counted(run) == 5
 
 
+@pytest.mark.filterwarnings("ignore:.*epsilon does not hold")
 def test_training_on_the_original_loader_is_noticed():
     loader = DataLoader(dataset(), batch_size=8)
     run = setup(loader=loader, mechanism="laplace")

@@ -154,6 +154,7 @@ def test_a_checkpoint_holds_no_raw_gradient():
             assert raw.numpy().tobytes() not in data
 
 
+@pytest.mark.filterwarnings("ignore:.*epsilon does not hold")
 def test_a_batch_under_way_does_not_survive_loading():
     run, clean = setup(noise=NoiseStream(0)), setup(noise=NoiseStream(0))
     file = saved(run)
@@ -166,6 +167,7 @@ def test_a_batch_under_way_does_not_survive_loading():
     assert torch.equal(weights(run), weights(clean))
 
 
+@pytest.mark.filterwarnings("ignore:.*epsilon does not hold")
 def test_an_opacus_checkpoint_loads():
     theirs = setup(opacus_engine(), optimizer=lambda p: torch.optim.SGD(p, 0.3, momentum=0.5))
     train(theirs, [dataset()[:4]] * 3)

@@ -58,6 +58,7 @@ def test_ranks_with_one_seed_sample_their_own_shares_independently(ranks):
 
 
 @pytest.mark.parametrize("case", ddp_worker.UNEVEN)
+@pytest.mark.filterwarnings("ignore:.*epsilon does not hold")
 def test_empty_and_uneven_batches_give_one_process_s_steps(ranks, case):
     first, second = (rank["uneven"][case] for rank in ranks)
     pairs = list(zip(first["batches"], second["batches"], strict=True))

@@ -137,6 +137,7 @@ def test_a_second_hook_does_not_displace_the_accountant():
     assert (steps_counted(run), len(calls)) == (5, 5)
 
 
+@pytest.mark.filterwarnings("ignore:.*epsilon does not hold")
 def test_a_copy_spends_the_same_budget():
     run = setup(grad_sample_mode="no_op")
     step(copy.deepcopy(run.optimizer))
