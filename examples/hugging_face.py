@@ -98,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     trainer.train()
     after = trainer.evaluate()["eval_loss"]
     trainer.save_model()
-    print(trainer.privacy_engine.report(args.delta))
+    print(trainer.privacy_report())
     print(f"loss {before:.2f} -> {after:.2f}")
 
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 from opacus import GradSampleModule
 from torch import nn
+from torch.utils.data import DataLoader
 
-from lsops import ntk
+from lsops import ntk, privacy
 
 NET, X, Y = ntk.ReLUNetwork(3, 4), torch.ones(5, 3), torch.ones(5)
 STEPS = {"radius": 1.0, "steps": 2, "batch_size": 2}
@@ -122,8 +123,19 @@ def test_a_failed_projection_changes_nothing():
     assert far.tolist() == [9, 9]
 
 
-def test_a_module_with_opacus_hooks_is_refused_until_they_are_removed():
-    hooked = GradSampleModule(ntk.ReLUNetwork(3, 4))
+def made_private(module):
+    return privacy.PrivacyEngine().make_private(
+        module=module,
+        optimizer=torch.optim.SGD(module.parameters()),
+        data_loader=DataLoader(X),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+    )[0]
+
+
+@pytest.mark.parametrize("hook", [GradSampleModule, made_private])
+def test_a_module_with_an_engine_s_hooks_is_refused_until_they_are_removed(hook):
+    hooked = hook(ntk.ReLUNetwork(3, 4))
     for function in FITS:
         with pytest.raises(ValueError, match="privacy engine's hooks"):
             fit(function, module=hooked)

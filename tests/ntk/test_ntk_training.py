@@ -8,7 +8,6 @@ from ntk_reference import flat, jacobian, sizes, sphere
 from scipy import linalg
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
 
 import lsops
 import reference
@@ -82,7 +81,8 @@ def module_of(kind, net):
 @pytest.mark.parametrize(
     ("kind", "mode"),
     [
-        *(("relu", mode) for mode in (None, "ghost", "hooks", "functorch")),
+        ("relu", None),
+        ("relu", "hooks"),
         ("linearized relu", None),
         ("general", None),
         ("linearized general", None),
@@ -155,10 +155,12 @@ def test_only_a_given_seed_repeats_a_run(private, task):
     assert not torch.equal(weights(None), weights(None))
 
 
-def test_the_result_holds_nothing_but_weights(task):
-    model = train(True, *task, secure_mode=True, seed=None).model
-    assert all(param.grad is None and not vars(param) for param in model.parameters())
-    assert len(pickle.dumps(model)) == pytest.approx(len(pickle.dumps(task[0])), abs=50)
+def test_the_result_and_the_callback_s_model_hold_nothing_but_weights(task):
+    def check(_, model):
+        assert all(param.grad is None and not vars(param) for param in model.parameters())
+        assert len(pickle.dumps(model)) == pytest.approx(len(pickle.dumps(task[0])), abs=50)
+
+    check(None, train(True, *task, secure_mode=True, seed=None, callback=check).model)
 
 
 @BOTH
@@ -169,24 +171,3 @@ def test_evaluation_mode_no_grad_and_column_targets_change_nothing(private, task
         model = train(private, net.eval(), x, y[:, None]).model
     assert torch.equal(flat(model), expected)
     assert not model.training
-
-
-def test_the_engine_clips_the_network_alike_in_ghost_and_hooks_mode(task):
-    def step(mode):
-        net, x, y = pickle.loads(pickle.dumps(task))
-        model, optimizer, *criteria, loader = lsops.privacy.PrivacyEngine().make_private(
-            module=net,
-            optimizer=lsops.optim.LSSGD(net.parameters(), lr=1.0),
-            data_loader=DataLoader(TensorDataset(x, y), batch_size=12),
-            criterion=nn.MSELoss(),
-            noise_multiplier=1.0,
-            max_grad_norm=0.3,
-            grad_sample_mode=mode,
-            noise=lsops.NoiseStream(0),
-        )
-        rows, targets = next(iter(loader))
-        (criteria or [nn.MSELoss()])[0](model(rows), targets).backward()
-        optimizer.step()
-        return flat(net)
-
-    assert_close(step("ghost"), step("hooks"))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from .. import _checks
+from .. import _checks, _torch_compat
 from ._network import ReLUNetwork
 
 
@@ -72,12 +72,13 @@ def first_output(module: nn.Module, x: Tensor) -> Tensor:
 
 
 def check_unhooked(module: nn.Module) -> None:
-    """Opacus's hooks survive neither a copy nor ``torch.func``."""
-    if any(getattr(part, "autograd_grad_sample_hooks", None) for part in module.modules()):
-        raise ValueError(
-            f"{type(module).__name__} carries a privacy engine's hooks; load its state_dict into "
-            "a new module, or call to_standard_module() on what make_private returned"
-        )
+    """What an engine, ours or Opacus's, has put on a model does not survive ``torch.func``."""
+    for part in module.modules():
+        if _torch_compat.Interceptor.on(part) or getattr(part, "autograd_grad_sample_hooks", None):
+            raise ValueError(
+                f"{type(module).__name__} carries a privacy engine's hooks; load its state_dict "
+                "into a new module, or call to_standard_module() on what make_private returned"
+            )
 
 
 def trainable(module: nn.Module) -> dict[str, Tensor]:

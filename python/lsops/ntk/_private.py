@@ -52,7 +52,6 @@ def projected_dp_sgd(
         grad_sample_mode: Has no effect, since the run chooses how to clip.
         secure_mode: As for ``PrivateRun``.
         seed: For tests and studies only: whoever knows it can subtract the noise.
-        callback: The model that it gets may hold raw traces of the batch; release only weights.
     """
     if grad_sample_mode is not None:
         _checks.choice("grad_sample_mode", grad_sample_mode, ("ghost", "hooks", "functorch"))
