@@ -57,7 +57,7 @@ def test_bfloat16_stays_on_the_tensor_cores_and_waits_once(options, most):
 )
 def test_checkpointing_saves_memory(options):
     plain, ours = costs(options + " --bfloat16 --checkpointing")
-    assert ours.peak <= 1.5 * plain.peak
+    assert max(ours.peak, ours.first_peak) <= 1.5 * plain.peak
     assert ours.seconds <= 1.7 * plain.seconds
 
 

@@ -587,3 +587,31 @@ def test_a_model_that_insists_on_bfloat16_keeps_the_one_pass():
     found, expected = one_step(model, data, loss, 0.5), definition(model, data, loss, 0.5)
     assert (found.total - expected).norm() < 0.02 * expected.norm()
     assert not found.warnings
+
+
+class WideAndCheckpointed(nn.Module):
+    """Its experiments compare sketches. ``leak`` changes one weight's gradient, and no loss."""
+
+    def __init__(self, leak):
+        super().__init__()
+        self.words, self.leak = nn.Embedding(300, 256), leak
+        self.first, self.second = nn.Linear(256, 280), nn.Linear(280, 256, bias=False)
+
+    def block(self, hidden):
+        hidden = self.first(hidden).tanh()
+        extra = self.second(hidden.detach()) * self.leak * len(hidden)
+        return self.second(hidden) + extra - extra.detach()
+
+    def forward(self, ids):
+        hidden = checkpoint(self.block, self.words(ids), use_reentrant=False)
+        return hidden.mean(1) @ self.words.weight.T
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+@pytest.mark.parametrize("leak", [0, 1e-3])
+def test_an_experiment_under_a_checkpoint_judges_wide_layers(leak, tokens):
+    model = WideAndCheckpointed(leak).double()
+    data = TensorDataset(torch.randint(300, (4, tokens)), torch.arange(4))
+    found, expected = one_step(model, data, classify, 0.1), definition(model, data, classify, 0.1)
+    assert (found.total - expected).norm() < 1e-9 * expected.norm()
+    assert ["is not its gradient alone" in each for each in found.warnings] == [True] * bool(leak)

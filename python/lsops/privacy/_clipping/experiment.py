@@ -14,6 +14,7 @@ from ... import _torch_compat
 from ..._ops.staging import float64
 from .._randomness import drawn_state
 from . import alone, lines, together
+from .one_pass import sketches
 from .one_pass.terms import input_roundoff, widened, without_autocast
 from .parts import Part
 from .passes import TRIAL, Passes
@@ -190,6 +191,8 @@ class Prover:
                     theirs = widened(reference[param])
                 if param in rows.gradients:
                     ours = rows.gradients[param].of_units(own, 1).examples(slice(None))[0] / count
+                    if theirs.ndim and theirs.shape != ours.shape:
+                        theirs = sketches.of_tensor(theirs, param)
                 norms = [torch.linalg.vector_norm(each) for each in (ours, theirs, ours - theirs)]
                 squares += torch.stack(list(map(float64, norms))).square()
         *sizes, gap = (size if size < math.inf else 0.0 for size in squares.sqrt().tolist())

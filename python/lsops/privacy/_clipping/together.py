@@ -57,6 +57,7 @@ def rows_of(
         recorder.enter(reading, tensor, tag)
     del fields
     reading.draws, reading.unit_sizes = draws, part.counts
+    reading.taps.is_trial = draws is not None
     reading.keeps = _WATCHED * any(field.shapes for field in part.fields.values())
     try:
         with _Agreed(passes, reading):
@@ -75,8 +76,8 @@ def rows_of(
             reading.branches[branch] = rows
     owners = passes.pace.stand_for(passes.params)
     gradients = {owners[param]: own for param, own in found.items() if param in owners}
-    held = sum(own.nbytes() for own in gradients.values()) if reading.taps.saves_memory else 0
-    passes.row_bytes = held / size
+    held = (own.nbytes() * p.numel() / max(own.shape.numel(), 1) for p, own in gradients.items())
+    passes.row_bytes = sum(held) / size if reading.taps.saves_memory else 0  # also from sketches
     return Rows(
         by_example(losses.detach(), axis, size),
         gradients,

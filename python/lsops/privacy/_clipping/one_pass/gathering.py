@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .... import _torch_compat
+from . import sketches
 from .scattered import Scattered, ScatteredGradient
 from .shared import Shared, carry_back
 from .terms import Dense, Gradient, Outer, Term, without_autocast
@@ -30,8 +31,8 @@ class Gathered:
         suspicions: Faults whose presence only a device knows, with their descriptions.
     """
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, is_sketch: bool = False) -> None:
+        self.size, self._is_sketch = size, is_sketch
         self.fault: Exception | None = None
         self.suspicions: list[tuple[Tensor, str]] = []
         self.is_closed = False
@@ -60,7 +61,11 @@ class Gathered:
         if param not in self._names and _torch_compat.has_hooks(param):
             self.fault = ValueError(_HOOKED.format(name))
         self._names.setdefault(param, name)
-        self._gradients[param] = self._with(self._gradients.get(param), param, term)
+        gradient = self._gradients.get(param)
+        if self._is_sketch and sketches.is_wide(param):
+            gradient = gradient or Gradient(sketches.shape_for(param), param.dtype)
+            term = sketches.of_term(term, param)
+        self._gradients[param] = self._with(gradient, param, term)
 
     def _with(self, gradient: Gradient | None, like: Tensor, term: Any) -> Gradient:
         gradient = gradient or Gradient(like.shape, like.dtype)

@@ -169,7 +169,7 @@ class Recorder:
         if backward != self._backward or not self.parts:
             self._backward = backward
             if part is None or not self.parts or part is not self.parts[-1]:
-                self.parts.append(Gathered(taps.size))
+                self.parts.append(Gathered(taps.size, taps.is_trial and taps.saves_memory))
                 if self.after_backward is not None:
                     _torch_compat.after_backward(self.after_backward)
         current = self.parts[-1]

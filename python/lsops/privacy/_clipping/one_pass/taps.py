@@ -68,10 +68,11 @@ class Taps:
         reused: The ids of the inputs' memory that the script may write to after ``backward()``.
         frees_params: A parameter's memory may be gone once its layer has run, as under FSDP.
         saves_memory: Some of the pass is within a checkpoint.
+        is_trial: Its gradients are only compared.
         cure: Is added to each refusal.
     """
 
-    frees_params = saves_memory = False
+    frees_params = saves_memory = is_trial = False
     cure = ""
 
     def __init__(self, size: int, open_part: Callable[["Taps"], Gathered]) -> None:
