@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import importlib
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -169,6 +169,10 @@ foreach_mul: Callable[[list[Tensor], float], list[Tensor]] = _find(
 _InPlace = Callable[[list[Tensor], list[Tensor]], Any]
 foreach_add_: _InPlace = _find("torch:_foreach_add_", lambda *lists: [*map(Tensor.add_, *lists)])
 foreach_copy_: _InPlace = _find("torch:_foreach_copy_", lambda *lists: [*map(Tensor.copy_, *lists)])
+split_like: Callable[[Tensor, list[Tensor]], Iterable[Tensor]] = _find(
+    "torch._utils:_unflatten_dense_tensors",
+    lambda flat, like: map(Tensor.view_as, flat.split([each.numel() for each in like]), like),
+)
 
 
 def version_or_zero(tensor: Tensor) -> int:

@@ -11,7 +11,6 @@ from .. import _checks, _selfcheck
 from .._ops import staging
 from .._smoothing import Smoothing
 from ._clipping.bounds import Bounds
-from ._clipping.one_pass import stacks
 from ._clipping.one_pass.terms import Gradient
 from ._clipping.one_pass.weighing import by_bound, of_units, takes_groups, weigh
 from ._clipping.tally import Tally
@@ -183,9 +182,7 @@ class ClippedSum:
         settings = self.bounds.is_automatic, scale, size, self.buffers[0], self.of, is_first
         norms = []
         for together, bound in by_bound(gradients, self.bounds):
-            weights = weigh(together, bound, *settings, group)
-            norms.append((weights.norms, bound))
-            stacks.add(together, self.of, weights, is_first)
+            norms.append((weigh(together, bound, *settings, group).norms, bound))
         if self.tally is not None:
             self.tally.add_norms([(each[::group], bound) for each, bound in norms])
 

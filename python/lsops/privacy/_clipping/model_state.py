@@ -100,7 +100,7 @@ class Snapshot:
         """Put back the attributes of each layer that has kept one, such as an activation."""
         for layer, (attributes, buffers) in zip(self._layers, self._tables, strict=True):
             tables = (vars(layer), attributes), (_torch_compat.buffers_of(layer)[0], buffers)
-            if is_whole or any(_has_new_values(*pair) for pair in tables):
+            if is_whole or _has_new_values(*tables[0]) or _has_new_values(*tables[1]):
                 for present, earlier in tables:
                     present.clear()
                     present.update(earlier)
@@ -128,6 +128,8 @@ def _equal(one: Tensor, other: Tensor) -> bool:
 
 
 def _has_new_values(present: Mapping[str, Any], earlier: Mapping[str, Any]) -> bool:
+    if len(present) == len(earlier) and all(map(operator.is_, present.values(), earlier.values())):
+        return False
     return any(
         value is not earlier.get(name) and bool(_torch_compat.tensors_in(value))
         for name, value in present.items()

@@ -1,5 +1,6 @@
 """What is known about how a tensor depends on the examples of the batch."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -131,10 +132,15 @@ def share_of(tensor: Tensor, tag: Axis | Owned, size: int, example: int) -> Tens
 
 def locate(view: Tensor, offset: int, step: int, size: int) -> Axis | None:
     """The examples' axis in a view, if element n of memory is example ``n // step % size``'s."""
+    return _locate(view.shape, view.stride(), offset, step, size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _locate(shape: Any, strides: Any, offset: int, step: int, size: int) -> Axis | None:
     if step == 0 or offset // step % size:
         return None
     found, spread = None, offset % step
-    for dim, (length, stride) in enumerate(zip(view.shape, view.stride(), strict=True)):
+    for dim, (length, stride) in enumerate(zip(shape, strides, strict=True)):
         if length <= 1 or stride % (step * size) == 0:
             continue
         if stride * length <= step:

@@ -68,8 +68,8 @@ class Call:
 
     def run(self, swaps: Mapping[int, Tensor]) -> Any:
         """Call the function, with the operands of these ids replaced."""
-        args = [swapped(value, swaps) for value in self.args]
-        return self.func(*args, **{k: swapped(v, swaps) for k, v in self.kwargs.items()})
+        kwargs = self.kwargs and {k: swapped(v, swaps) for k, v in self.kwargs.items()}
+        return self.func(*[swapped(value, swaps) for value in self.args], **kwargs)
 
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor"

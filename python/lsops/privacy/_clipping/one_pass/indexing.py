@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .... import _torch_compat
 from .axes import MIXES, Axis, Lost, locate
 from .call import Call
 
@@ -25,6 +26,16 @@ def _through(call: Call, source: Tensor, axis: Axis, function: Any) -> list[Axis
     ]
 
 
+def _in_memory(source: Tensor, axis: Axis, view: Tensor, size: int) -> Axis | None:
+    """The quicker way, where the source's own strides keep the examples apart."""
+    base, step = _torch_compat.base_of(view), axis.inner * source.stride(axis.dim)
+    is_view = base is not None and (base is source or base is _torch_compat.base_of(source))
+    if is_view and view.dtype is source.dtype and locate(source, 0, step, size) == axis:
+        offset = int(view.storage_offset() - source.storage_offset())
+        return locate(view, offset, step, size) if view.numel() else None
+    return None
+
+
 def _offset(view: Tensor) -> int:
     return int(view.storage_offset()) if view.numel() else 0  # an empty slice may start anywhere
 
@@ -37,6 +48,8 @@ def view(call: Call, out: Any) -> list[Axis | Lost] | Lost:
         return [Axis(axis.dim + (call.argument(1, ("dim",)) % out.ndim <= axis.dim), axis.inner)]
     if call.is_in_place:  # the shape that it had is gone
         return Lost("changes a tensor's shape in place; use the function without the underscore")
+    if type(out) is Tensor and (found := _in_memory(source, axis, out, call.size)):
+        return [found]
     if not call.args:
         return _through(call, source, axis, lambda model: call.run({id(source): model}))
     return _through(

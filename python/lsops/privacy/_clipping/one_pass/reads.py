@@ -156,7 +156,8 @@ class Reading(Recording):
     def _tagged(self, call: Call, out: Any, tag: Any) -> Any:
         if tag is TOTAL and self.counts and out.requires_grad:
             tag = _COUNTED
-        made = [each for each in (tag if type(tag) is list else (tag,)) if type(each) is Owned]
+        tags = tag if type(tag) is list else (tag,)
+        made = [] if type(tag) is Axis else [each for each in tags if type(each) is Owned]
         for suspect in tuple(self._suspects):
             if suspect.is_cleared_by(call, out, made):
                 self._suspects.remove(suspect)
@@ -170,7 +171,7 @@ class Reading(Recording):
             self.layers += [(out, tag)] * any(type(each) is Shared for each in call.tags.values())
         steps: list[Any] = [call.name]
         if call.name.strip("_") in _ARITHMETIC:
-            steps += (_magnitude(each) for each in call.args if call.tag(each) is None)
+            steps += [_magnitude(each) for each in call.args if id(each) not in call.tags]
         # These calls are made once for each expert that has got a token.
         has_rows = self.tags.has_rows and Owned in map(type, call.tags.values())
         if made or has_rows or call.name == "__getitem__":

@@ -159,7 +159,10 @@ class Recording(TorchFunctionMode):
                 self._assume(segments.shorter(call), "the longest")
         else:
             tag = self._by_axes(call, out, kinds)
-            if type(tag[0] if type(tag) is list and tag else tag) is Lost and call.size > 1:
+            first = tag[0] if type(tag) is list and tag else tag
+            if type(first) is Axis and type(out) is Tensor:
+                return first
+            if type(first) is Lost and call.size > 1:
                 tag = self._with_owners(call, out, kinds) or tag
         if tag is TOTAL and type(TOTAL) not in kinds and not self.taps.is_replay:
             self.reduced += [(t, own) for t in call.tensors if type(own := call.tag(t)) in IN_ROWS]

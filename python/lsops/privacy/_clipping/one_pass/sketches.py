@@ -43,4 +43,4 @@ def of_term(term: Term | Scattered, param: Tensor) -> Term | Scattered:
 def _columns(width: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     draws = torch.randn(width, _COLUMNS, generator=generator, dtype=torch.float32, device="cpu")
-    return draws / _COLUMNS**0.5
+    return draws.div_(_COLUMNS**0.5)

@@ -144,7 +144,8 @@ class Taps:
         held = [Held(site.input)]
         if not self.is_replay:
             name = next(tag.name for tag in tags if tag is not None)
-            use = site.weights, site.terms, tags, name
+            is_split = site.is_flat and axis == (0, 1) and out.shape[0] == self.size
+            use = site.weights, site.terms, is_split, tags, name
             edge = self._watch(out, functools.partial(self._on_site, held, axis, *use))
             self.edges.append((*edge, out.shape, axis, name, function))
             if held[0].is_remade:
@@ -157,6 +158,7 @@ class Taps:
         axis: Axis | Owned,
         weights: Sequence[Any],
         terms: Callable[..., Any],
+        is_split: bool,
         tags: Sequence[Shared | None],
         name: str,
         grad: Tensor,
@@ -172,7 +174,8 @@ class Taps:
             x = x.clone()
         if not grad.numel():  # as for an expert that has got no token
             return
-        found = terms(self._split(grad, axis), self._split(x, axis), [t is not None for t in tags])
+        pair = (grad, x) if is_split else (self._split(grad, axis), self._split(x, axis))
+        found = terms(*pair, [tag is not None for tag in tags])
         for weight, tag, term in zip(weights, tags, found, strict=True):
             if tag is not None:
                 self._add(weight, tag, term, axis)

@@ -318,7 +318,7 @@ class Gradient:
         versions, self._versions = self._versions, []
         if self.dense is not None and _version(self.dense) != self._dense_version:
             return True
-        return any(_version(tensor) != version for tensor, version in versions)
+        return bool(versions) and any(_version(tensor) != version for tensor, version in versions)
 
     def of_units(self, rows: slice, units: int) -> "Gradient":
         """The sums over so many equal runs of these rows."""
@@ -353,13 +353,14 @@ class Gradient:
         if self.rows or not self.outers:
             return None, 0
         outer = self.outers[0]
-        rows = len(outer.tensors()[0]) * outer.positions
+        rows = outer.tensors()[0].shape[0] * outer.positions
         size = rows * (outer.m + outer.n + outer.positions) + outer.m * outer.n
         return (self.dtype, outer.form()), size
 
     def dense_rows(self) -> Tensor:
         assert self.dense is not None
-        return self.dense.view(self.dense.shape[0], self.shape.numel())
+        dense = self.dense
+        return dense if dense.ndim == 2 else dense.view(dense.shape[0], self.shape.numel())
 
     def examples(self, some: slice) -> Tensor:
         """The gradients of some examples, whole."""

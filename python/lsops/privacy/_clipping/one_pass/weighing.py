@@ -53,32 +53,39 @@ def weigh(
     is_first: bool = False,
     group: int = 1,
 ) -> Weights:
-    """The clipping factors. Gradients that the same pass adds ``into`` their sums are taken.
+    """The clipping factors. Given the sums, it empties ``gradients`` ``into`` them, weighted.
 
     ``like`` has the sums' device and type.
     """
+    taken = dict(gradients) if into is None else gradients
     sums, narrow, wide, factored = [], [], [], {}
     casts: dict[Any, Any] = {}
-    for param, gradient in list(gradients.items()):
-        pair = gradient.rank_one() if like.is_cpu else None
+    for param in list(taken):
+        pair = taken[param].rank_one() if like.is_cpu else None
         if pair is None:
-            gradient.outers = [each.narrowed(casts) for each in gradient.outers]
-            factored[param] = gradient
-        elif into is None or gradient.rows or not _suits_kernel(pair[0]):
+            own = factored[param] = taken.pop(param)
+            own.outers = own.outers and [each.narrowed(casts) for each in own.outers]
+        elif into is None or taken[param].rows or not _suits_kernel(pair[0]):
             wide.append(pair)
         else:
             sums.append(into[param])
             narrow.append(pair)
-            del gradients[param]
+            del taken[param]
     lefts, rights = zip(*narrow, *wide, strict=True) if narrow or wide else ((), ())
-    if gradients:  # torch's matrix products take part
+    if taken or factored:  # torch's matrix products take part
         bound /= 1 + 3 * input_roundoff(like.device, like.dtype)
-    others = stacks.squares(factored, size) if factored else None
+    is_factored, joined = bool(factored), [] if into is None else list(stacks.of(factored))
+    others = stacks.squares(joined or stacks.of(factored), size) if is_factored else None
     device = like.device if others is None else others.device
     factors = torch.empty(size, dtype=torch.float64, device=device)
     settings = bound, scale, others, not is_first, is_automatic, group
     outer.clip_outer(sums, lefts, rights, factors, *settings, norms := torch.empty_like(factors))
-    return Weights(factors, norms)
+    del lefts, rights, narrow, wide, casts  # so that each term is freed once it is added
+    weights = Weights(factors, norms)
+    if into is not None:
+        joined += stacks.of(taken)
+        stacks.add(joined, into, weights, is_first)
+    return weights
 
 
 def _suits_kernel(left: Tensor | None) -> bool:

@@ -27,10 +27,10 @@ def _terms(
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Site | None:
-    features = len(weight) if weight.ndim == 2 else 1
+    features = weight.shape[0] if weight.ndim == 2 else 1
     if bias is not None and bias.numel() != features:
         return None
-    return Site(input, (weight, bias), functools.partial(_terms, False, features))
+    return Site(input, (weight, bias), functools.partial(_terms, False, features), True)
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Site | None:
@@ -38,7 +38,7 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Site | N
         isinstance(value, torch.Tensor) or value != 1 for value in options.values()
     ):
         return None
-    return Site(mat1, (mat2, input), functools.partial(_terms, True, mat2.shape[1]))
+    return Site(mat1, (mat2, input), functools.partial(_terms, True, mat2.shape[1]), True)
 
 
 def matmul(input: Tensor, other: Tensor | None = None, **options: Any) -> Site | None:

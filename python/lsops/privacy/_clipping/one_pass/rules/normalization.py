@@ -18,10 +18,10 @@ def _over_features(
 
     def terms(grad: Tensor, x: Tensor, wanted: Sequence[bool]) -> list[Term]:
         grad, x = by_position(grad, features), by_position(x, features)
-        found = torch.ops.lsops.norm_grad_samples(grad, x, None, eps, centred)
+        found = torch.ops.lsops.norm_grad_samples.default(grad, x, None, eps, centred)
         return [Dense(each) for each in found[: len(wanted)]]
 
-    return Site(input, weights, terms)
+    return Site(input, weights, terms, is_flat=True)
 
 
 def layer_norm(

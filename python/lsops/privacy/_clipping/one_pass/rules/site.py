@@ -16,11 +16,13 @@ class Site(NamedTuple):
         weights: The operands that may be trainable.
         terms: Takes the result's gradient, the input, and for each weight whether it is wanted.
             Both tensors have a new first axis for the examples. It returns the weights' terms.
+        is_flat: It only takes them ``by_position``, so a batch's own first axis will do.
     """
 
     input: Tensor
     weights: tuple[Tensor | None, ...]
     terms: Callable[[Tensor, Tensor, Sequence[bool]], Sequence[Term | Scattered | None]]
+    is_flat: bool = False
 
 
 def by_position(tensor: Tensor, features: int) -> Tensor:

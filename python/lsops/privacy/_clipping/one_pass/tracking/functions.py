@@ -16,12 +16,11 @@ Rule = Callable[[Call, Any], Result]
 
 def aligned(call: Call, operands: Sequence[Tensor] | None = None) -> Axis | None:
     """The axis that the operands share under broadcasting, counted from the end, if they do."""
-    found = {
-        Axis(axis.dim - tensor.ndim, axis.inner)
-        for tensor in (call.tensors if operands is None else operands)
-        if (axis := call.axis(tensor)) is not None
-    }
-    return found.pop() if len(found) == 1 else None
+    found = set()
+    for tensor in call.tensors if operands is None else operands:
+        if type(axis := call.tags.get(id(tensor))) is Axis:
+            found.add((axis.dim - tensor.ndim, axis.inner))
+    return Axis(*found.pop()) if len(found) == 1 else None
 
 
 def _first(out: Any) -> Tensor:
