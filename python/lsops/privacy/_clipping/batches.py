@@ -45,7 +45,11 @@ def mapped(node: Any, function: Callable[[Path, Any], Any], path: Path = ()) -> 
     children = _children(node)
     if children is None:
         return function(path, node)
-    new = {key: mapped(child, function, (*path, key)) for key, child in children.items()}
+    return rebuilt(node, {k: mapped(v, function, (*path, k)) for k, v in children.items()})
+
+
+def rebuilt(node: Any, new: dict[Any, Any]) -> Any:
+    """A container like this one, with other children."""
     if isinstance(node, (list, tuple)):
         return type(node)(*new.values()) if hasattr(node, "_fields") else type(node)(new.values())
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):

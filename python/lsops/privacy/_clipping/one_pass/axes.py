@@ -74,12 +74,14 @@ class Lost:
         reason: Completes a sentence that starts with the function's name, and gives the cure.
         parameter: The name of the one that the function took, if it took one.
         line: Where the script called the function.
+        only: All of it is this one example's, which is known to the calls that ``singly`` makes.
     """
 
     reason: str
     function: str = ""
     parameter: str = ""
     line: str = field(default="", compare=False)
+    only: Owners | None = None
 
 
 IN_ROWS = (Axis, Owned)

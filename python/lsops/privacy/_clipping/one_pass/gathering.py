@@ -124,7 +124,8 @@ def _in_whole(
     value: Tensor, number: int | None, term: Term | Scattered
 ) -> Outer | Scattered | None:
     """A term of one matrix of a stack, or of a transpose, as one of the whole."""
-    is_by_matrix = isinstance(term, Scattered) and term.form() == value.shape[-2:]
+    forms = value.shape[-2:], (0, value.numel())
+    is_by_matrix = isinstance(term, Scattered) and term.form() in forms
     if number is None:
         return _transposed(term) if is_by_matrix or type(term) is Outer else None
     if type(term) is Outer or type(term) is Dense:

@@ -149,7 +149,8 @@ class Meeting:
             raise Unsupported(segments.NOT_SORTED)
         axis = WHOLE if call.size < 2 else Owned(Axis(0), owned.rows_along(call, x, 0))  # type: ignore[arg-type]
         site = linear.stacked(x, weight, experts)
-        return self._taps.site(call.run(detached(call)), axis, site, [tag], call.name), axis
+        own = self._own(WHOLE) if axis == WHOLE else axis
+        return self._taps.site(call.run(detached(call)), own, site, [tag], call.name), axis
 
     def with_batch(self, call: Call) -> tuple[Any, Any]:
         """Run a call on both shared values and the batch. Return its result, and that's tag."""
@@ -197,7 +198,7 @@ class Meeting:
 
     def _whole(self, call: Call) -> dict[int, Tensor]:
         return {
-            id(tensor): self._taps.spread(tensor, tag, tensor.shape, WHOLE, call.name)
+            id(tensor): self._taps.spread(tensor, tag, tensor.shape, self._own(WHOLE), call.name)
             for tensor in call.tensors
             if (tag := _shared(call, tensor))
         }

@@ -48,7 +48,7 @@ def probe(
         if grads[index] is None or not shape.numel():
             return
         # An example that is not finite turns its own zeros into NaNs.
-        rows = grads[index].reshape(shape)
+        rows = grads[index].reshape(shape or 1)
         dim, owners = owners_of(rows, axis, size)
         rows = rows.abs() if rows.is_complex() else rows
         is_reached = (rows > 0).logical_or_(rows < 0).movedim(dim, 0)[..., None].flatten(1).any(1)

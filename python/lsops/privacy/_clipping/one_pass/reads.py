@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import lines
 from ..steady import FixedDraws
 from ..unproven import Unproven
-from .axes import IN_ROWS, OF_THE_BATCH, TOTAL, Axis, Lost, Owned, Owners, share_of
+from .axes import IN_ROWS, OF_THE_BATCH, TOTAL, Axis, Lost, Owned, Owners, Total, share_of
 from .call import Call
 from .owned.counting import Suspect
 from .recording import Recording
@@ -117,6 +117,14 @@ class Reading(Recording):
             self.fault = self.fault or Unproven(_GOES_BACK, lines.here())
         return super()._dispatch(func, args, kwargs)
 
+    def attempt(self, call: Callable[[], Any]) -> tuple[Any, bool]:
+        kept = self.fault, [*self._suspects], {**self.branches}, {*self.counts}
+        out, is_followed = super().attempt(call)
+        if is_followed and (self.fault, self._suspects) == kept[:2]:
+            return out, True
+        self.fault, self._suspects, self.branches, self.counts = kept
+        return out, False
+
     def _read_size(self, tensor: Tensor, dim: Any = None) -> None:
         if id(tensor) in self._sized:
             self._end()
@@ -162,10 +170,13 @@ class Reading(Recording):
             if suspect.is_cleared_by(call, out, made):
                 self._suspects.remove(suspect)
                 self._count(made[0].rows)
-        if type(tag) not in IN_ROWS and not self.taps.is_replay:
+        if self._only and call.name in READS and call.tensors[0].is_floating_point():
+            self._end()  # it is no image's size, and might be kept for the next example
+            self.taps.fault = ValueError(str(self.fault))
+        elif call.size > 1 and not self.taps.is_replay:
             if call.name in READS:
                 self._read(call, out)
-            elif type(tag) in OF_THE_BATCH:
+            elif type(tag) in (Lost, Total):
                 self._note(call, out, tag)
         if len(self.layers) < self.keeps and type(tag) is Axis and getattr(out, "ndim", 0) > 2:
             self.layers += [(out, tag)] * any(type(each) is Shared for each in call.tags.values())
@@ -174,7 +185,7 @@ class Reading(Recording):
             steps += [_magnitude(each) for each in call.args if id(each) not in call.tags]
         # These calls are made once for each expert that has got a token.
         has_rows = self.tags.has_rows and Owned in map(type, call.tags.values())
-        if made or has_rows or call.name == "__getitem__":
+        if made or has_rows or self._only or call.name == "__getitem__":
             self._repeated.add(tuple(steps))
         else:
             self._steps += steps

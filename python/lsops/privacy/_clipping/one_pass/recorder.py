@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from .... import _torch_compat
 from . import replay
-from .axes import IN_ROWS, Axis, Lost, Owned
+from .axes import IN_ROWS, WHOLE, Axis, Lost, Owned
 from .gathering import Gathered
 from .probe import REENTRANT, probe, users_of_leaves
 from .recording import Recording
 from .shared import Shared
+from .singly import Singly
 from .state import Named, State
 from .tags import CONSTANT, Tags, memory_of
 from .taps import Taps, refusal
@@ -106,7 +107,7 @@ class Recorder:
     def enter(self, recording: Recording, tensor: Tensor, tag: Any) -> None:
         """Give an input its tag."""
         memory = memory_of(tensor)
-        recording.tags.set(tensor, tag)
+        recording.tags.set(tensor, WHOLE if type(tag) is Owned and recording.taps.size < 2 else tag)
         if tag is not CONSTANT:
             recording.tags.note_memory(memory)
         self._earlier.pop(id(memory), None)  # it may only have had the batch's size
@@ -115,7 +116,7 @@ class Recorder:
         """One forward pass, whose faults are left in its taps."""
         self._running = recording
         try:
-            with recording:
+            with self._singly.installed(recording), recording:
                 output = call()
             self._examine(recording, output)
         finally:
@@ -127,7 +128,7 @@ class Recorder:
     def begin(self, size: int, judge: Judge | None = None) -> tuple[Tags, Taps]:
         """What the recording of a forward pass on so many rows needs."""
         if self._state is None:  # a copy's model is not whole until now
-            self._state = State(self.model)
+            self._state, self._singly = State(self.model), Singly(self.model)
         taps = Taps(size, functools.partial(self._open_part, judge))
         taps.frees_params = self.frees_params
         for key, reference in self._last.items():
@@ -142,7 +143,7 @@ class Recorder:
         taps, tensors = recording.taps, _torch_compat.tensors_in(output)
         outputs = [(tensor, recording.tags.get(tensor)) for tensor in tensors]
         for tensor, tag in outputs:
-            if type(tag) is Lost:  # by a write to its memory, or out of sight
+            if type(tag) is Lost and not tag.only:  # by a write to its memory, or out of sight
                 recording.forbid(tensor, tag)
         uses = {(getattr(axis, "axis", axis), *use) for _, _, _, axis, *use in taps.edges}
         if self._unseen is None:

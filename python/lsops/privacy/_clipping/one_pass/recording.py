@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from .... import _torch_compat
 from .. import lines
-from . import indexing, replay, tracking
-from .axes import IN_ROWS, MIXES, TOTAL, WHOLE, Axis, Lost, Owned
+from . import indexing, replay, singly, tracking
+from .axes import IN_ROWS, MIXES, TOTAL, WHOLE, Axis, Lost, Owned, Owners
 from .call import Call, operands, results_of
 from .composites import COMPOSITES
 from .meeting import Meeting, Unsupported
@@ -74,7 +74,7 @@ class Recording(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.tags, self.taps, self._params = tags, taps, params
-        self._meeting = Meeting(self.tags, taps)
+        self._only: Owners | None = None  # the example for which a method is being called
         self._suspect = functools.partial(_suspect, taps, may_wait)  # a method would make a cycle
         self._latest = ""  # the parameter that was used last
         self.reduced: list[tuple[Tensor, Axis | Owned]] = []
@@ -107,9 +107,33 @@ class Recording(TorchFunctionMode):
         if not kinds:
             return self._constant(func(*args, **kwargs))
         call = Call(func, name, args, kwargs, tensors, tags, self.taps.size, self._suspect)
+        if Lost in kinds and any(getattr(tag, "only", None) for tag in tags.values()):
+            return self._singly(call, kinds, hooks is not None)
+        out, tag = self._run(call, kinds, hooks is not None)
+        return out if kinds == {Shared} else self._tagged(call, out, tag)
+
+    def _singly(self, call: Call, kinds: set[type], is_checkpointed: bool) -> Any:
+        """For a call on tensors that each belong to one example."""
+        tag, *others = given = {each for each in call.tags.values() if type(each) is not Shared}
+        only = getattr(tag, "only", None)
+        if others or not (only is self._only or self.taps.is_replay):
+            out = call.func(*call.args, **call.kwargs)
+            faults = (each for each in given if type(each) is Lost and not each.only)
+            return self._tagged(call, out, singly.joined(call, out) or next(faults, MIXES))
+        tags = {key: WHOLE if own == tag else own for key, own in call.tags.items()}
+        call = call.retagged(tags, 1)
+        with self._for_any_rows():
+            out, found = self._run(call, kinds - {Lost} | {Axis}, is_checkpointed, only)
+        return self._tagged(call, out, tag if found == WHOLE else found)
+
+    def _run(
+        self, call: Call, kinds: set[type], is_checkpointed: bool, only: Owners | None = None
+    ) -> tuple[Any, Any]:
+        """The call's result, and that's tag."""
+        func, name, tensors, tags = call.func, call.name, call.tensors, call.tags
         is_batch = kinds != {Shared}
         if (
-            hooks is not None
+            is_checkpointed
             and not kinds.isdisjoint((Shared, Lost))
             and any(map(_is_followed, tensors))
         ):
@@ -119,20 +143,36 @@ class Recording(TorchFunctionMode):
                 self.tags.overwrite(tensor, dataclasses.replace(MIXES, function=name))
         if Shared in kinds:
             self._latest = next(tag.name for tag in tags.values() if type(tag) is Shared)
-            if not is_batch:  # all examples share its dropout, which depends on none of them
-                with self._for_any_rows():
-                    return self._meeting.alone(call)
-            out, tag = self._with_parameters(call, kinds)
-        elif Owned in kinds:
-            is_first = call.is_in_place and id(tensors[0]) not in tags  # while that is a constant
-            tag = self._track(call, tensors[0], kinds) if is_first else None
+            meeting = Meeting(self.tags, self.taps, only)
+            if is_batch:
+                return self._with_parameters(meeting, call, kinds)
+            with self._for_any_rows():  # all examples share its dropout, which depends on none
+                return meeting.alone(call), None
+        if Owned not in kinds:
+            out = func(*call.args, **call.kwargs)
+            return out, self._track(call, out, kinds)
+        is_first = call.is_in_place and id(tensors[0]) not in tags  # while that is a constant
+        tag = self._track(call, tensors[0], kinds) if is_first else None
+        with self._for_any_rows():
+            out = func(*call.args, **call.kwargs)
+        return out, tag if is_first else self._track(call, out, kinds)
+
+    def attempt(self, call: Callable[[], Any]) -> tuple[Any, bool]:
+        """A call's result, and whether it has kept the examples apart. If not, it is dropped."""
+        out = call()
+        with _torch_compat.without_modes():
+            tags = map(self.tags.get, _torch_compat.tensors_in(out))
+            return out, all(type(tag) in IN_ROWS for tag in tags)
+
+    @contextlib.contextmanager
+    def within(self, only: Owners) -> Iterator[None]:
+        """Goes around a method that is called for one example."""
+        try:
+            self._only = only
             with self._for_any_rows():
-                out = func(*args, **kwargs)
-            tag = tag if is_first else self._track(call, out, kinds)
-        else:
-            out = func(*args, **kwargs)
-            tag = self._track(call, out, kinds)
-        return self._tagged(call, out, tag)
+                yield
+        finally:
+            self._only = None
 
     def _constant(self, out: Any) -> Any:
         for tensor in results_of(out):
@@ -194,9 +234,9 @@ class Recording(TorchFunctionMode):
             return tracking.of_totals(call)
         return tracking.rule_for(call.func)(call, out)
 
-    def _with_parameters(self, call: Call, kinds: set[type]) -> tuple[Any, Any]:
+    def _with_parameters(self, meeting: Meeting, call: Call, kinds: set[type]) -> tuple[Any, Any]:
         try:
-            out, tag = self._meet(call, kinds)
+            out, tag = self._meet(meeting, call, kinds)
         except Unsupported as error:
             # The operands stay in the graph, but no gradient will get as far as them.
             out, tag = call.func(*call.args, **call.kwargs), error.args[0]
@@ -205,16 +245,16 @@ class Recording(TorchFunctionMode):
             out = joined(out)
         return out, tag
 
-    def _meet(self, call: Call, kinds: set[type]) -> tuple[Any, Any]:
+    def _meet(self, meeting: Meeting, call: Call, kinds: set[type]) -> tuple[Any, Any]:
         is_grouped = tracking.key_of(call.func) in following.GROUPED
         if is_grouped and type(call.tag(call.tensors[0])) is not Lost:
-            return self._meeting.grouped(call)
+            return meeting.grouped(call)
         if Lost in kinds:
             raise Unsupported(next(tag for tag in call.tags.values() if type(tag) is Lost))
         if type(TOTAL) in kinds:
             is_penalty = kinds.isdisjoint(IN_ROWS)
             raise Unsupported(Lost(_PENALTY) if is_penalty else tracking.OVER_THE_BATCH)
-        return self._meeting.with_rows(call) if Owned in kinds else self._meeting.with_batch(call)
+        return meeting.with_rows(call) if Owned in kinds else meeting.with_batch(call)
 
     def _tagged(self, call: Call, out: Any, tag: Any) -> Any:
         if type(tag) is Axis and type(out) is Tensor and id(out) not in map(id, call.tensors):
@@ -223,7 +263,7 @@ class Recording(TorchFunctionMode):
         results = call.tensors[:1] if call.name == "__setitem__" else results_of(out)
         for index, result in enumerate(results):
             own = tag[index] if type(tag) is list else tag
-            if type(own) is Lost:
+            if type(own) is Lost and not own.only:
                 if not own.line and (own is not segments.BATCH_SIZES or len(results) < 2):
                     function = own.function or call.name
                     own = dataclasses.replace(own, function=function, line=lines.here())

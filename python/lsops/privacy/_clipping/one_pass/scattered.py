@@ -31,7 +31,7 @@ class Scattered(NamedTuple):
     def of(cls, term: Term) -> "Scattered":
         """The same gradients, all in the first block unless they are a table's."""
         left, right = term.factors() if isinstance(term, Outer) else (None, term.values)
-        right = right.flatten(1)[:, None] if isinstance(term, Dense) else right
+        right = right.reshape(len(right), 1, -1) if isinstance(term, Dense) else right
         examples = torch.arange(len(right), device="cpu").repeat_interleave(right.shape[1])
         blocks = term.rows.flatten().long().cpu() if isinstance(term, Rows) else examples * 0
         return cls(
@@ -81,7 +81,7 @@ def regrouped(term: Term | Scattered, rows: Owners, size: int) -> Dense | Scatte
     """From a term that has each row as an example, that of the rows' owners."""
     if isinstance(term, Outer) and not term.is_cheaper_than_dense():
         term = Dense(term.dense())
-    if isinstance(term, Dense):
+    if isinstance(term, Dense) and len(rows) > 1:
         values = term.values.to(torch.promote_types(term.values.dtype, torch.float32))
         total = values.new_zeros((size, *values.shape[1:]))
         return Dense(total.index_add_(0, rows.examples.to(values.device), values))

@@ -48,7 +48,7 @@ class Source:
             value, tag, weight = self.before
             chunks = [each.reshape(len(each), -1, len(weight)) for each in chunks]
             is_reached = torch.stack([each.any(2).any(0) for each in chunks]).any(0)
-            rows = is_reached.nonzero()[:, 0]  # a short text reaches few rows of a position table
+            rows = is_reached.nonzero()[:, 0]  # a short text reaches few positions
             chunks, x = (
                 [each.index_select(1, rows) for each in chunks],
                 x.reshape(-1, x.shape[-1])[rows],
