@@ -202,14 +202,26 @@ def tensors_in(value: Any, seen: set[int] | None = None) -> list[Tensor]:
     return [tensor for item in value if item is not None for tensor in tensors_in(item, seen)]
 
 
-def fields_of(value: Any, seen: set[int]) -> Mapping[str, Any] | None:
+def fields_of_graph(value: Any) -> dict[tuple[int, str], Any] | None:
+    """The values in a graph or a batch of PyTorch Geometric, by their store's number and name."""
+    if not hasattr(type(value), "stores_as"):
+        return None
+    private = "_num_graphs", "_num_nodes", "_slice_dict", "_inc_dict"
+    return {
+        (place, name): getattr(store, name)
+        for place, store in enumerate(value.stores)
+        for name in (*store, *filter(vars(store).__contains__, private))
+    }
+
+
+def fields_of(value: Any, seen: set[int]) -> Mapping[Any, Any] | None:
     """The attributes of a dataclass or a ``SimpleNamespace``, which torch does not look into.
 
     One that is among those ``seen`` has none, since such objects may refer to each other.
     """
     is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
     if not (is_dataclass or isinstance(value, types.SimpleNamespace)):
-        return None
+        return fields_of_graph(value)
     if id(value) in seen:
         return {}
     seen.add(id(value))

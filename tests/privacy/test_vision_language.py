@@ -122,16 +122,15 @@ def collate(records):
     batch = {key: torch.cat([each[key] for each in records]) for key in records[0]}
     ids = pad_sequence([each["input_ids"] for each in records], True, 1)
     batch |= {"input_ids": ids, "attention_mask": (ids != 1).long()}
-    return batch | (
-        {"mm_token_type_ids": (ids == IMAGE).long()} if "image_grid_thw" in batch else {}
-    )
+    if "image_grid_thw" in batch:
+        batch["mm_token_type_ids"] = (ids == IMAGE).long()
+    return batch
 
 
 def losses(model, batch):
     if "gemma" in (kind := model.config.model_type):  # the images' tokens see each other
-        batch = batch | {
-            "token_type_ids": ((batch["input_ids"] == IMAGE) ^ ("pali" in kind)).long()
-        }
+        is_image = batch["input_ids"] == IMAGE
+        batch = batch | {"token_type_ids": (is_image ^ ("pali" in kind)).long()}
     return (model(**batch).logits[..., :5].asinh().sum(2) * batch["attention_mask"]).sum(1)
 
 
@@ -147,14 +146,12 @@ def assert_one_pass(model, records, units=None):
     assert not [text for text in found.warnings if "one at a time" in text]
     assert (found.total - expected).norm() < 1e-5 * BOUND
     if units is None:
-        is_trained = torch.cat(
-            [torch.full((p.numel(),), p.requires_grad) for p in model.parameters()]
-        )
+        flags = [torch.full((p.numel(),), p.requires_grad) for p in model.parameters()]
         run, backward = engine_on(model, records)
         for _ in range(2):  # the second has no trial on the whole batch
             backward()
             run.optimizer.step()
-            assert (summed(run) - expected[is_trained]).norm() < 1e-5 * BOUND
+            assert (summed(run) - expected[torch.cat(flags)]).norm() < 1e-5 * BOUND
 
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

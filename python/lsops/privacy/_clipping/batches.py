@@ -4,19 +4,34 @@ import copy
 import dataclasses
 import types
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from ... import _torch_compat
 
 Path = tuple[Any, ...]
+
+
+class Unpacked(NamedTuple):
+    """A packed sequence with a row for each record. ``mapped`` packs it again."""
+
+    padded: Tensor
+    lengths: Tensor
+
+
+def unpacked(path: Path, leaf: Any) -> Any:
+    return Unpacked(*pad_packed_sequence(leaf, True)) if type(leaf) is PackedSequence else leaf
 
 
 def _children(node: Any) -> Mapping[Any, Any] | None:
     """None for a leaf. A list without tensors, such as one of names, is a leaf."""
     if isinstance(node, (Tensor, PackedSequence)):
         return None
+    if (fields := _torch_compat.fields_of_graph(node)) is not None:
+        return fields
     if isinstance(node, Mapping):
         return node
     if isinstance(node, (list, tuple)):
@@ -27,7 +42,8 @@ def _children(node: Any) -> Mapping[Any, Any] | None:
 
 
 def _holds_tensor(node: Any) -> bool:
-    return isinstance(node, Tensor) or any(map(_holds_tensor, (_children(node) or {}).values()))
+    children = (_children(node) or {}).values()
+    return isinstance(node, (Tensor, PackedSequence)) or any(map(_holds_tensor, children))
 
 
 def leaves(node: Any, path: Path = ()) -> dict[Path, Any]:
@@ -50,13 +66,17 @@ def mapped(node: Any, function: Callable[[Path, Any], Any], path: Path = ()) -> 
 
 def rebuilt(node: Any, new: dict[Any, Any]) -> Any:
     """A container like this one, with other children."""
+    if type(node) is Unpacked:
+        return pack_padded_sequence(new[0], new[1].cpu(), True, enforce_sorted=False)
     if isinstance(node, (list, tuple)):
         return type(node)(*new.values()) if hasattr(node, "_fields") else type(node)(new.values())
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
         return new
-    twin = copy.copy(node)
+    twin, is_graph = copy.copy(node), _torch_compat.fields_of_graph(node) is not None
     for key, child in new.items():
-        if isinstance(node, Mapping):
+        if is_graph:
+            setattr(twin.stores[key[0]], key[1], child)
+        elif isinstance(node, Mapping):
             twin[key] = child
         else:
             object.__setattr__(twin, key, child)

@@ -1,5 +1,6 @@
 """Tensors in which a collator lays the records' rows end to end: bags, and graphs as one graph."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from .batches import Path, is_dense
 from .one_pass.axes import Axis, Lost, Owned, Owners
+from .one_pass.owned.rows import PLACES
 
 _RECORDS: Path = (None,)  # in place of a tensor's path
 _OUTSIDE = Lost(
@@ -23,12 +25,14 @@ class Packed(NamedTuple):
     Attributes:
         into: The values number the rows of this tensor, or the records. So in a batch, each
             record's are raised by the count of those before it.
+        has_start: A zero comes first, for one record as for many, as before the ends of their rows.
     """
 
     values: Tensor
     lengths: list[int]
     axis: int
     into: Path | None = None
+    has_start: bool = False
 
     def of(self, records: Sequence[int]) -> "Packed":
         shares = self.values.split(self.lengths, self.axis)
@@ -57,7 +61,7 @@ class Packer:
         )
         fields, found = {path: field for path, field in fits if field}, {}
         for path, field in fields.items():
-            for into in self._into.get(path), None, *fields, _RECORDS:
+            for into in self._into.get(path), None, _RECORDS, *fields:
                 if into in (None, _RECORDS, *fields):
                     fields[path] = field._replace(into=into)
                     if torch.allclose(_joined(fields, path), batch[path], 0, 0, equal_nan=True):
@@ -81,6 +85,8 @@ def _fit(whole: Any, shares: list[Any]) -> Packed | None:
                 lengths = [share.shape[axis] for share in shares]
                 if sum(lengths) == whole.shape[axis]:
                     return Packed(torch.cat(shares, axis), lengths, axis)
+                if set(lengths) == {2} and whole.shape == (len(shares) + 1,):
+                    return Packed(torch.stack(shares)[:, 1], [1] * len(shares), 0, has_start=True)
     return None
 
 
@@ -91,11 +97,10 @@ def _extents(fields: Mapping[Path, Packed], field: Packed) -> list[int]:
 
 def _joined(fields: Mapping[Path, Packed], path: Path) -> Tensor:
     field = fields[path]
-    if field.into is None or field.values.dtype not in (torch.int32, torch.int64):
-        return field.values.clone()
-    return field.values + field.for_each_row(
-        [0, *itertools.accumulate(_extents(fields, field))][:-1]
-    )
+    values = field.values.clone()
+    if field.into is not None and values.dtype in (torch.int32, torch.int64):
+        values += field.for_each_row([0, *itertools.accumulate(_extents(fields, field))][:-1])
+    return torch.nn.functional.pad(values, (1, 0)) if field.has_start else values
 
 
 def tensors(fields: Mapping[Path, Packed], device: torch.device) -> dict[Path, Tensor]:
@@ -114,5 +119,8 @@ def tags(fields: Mapping[Path, Packed]) -> dict[Path, Owned | Lost]:
         if field.into is not None:
             extents = _extents(fields, field)
             is_outside = (field.values < 0) | (field.values >= field.for_each_row(extents))
-            found[path] = _OUTSIDE if is_outside.any() else tag._replace(into=owners(extents))
+            found[path] = tag._replace(into=owners(extents))
+            if field.has_start or is_outside.any():
+                lost = PLACES if field.has_start else _OUTSIDE
+                found[path] = dataclasses.replace(lost, starts=owners(extents))
     return found

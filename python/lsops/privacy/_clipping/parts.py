@@ -6,6 +6,7 @@ here, so mixup or scaling by the batch's maximum cannot reach across units. Only
 
 import copy
 import dataclasses
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -56,6 +57,7 @@ class Part:
     Attributes:
         template: A collated batch, which gives the containers and the values that all units share.
         hidden: The places of values that are neither shared nor in rows, such as a list of texts.
+        sizes: The places of numbers that count the records.
         counts: Each unit's number of rows. Equal ones are next to each other.
     """
 
@@ -64,6 +66,7 @@ class Part:
     hidden: set[Path]
     counts: list[int]
     packed: dict[Path, packing.Packed] = dataclasses.field(default_factory=dict)
+    sizes: set[Path] = dataclasses.field(default_factory=set)
 
     @classmethod
     def stacked(cls, batch: Any, counts: list[int]) -> "Part":
@@ -72,12 +75,13 @@ class Part:
         fields = {path: Field(leaf) for path, leaf in found.items() if is_dense(leaf)}
         return cls(batch, fields, found.keys() - fields.keys(), counts)
 
-    def batch(self, device: torch.device) -> tuple[Any, list[tuple[Tensor, Any]]]:
-        """What the loss gets, and its tensors of rows with their tags."""
+    def batch(self, device: torch.device) -> tuple[Callable[[], Any], list[tuple[Tensor, Any]]]:
+        """Makes what the loss gets; and its tensors of rows with their tags."""
         moved = {path: _sent(field.values, device) for path, field in self.fields.items()}
         moved |= packing.tensors(self.packed, device)
         tags = {path: Axis(f.axis) for path, f in self.fields.items()} | packing.tags(self.packed)
-        return self._filled(moved, device), [(moved[path], tag) for path, tag in tags.items()]
+        make = functools.partial(self._filled, moved, device, sum(self.counts))
+        return make, [(moved[path], tag) for path, tag in tags.items()]
 
     def alone(self, unit: int, device: torch.device, times: int = 1) -> Any:
         """A copy of one unit's batch, without the padding."""
@@ -89,10 +93,12 @@ class Part:
         own = {
             path: f.of([*range(start, start + count)] * times) for path, f in self.packed.items()
         }
-        return self._filled(shares | packing.tensors(own, device), device)
+        return self._filled(shares | packing.tensors(own, device), device, count * times)
 
-    def _filled(self, rows: dict[Path, Tensor], device: torch.device) -> Any:
+    def _filled(self, rows: dict[Path, Tensor], device: torch.device, size: int) -> Any:
         def fill(path: Path, leaf: Any) -> Any:
+            if path in self.sizes:
+                return size
             if path in self.hidden:
                 return _Hidden(type(leaf), batches.name_of(path))
             if path in rows or not isinstance(leaf, Tensor):
@@ -129,7 +135,8 @@ class Part:
             for path, field in self.fields.items()
         }
         packed = {path: field.of(rows.tolist()) for path, field in self.packed.items()}
-        return Part(self.template, fields, self.hidden, [self.counts[u] for u in units], packed)
+        counts = [self.counts[unit] for unit in units]
+        return dataclasses.replace(self, fields=fields, counts=counts, packed=packed)
 
 
 class Joiner:
@@ -145,8 +152,12 @@ class Joiner:
         """The collator's batch. It may pop keys from the records that it is given."""
         return self._collate([copy.copy(r) if isinstance(r, (dict, list)) else r for r in records])
 
+    def _leaves(self, records: Sequence[Any]) -> dict[Path, Any]:
+        return batches.leaves(batches.mapped(self.collate(records), batches.unpacked))
+
     def join(self, units: list[list[Any]], collated: list[Any]) -> Part:
         """A part, from each unit's records and their batch."""
+        collated = [batches.mapped(each, batches.unpacked) for each in collated]
         found = list(map(batches.leaves, collated))
         if any(own.keys() != found[0].keys() for own in found):
             self._give_up("the units' batches have different fields; give every record the same")
@@ -163,7 +174,8 @@ class Joiner:
                         "record; make it a tensor that has"
                     )
             elif axis < 0:
-                part.hidden.add(path)
+                is_size = set(map(type, values)) == {int} and values == part.counts
+                (part.sizes if is_size else part.hidden).add(path)
             else:
                 part.fields[path] = self._field(path, axis, values, units)
         return part
@@ -178,11 +190,11 @@ class Joiner:
             return {}
         records = list(itertools.chain(*units))
         if len(records) > len(units):
-            found = [batches.leaves(self.collate([record])) for record in records]
-        return self._packer.find(found, batches.leaves(self.collate(records)))
+            found = [self._leaves([record]) for record in records]
+        return self._packer.find(found, self._leaves(records))
 
     def _learn_axes(self, record: Any) -> None:
-        one, two = (batches.leaves(self.collate([record] * size)) for size in (1, 2))
+        one, two = (self._leaves([record] * size) for size in (1, 2))
         if one.keys() != two.keys():
             self._give_up(
                 "the batch has a list of tensors, one for each record; pad and stack them"
@@ -224,7 +236,7 @@ class Joiner:
 
     def _learn_paddings(self, short: list[Any], long: list[Any]) -> None:
         """A wrong guess costs only speed, since an experiment decides whether padding matters."""
-        alone, both = (batches.leaves(self.collate(each)) for each in (short, [*short, *long]))
+        alone, both = (self._leaves(each) for each in (short, [*short, *long]))
         found, votes = {}, Counter[torch.Size]()  # fields of one shape are padded alike
         for path, own in alone.items():
             axis = self._axes.get(path)

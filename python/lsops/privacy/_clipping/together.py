@@ -61,7 +61,7 @@ def rows_of(
     reading.keeps = _WATCHED * any(field.shapes for field in part.fields.values())
     try:
         with _Agreed(passes, reading):
-            losses = recorder.run(reading, lambda: passes.losses(batch))
+            losses = recorder.run(reading, lambda: passes.losses(batch()))
             reached = _watch_padding(reading, part, known)
             reading.forget()
             axis, leaves = _checked(passes, reading, losses)

@@ -75,6 +75,7 @@ class Lost:
         parameter: The name of the one that the function took, if it took one.
         line: Where the script called the function.
         only: All of it is this one example's, which is known to the calls that ``singly`` makes.
+        starts: It is made from the places among these rows at which each example's begin.
     """
 
     reason: str
@@ -82,6 +83,7 @@ class Lost:
     parameter: str = ""
     line: str = field(default="", compare=False)
     only: Owners | None = None
+    starts: Owners | None = None
 
 
 IN_ROWS = (Axis, Owned)

@@ -1,5 +1,6 @@
 """Which rule a call on owned rows gets."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ _BY_PLACES = _table(
     ("nonzero argwhere where", places.nonzero),
     ("sort argsort", places.sort),
     ("floordiv floor_divide div mod remainder", places.divide),
+    ("bincount", places.bincount),
     ("max", places.last_example),
     ("getitem masked_select", places.get_item),
     ("index_select gather", places.select),
@@ -36,6 +38,8 @@ _BY_PLACES = _table(
 _BY_COUNTS = _table(
     (" ".join(GROUPED), segments.grouped),
     ("split split_with_sizes", segments.split),
+    ("diff sub subtract", segments.lengths),
+    ("segment_reduce", segments.reduced),
     ("bag_of", segments.bags),
     ("pad_packed_sequence", segments.unpack),
     ("getitem", segments.first_batch_size),
@@ -68,6 +72,8 @@ def follow(call: Call, out: Any, kinds: set[type]) -> Any:
     if Axis in kinds and (plain := regular(call)):
         return plain
     found = row_by_row(call, out)
+    if type(found) is Lost and (starts := segments.starts_in(call)) is not None:
+        return dataclasses.replace(found, starts=starts)
     tags = found if type(found) is list else [found]
     is_lost = any(type(tag) is Lost and tag is not BY_PLACE for tag in tags)
     return (is_lost and regular(call)) or found

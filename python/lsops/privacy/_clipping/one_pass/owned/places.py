@@ -107,6 +107,16 @@ def last_example(call: Call, out: Any) -> Any:
     return CONSTANT if is_size and len(call.tensors) == 1 and int(out) == call.size - 1 else None
 
 
+def bincount(call: Call, out: Any) -> Any:
+    """How often each row is found, as the nodes of each graph or the edges of each node."""
+    into = target_of(call, call.tensors[0])
+    is_plain = all(target_of(call, weights) is None for weights in call.tensors[1:])
+    rows = [rows_along(call, tensor, 0) for tensor in call.tensors]
+    if into is None or len(out) != len(into) or not is_plain or None in rows:
+        return None
+    return tag_for(Axis(0), into) if rows[0].is_same(rows[-1]) else None  # type: ignore[union-attr, arg-type]
+
+
 def _indexed(call: Call, source: Tensor, index: Any) -> tuple[Pick, Axis, int] | None:
     """For an index with places or a mask. Also the rows' axis in the result, and that's axes."""
     items, tags = list[Any](), dict[int, Any]()

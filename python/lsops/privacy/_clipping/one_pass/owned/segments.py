@@ -93,6 +93,32 @@ def bags(call: Call, out: Any) -> Any:
     return Owned(Axis(0), rows, owners) if is_own else _ACROSS
 
 
+def starts_in(call: Call) -> Owners | None:
+    """The rows whose starts all the call's operands from the batch are, or are made from."""
+    found = [
+        tag.into if type(tag) is Owned and tag.rows.inner == 1 else getattr(tag, "starts", None)
+        for tag in call.tags.values()
+    ]
+    return None if None in found else found[0]
+
+
+def lengths(call: Call, out: Any) -> Any:
+    """Differences of starts, which are each example's number of rows."""
+    rows = starts_in(call)
+    if rows is None or out.shape != (call.size,) or call.is_in_place:
+        return None
+    return Axis(0) if (out.cpu() == rows.examples.bincount(minlength=call.size)).all() else None
+
+
+def reduced(call: Call, out: Any) -> Any:
+    """``segment_reduce``, with a segment for each example."""
+    starts = call.kwargs.get("offsets")
+    if call.kwargs.get("axis") or (starts is not None and starts[0].any()):
+        return None
+    ends = call.argument(2, ("lengths",)).cumsum(0) if starts is None else starts[1:]
+    return Axis(0) if _are_examples(_plain_rows(call, call.tensors[0]), ends, call.size) else None
+
+
 def steps_of(sequences: Owners, batch_sizes: Tensor) -> Owners:
     """The rows of a packed sequence."""
     is_live = torch.arange(len(sequences), device="cpu") < batch_sizes[:, None]
