@@ -15,9 +15,10 @@ from torch.nn import grad as torch_grad
 from .. import _checks, _native
 from . import products
 from .library import LIBRARY
-from .staging import math_dtype
+from .staging import large_empty, math_dtype
 
 _FEWEST_IN_LANES = 4  # examples; the kernel has one in each lane of its vectors
+_KEPT_APART = 1 << 22  # bytes, from which NumPy asks for huge pages
 _WEIGHT_GRADIENTS = (torch_grad.conv1d_weight, torch_grad.conv2d_weight, torch_grad.conv3d_weight)
 
 
@@ -103,6 +104,8 @@ def _conv_samples(grad: Tensor, x: Tensor, *settings: object) -> Tensor:
         return out.zero_()
     grad, x = _images(grad, out.dtype), (_images if geometry.groups == 1 else _plain)(x, out.dtype)
     may_be_native = x.is_cpu and len(x) >= _FEWEST_IN_LANES
+    if may_be_native and out.nbytes >= _KEPT_APART:
+        out = large_empty(out.numel(), out.dtype, out.device, _KEPT_APART).view(out.shape)
     if may_be_native and _native.CPU.conv_grad_samples(grad, x, out, *geometry[1:4]):
         return out
     apart = geometry._replace(groups=len(x) * geometry.groups)  # each example as further groups

@@ -64,15 +64,18 @@ def copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
 
 
-def large_empty(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def large_empty(
+    count: int, dtype: torch.dtype, device: torch.device, least: int = _HUGE_BYTES
+) -> Tensor:
     """A flat tensor that is cheap to touch for the first time.
 
-    NumPy asks Linux for huge pages, and torch does not. Ordinary ones take six times as long.
+    NumPy asks Linux for huge pages, and torch does not. Ordinary ones take six times as long. From
+    ``least`` bytes on it lies outside the heap, which would otherwise grow and shrink around it.
     """
     size = count * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_BYTES:
+    if device.type != "cpu" or size < least:
         return torch.empty(count, dtype=dtype, device=device)
-    raw = np.empty(size + _CACHE_LINE, np.uint8)
+    raw = np.empty(max(size, _HUGE_BYTES) + _CACHE_LINE, np.uint8)
     return torch.from_numpy(raw[-raw.ctypes.data % _CACHE_LINE :][:size]).view(dtype)
 
 

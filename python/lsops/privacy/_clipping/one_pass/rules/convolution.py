@@ -1,5 +1,6 @@
 """Convolutions in one to three dimensions, and their transposes."""
 
+import itertools
 import math
 import operator
 from collections.abc import Hashable, Sequence
@@ -79,8 +80,13 @@ class Patches(Outer):
         shape = (*self._geometry.kernel, len(pairs), *(each, *self._places) * 2)
         strides = pairs.stride(0), first[0], *places, second[0], *other_places
         shifted = pairs.as_strided(shape, (*map(operator.add, taps, other_taps), *strides))
-        patches = shifted.sum(tuple(range(len(sizes)))).view(-1, self.positions, self.positions)
-        return [gram(self._left(), dtype), patches]
+        if shifted.is_cpu:  # where torch sums over such strides five times as slowly
+            patches = shifted.new_zeros(shape[len(sizes) :])
+            for tap in itertools.product(*map(range, self._geometry.kernel)):
+                patches += shifted[tap]
+        else:
+            patches = shifted.sum(tuple(range(len(sizes))))
+        return [gram(self._left(), dtype), patches.view(-1, self.positions, self.positions)]
 
     def add_to(self, total: Tensor, weights: Weights, is_first: bool) -> None:
         if not total.is_cpu:  # cuDNN may pick an algorithm with more rounding than a product has
