@@ -245,7 +245,7 @@ def is_checkpoint(hook: Callable[..., Any]) -> bool:
 
 
 def has_hooks(param: Tensor) -> bool:
-    return any(hooks(param) for hooks in _tensor_hooks)
+    return bool(_tensor_hooks[0](param) or _tensor_hooks[1](param))
 
 
 # Modules

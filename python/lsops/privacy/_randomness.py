@@ -89,6 +89,12 @@ class Generators:
             else:
                 each.seed(key.tobytes() if hasattr(each, "getstate") else key)
 
+    def run(self, function: Callable[[], _Result], device: torch.device | None) -> _Result:
+        """Call it under a new secret seed."""
+        with self.borrowed(device):
+            self.seed(new_seed(None, ""))
+            return function()
+
     def _seed_torch(self, generator: torch.Generator, words: Any) -> None:
         seed = int.from_bytes(words[:8].tobytes()[:7], "little")
         if generator.device.type == "cpu" and len(self._state) == _STATE_BYTES:
@@ -97,42 +103,6 @@ class Generators:
             generator.set_state(self._state)
         else:
             generator.manual_seed(seed)
-
-
-class SecretDraws(Generators):
-    """For a function that is called at every step, where seeding all generators would take long.
-
-    It does so at the first call and ever more rarely, and at every call once the function has drawn
-    from any but torch's. In between, torch's generators go on from where the last call left them.
-    """
-
-    def __init__(self, *owners: Any) -> None:
-        super().__init__(*owners)
-        self._calls = self._next_seed = 0
-        self._kept: list[tuple[torch.Generator, torch.Tensor]] = []
-        self._draws_others = bool(self._others())
-
-    def run(self, function: Callable[[], _Result], device: torch.device | None) -> _Result:
-        self._calls += 1
-        if self._calls < self._next_seed and device == self._device and not self._draws_others:
-            self._swap()
-            try:
-                return function()
-            finally:
-                self._swap()
-        with self.borrowed(device):
-            self.seed(new_seed(None, ""))
-            before = drawn_state()
-            result = function()
-            self._draws_others |= before != drawn_state()
-            self._kept = [(generator, generator.get_state()) for generator in self._torch()]
-        self._next_seed = 2 * self._calls
-        return result
-
-    def _swap(self) -> None:
-        kept, self._kept = self._kept, [(each, each.get_state()) for each, _ in self._kept]
-        for generator, state in kept:
-            generator.set_state(state)
 
 
 def drawn_state() -> tuple[Any, ...]:

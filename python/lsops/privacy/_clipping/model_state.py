@@ -94,7 +94,11 @@ class Snapshot:
     def restore(self, is_whole: bool = True) -> None:
         """Unless ``is_whole``, leave the layers that have only changed counters and flags."""
         self.drop_new_tensors(is_whole)
-        self._restore_values()
+        for tensor, value in self._values.items():
+            if tensor.shape != value.shape:
+                tensor.data = value.clone()
+            elif not _equal(tensor, value):
+                tensor.detach().copy_(value)
 
     def drop_new_tensors(self, is_whole: bool = False) -> None:
         """Put back the attributes of each layer that has kept one, such as an activation."""
@@ -104,13 +108,6 @@ class Snapshot:
                 for present, earlier in tables:
                     present.clear()
                     present.update(earlier)
-
-    def _restore_values(self) -> None:
-        for tensor, value in self._values.items():
-            if tensor.shape != value.shape:
-                tensor.data = value.clone()
-            elif not _equal(tensor, value):
-                tensor.detach().copy_(value)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -216,8 +216,9 @@ class Summation:
             return MemoryError(rows or self.part_size)
         self._next_rest = 1.0 if rows else self._next_rest
         last = self._add_pieces(pieces, source)
-        total.prepare()
-        total.open_with_zeros()
+        if not total.is_open:
+            total.prepare()
+            total.open_with_zeros()
         return None if rows else last
 
     def _slices(self, part: Part) -> Iterator[Part]:

@@ -19,7 +19,7 @@ from .._clipping.one_pass.reads import Reading
 from .._clipping.one_pass.recorder import Recorder
 from .._clipping.one_pass.tags import CONSTANT, memory_of
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
-from .._randomness import SecretDraws
+from .._randomness import Generators
 from .experiment import USES_PADDING, Experiment, reaches_padding
 from .lineage import PLAIN, Lineage
 from .marks import Marked, Trace, unmarked
@@ -109,7 +109,7 @@ class Forwards:
         self._recorder, self._batch_first, self._reduction = recorder, batch_first, loss_reduction
         self._is_seeded, self._may_experiment = is_seeded, may_experiment
         self._passes: list[tuple[weakref.ref[Gathered], Pass]] = []
-        self._draws: SecretDraws | None = None
+        self._draws: Generators | None = None
         self._ruled_out: set[tuple[Any, int]] = set()  # axes of inputs that are not the examples'
         self._constants: set[Any] = set()  # the last loss's divisors that were not its batch's
         self._count = 0
@@ -223,7 +223,7 @@ class Forwards:
         if self._is_seeded:
             return self._recorder.run(reading, call)
         model = self._recorder.model
-        self._draws = self._draws or SecretDraws(model)
+        self._draws = self._draws or Generators(model)
         first = next(iter(self._recorder.params.values()), None)
         param = first.param if first else next(model.parameters(), None)
         run = functools.partial(self._recorder.run, reading, call)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..._clipped_sum import ClippedSum
 from ..protocol import is_released
-from .gathering import Gathered
 from .recorder import Recorder
 from .taps import RUN_SERVES_IT
 from .terms import Gradient, without_autocast
@@ -83,13 +82,11 @@ class OnePassClipper:
         with without_autocast(self._total.buffers[0]):
             while self.recorder.parts:
                 self._added += 1
-                self._add_part(self.recorder.parts.pop(0))
-
-    def _add_part(self, part: Gathered) -> None:
-        found = part.close()
-        for flag, reason in part.suspicions:
-            self._doubt_if(flag, reason)
-        self._add_gradients(found, part.size if self._is_mean else 1, part.size)
+                part = self.recorder.parts.pop(0)
+                found = part.close()
+                for flag, reason in part.suspicions:
+                    self._doubt_if(flag, reason)
+                self._add_gradients(found, part.size if self._is_mean else 1, part.size)
 
     def _add_gradients(self, found: dict[Tensor, Gradient], scale: int, size: int) -> None:
         self._total.add_terms(found, scale, size)

@@ -141,44 +141,32 @@ class Taps:
     ) -> Tensor:
         """Take the terms of a rule's weights from the gradient of its result."""
         out = out if out.requires_grad else joined(out)
-        held = [Held(site.input)]
-        if not self.is_replay:
-            name = next(tag.name for tag in tags if tag is not None)
-            is_split = site.is_flat and axis == (0, 1) and out.shape[0] == self.size
-            use = site.weights, site.terms, is_split, tags, name
-            edge = self._watch(out, functools.partial(self._on_site, held, axis, *use))
-            self.edges.append((*edge, out.shape, axis, name, function))
-            if held[0].is_remade:
-                edge[0].register_prehook(functools.partial(_let_go, held))
+        held, weights, terms = [Held(site.input)], site.weights, site.terms  # and not its input
+        first = next(tag for tag in tags if tag is not None)
+        is_split = site.is_flat and axis == (0, 1) and out.shape[0] == self.size
+
+        def hook(grad: Tensor) -> None:
+            x = self._input(held, first.name)
+            if not grad.numel():  # as for an expert that has got no token
+                return
+            pair = (grad, x) if is_split else (self._split(grad, axis), self._split(x, axis))
+            found = terms(*pair, [tag is not None for tag in tags])
+            for weight, tag, term in zip(weights, tags, found, strict=True):
+                if weight is not None and tag is not None:
+                    self._add(weight, tag, term, axis)
+
+        self._tapped(out, hook, axis, first, function)
+        if held[0].is_remade and not self.is_replay:
+            self.edges[-1][0].register_prehook(functools.partial(_let_go, held))
         return out
 
-    def _on_site(
-        self,
-        held: list[Held],
-        axis: Axis | Owned,
-        weights: Sequence[Any],
-        terms: Callable[..., Any],
-        is_split: bool,
-        tags: Sequence[Shared | None],
-        name: str,
-        grad: Tensor,
-    ) -> None:
+    def _input(self, held: list[Held], name: str) -> Tensor:
         if not held:
             self.refuse(RuntimeError(_FREED))
         if held[0].was_changed():
             self.refuse(RuntimeError(_CHANGED.format(name)))
-        x = held[0].take()
-        if not _torch_compat.keeps_graph():
-            held.clear()
-        if self.reused and id(memory_of(x)) in self.reused:
-            x = x.clone()
-        if not grad.numel():  # as for an expert that has got no token
-            return
-        pair = (grad, x) if is_split else (self._split(grad, axis), self._split(x, axis))
-        found = terms(*pair, [tag is not None for tag in tags])
-        for weight, tag, term in zip(weights, tags, found, strict=True):
-            if tag is not None:
-                self._add(weight, tag, term, axis)
+        x = (held[0] if _torch_compat.keeps_graph() else held.pop()).take()
+        return x.clone() if self.reused and id(memory_of(x)) in self.reused else x
 
     def _split(self, tensor: Tensor, axis: Axis | Owned) -> Tensor:
         """``by_example``, with each owned row as an example."""
@@ -233,12 +221,7 @@ class Taps:
         return self._tapped(out, hook, axis, tag, function)
 
     def _tapped(
-        self,
-        out: Tensor,
-        hook: Callable[[Tensor], None],
-        axis: Axis | Owned,
-        tag: Shared,
-        function: str,
+        self, out: Tensor, hook: Hook, axis: Axis | Owned, tag: Shared, function: str
     ) -> Tensor:
         if not self.is_replay:
             self.edges.append((*self._watch(out, hook), out.shape, axis, tag.name, function))
