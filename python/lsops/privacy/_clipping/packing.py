@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,22 +53,28 @@ class Packer:
         self._into: dict[Path, Path | None] = {}
 
     def find(
-        self, alone: Sequence[Mapping[Path, Any]], batch: Mapping[Path, Any]
+        self,
+        alone: Sequence[Mapping[Path, Any]],
+        batch: Mapping[Path, Any],
+        ragged: Iterable[Path] = (),
     ) -> dict[Path, Packed]:
-        """The batch's tensors that are made of the records' own, and not of one row of each."""
+        """The batch's tensors that are made of the records' own, and not of one row of each.
+
+        Those that are known to be ``ragged`` count even if they happen to have one row of each.
+        """
         fits = (
             (path, _fit(whole, [own.get(path) for own in alone])) for path, whole in batch.items()
         )
         fields, found = {path: field for path, field in fits if field}, {}
         for path, field in fields.items():
             for into in self._into.get(path), None, _RECORDS, *fields:
-                if into in (None, _RECORDS, *fields):
-                    fields[path] = field._replace(into=into)
-                    if torch.allclose(_joined(fields, path), batch[path], 0, 0, equal_nan=True):
-                        self._into[path] = into
-                        found[path] = fields[path]
+                own = field._replace(into=into)
+                is_known = into in (None, _RECORDS, *fields)
+                if is_known and torch.allclose(_joined(fields, own), batch[path], 0, 0, True):
+                    self._into[path], found[path] = into, own
+                    if not _is_outside(fields, own):
                         break
-        used = {field.into for field in found.values()}
+        used = {*ragged, *(field.into for field in found.values())}
         return {
             path: field
             for path, field in found.items()
@@ -95,16 +101,22 @@ def _extents(fields: Mapping[Path, Packed], field: Packed) -> list[int]:
     return [1] * len(field.lengths) if field.into == _RECORDS else fields[field.into or ()].lengths
 
 
-def _joined(fields: Mapping[Path, Packed], path: Path) -> Tensor:
-    field = fields[path]
+def _joined(fields: Mapping[Path, Packed], field: Packed) -> Tensor:
     values = field.values.clone()
     if field.into is not None and values.dtype in (torch.int32, torch.int64):
         values += field.for_each_row([0, *itertools.accumulate(_extents(fields, field))][:-1])
     return torch.nn.functional.pad(values, (1, 0)) if field.has_start else values
 
 
+def _is_outside(fields: Mapping[Path, Packed], field: Packed) -> bool:
+    if field.into is None:
+        return False
+    ends = field.for_each_row(_extents(fields, field)) + field.has_start
+    return bool(((field.values < 0) | (field.values >= ends)).any())
+
+
 def tensors(fields: Mapping[Path, Packed], device: torch.device) -> dict[Path, Tensor]:
-    return {path: _joined(fields, path).to(device) for path in fields}
+    return {path: _joined(fields, field).to(device) for path, field in fields.items()}
 
 
 def tags(fields: Mapping[Path, Packed]) -> dict[Path, Owned | Lost]:
@@ -117,10 +129,9 @@ def tags(fields: Mapping[Path, Packed]) -> dict[Path, Owned | Lost]:
     for path, field in fields.items():
         found[path] = tag = Owned(Axis(field.axis), owners(field.lengths))
         if field.into is not None:
-            extents = _extents(fields, field)
-            is_outside = (field.values < 0) | (field.values >= field.for_each_row(extents))
-            found[path] = tag._replace(into=owners(extents))
-            if field.has_start or is_outside.any():
+            rows = owners(_extents(fields, field))
+            found[path] = tag._replace(into=rows)
+            if field.has_start or _is_outside(fields, field):
                 lost = PLACES if field.has_start else _OUTSIDE
-                found[path] = dataclasses.replace(lost, starts=owners(extents))
+                found[path] = dataclasses.replace(lost, starts=rows if tag.rows.inner else None)
     return found

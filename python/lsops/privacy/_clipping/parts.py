@@ -191,7 +191,8 @@ class Joiner:
         records = list(itertools.chain(*units))
         if len(records) > len(units):
             found = [self._leaves([record]) for record in records]
-        return self._packer.find(found, self._leaves(records))
+        ragged = (path for path, axis in self._axes.items() if axis == -1)
+        return self._packer.find(found, self._leaves(records), ragged)
 
     def _learn_axes(self, record: Any) -> None:
         one, two = (self._leaves([record] * size) for size in (1, 2))

@@ -65,7 +65,7 @@ class Singly:
 
     def _call(self, recording: Any, key: int, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _torch_compat.without_modes():
-            tags = _tags_of(recording, (args, kwargs))
+            tags = _tags_of(recording, (args, kwargs), getattr(method.__self__, "config", None))
         if not tags:
             return method(*args, **kwargs)
         form, whole = (key, *tags, *kwargs), None
@@ -84,11 +84,12 @@ class Singly:
         return _join(results, whole, layout, ())
 
 
-def _tags_of(recording: Any, arguments: Any) -> dict[Path, Any]:
+def _tags_of(recording: Any, arguments: Any, config: Any) -> dict[Path, Any]:
     """The tensors' tags, unless something else might have an entry for each example."""
     found = leaves(arguments)
     tags = {path: recording.tags.get(v) for path, v in found.items() if isinstance(v, Tensor)}
-    is_plain = all(isinstance(v, _PLAIN) or (type(v) is tuple and not v) for v in found.values())
+    settings = {id(()), *map(id, getattr(config, "__dict__", {}).values())}
+    is_plain = all(isinstance(value, _PLAIN) or id(value) in settings for value in found.values())
     return tags if is_plain and all(type(tag) in IN_ROWS for tag in tags.values()) else {}
 
 
