@@ -1,5 +1,6 @@
 """Scripts under make_private that call a model's layers, or its other methods, by themselves."""
 
+import contextlib
 import copy
 import io
 
@@ -37,6 +38,8 @@ SOUND = {
     "a layer twice": lambda m, x: m[2](m[0](x) * m[0](x.flip(1))),
     "the model and a layer": lambda m, x: m(x) + m[0](x)[:, :3],
     "a skipped layer": lambda m, x: m[0](x)[:, :3],
+    "checkpointed": lambda m, x: checkpoint(m.forward, x, use_reentrant=False),
+    "a reentrant checkpoint": lambda m, x: checkpoint(m[1:], m[0](x), use_reentrant=True),
     "a detached layer": lambda m, x: m[2](m[0](x).detach()),
 }
 
@@ -53,7 +56,6 @@ UNSOUND = {
     "rolled": lambda m, x: m[2](m[0](x) + m[0](x).roll(1, 0)),
     "a weight in the open": lambda m, x: m[2](F.linear(x, m[0].weight)),
     "a layer on no batch": lambda m, x: m[2](m[0](x) + m[0](torch.ones(len(x), 4).double())),
-    "checkpointed": lambda m, x: checkpoint(m.forward, x, use_reentrant=False),
 }
 
 
@@ -88,9 +90,19 @@ def partly_frozen():
     return model
 
 
-def last_frozen_state(model, ids):
-    model = inner(model)
-    return model.head(model.lstm(F.pad(model.table(ids), (0, 4)))[0][:, -1, :5]).mean()
+def frozen(pool, context=contextlib.nullcontext):
+    def loss(model, ids):
+        model = inner(model)
+        with context():
+            states = model.lstm(F.pad(model.table(ids), (0, 4)))[0]
+        return model.head(pool(states, ids)[:, :5]).square().mean()
+
+    return loss
+
+
+def test_frozen_layers_on_padding_that_is_masked():
+    loss = frozen(lambda h, ids: h.mul((ids > 0)[..., None]).sum(1))
+    check_exact(loss, partly_frozen, sentences, padded)
 
 
 @pytest.mark.parametrize(
@@ -99,11 +111,52 @@ def last_frozen_state(model, ids):
         (pooled(lambda h, ids: h[:, -1]), Tokens, "right"),
         (pooled(lambda h, ids: h.sum(1)), Tokens, "right"),
         (pooled(lambda h, ids: h[:, -1]), Tokens, "left"),
-        (last_frozen_state, partly_frozen, "right"),
+        (frozen(lambda h, ids: h[:, -1]), partly_frozen, "right"),
+        (frozen(lambda h, ids: h[:, -1], torch.no_grad), partly_frozen, "right"),
     ],
 )
 def test_padding_that_changes_an_example_is_refused(loss, model, side):
     check_refused("cannot bound", loss, model, sentences, lambda rows: padded(rows, side))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_checkpoint_s_second_run_has_the_first_one_s_secret_dropout(whole):
+    masks = []
+
+    def dropout(h):
+        masks.append(F.dropout(torch.ones_like(h)))
+        return h * masks[-1]
+
+    for _ in range(2):
+        torch.manual_seed(0)
+        _, model, optimizer, loader = start(nn.Sequential(mlp(dropout)), table())
+        call = model if whole else inner(model)[0]
+        for _ in range(2):  # the first step has experiments
+            masks.clear()
+            x, _ = next(iter(loader))
+            checkpoint(
+                lambda x, call=call: call(x).tanh(), x, use_reentrant=False
+            ).mean().backward()
+            optimizer.step()
+        earlier, (first, second) = vars(dropout).get("mask"), masks
+        assert torch.equal(first, second)
+        dropout.mask = first
+    assert not torch.equal(earlier, first)
+
+
+def test_dropout_between_layers_within_a_checkpoint_is_refused():
+    def loss(m, x):
+        return checkpoint(lambda x: m[2](F.dropout(m[0](x))), x, use_reentrant=False)
+
+    check_refused("within a checkpoint of the loop", through(loss))
+
+
+def test_a_loop_that_updates_by_hand_finds_no_raw_gradient():
+    model = mlp()
+    x, _ = next(iter(start(model, table())[-1]))
+    with pytest.raises(ValueError, match="outside the model's call"):
+        F.linear(x, model[0].weight).mean().backward()
+    assert all(param.grad is None for param in model.parameters())
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -70,7 +70,10 @@ def check_exact(loss, model=mlp, data=table, collate=None, reduction="mean", **o
     plain, rows = copy.deepcopy(model), []
     for example in data:
         value = loss(plain, (collate or default_collate)([copy.deepcopy(example)]))
-        rows.append(flat(torch.autograd.grad(value, plain.parameters(), materialize_grads=True)))
+        plain.zero_grad()
+        value.backward()
+        trained = (param for param in plain.parameters() if param.requires_grad)
+        rows.append(flat(p * 0 if p.grad is None else p.grad for p in trained))
     engine, model, optimizer, loader = start(model, data, collate, reduction, **options)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="lsops")
@@ -591,10 +594,21 @@ def test_a_batch_of_the_script_s_own_class():
     )
 
 
-def test_a_collator_that_mixes_arrays():
-    loader = start(mlp(), table(), lambda rows: [each.numpy() for each in scaled(rows)])[-1]
-    with pytest.raises(ValueError, match="depend on the other examples"):
-        next(iter(loader))
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_collator_that_gives_arrays(workers):
+    def loss(model, batch):
+        return classify(model, list(map(torch.from_numpy, batch)))
+
+    def centred(model, batch):
+        return loss(model, (batch[0] - batch[0].mean(0), batch[1]))
+
+    def arrays(collate):
+        return lambda rows: [each.numpy() for each in collate(rows)]
+
+    options = {"loader": {"num_workers": workers}}
+    check_exact(loss, collate=arrays(default_collate), **options)
+    check_refused("depend on the other examples", loss, collate=arrays(scaled), **options)
+    check_refused("nor copies of them", centred, collate=arrays(default_collate), **options)
 
 
 def test_a_data_set_that_mixes_its_batches():

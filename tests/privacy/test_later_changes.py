@@ -111,8 +111,8 @@ def test_a_mean_over_the_batch_by_another_name():
 def test_raw_gradients_in_the_memory_of_private_ones_are_refused():
     run = trained(optimizer=sgd)
     batches = iter(run.loader)
-    x, y = next(batches)
-    nn.functional.cross_entropy(run.model._module.forward(torch.ones(x.shape)), y).backward()
+    x, _ = next(batches)
+    run.model._module.forward(torch.ones(x.shape)).mean().backward()
     with pytest.raises(RuntimeError, match="applies raw gradients"):
         sgd(run.model.parameters()).step()
 

@@ -449,4 +449,4 @@ def test_a_recurrence_after_the_model_in_its_checkpoint_is_refused():
     run = private(mlp(), optimizer=torch.optim.SGD)
     cell = nn.RNNCell(N, N).double().requires_grad_(False)
     output = checkpoint(lambda x: cell(h := run.model(x), h.sin()), batch(), use_reentrant=False)
-    assert_refused(run, output.sum().backward, "second run differs from its first")
+    assert_refused(run, output.sum().backward, "rnn_tanh_cell is a function that")

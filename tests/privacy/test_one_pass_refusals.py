@@ -4,9 +4,19 @@ import functools
 
 import pytest
 import torch
-from one_pass_support import SIZE, Net, assert_exact, assert_refused, clipped, private, score
+from one_pass_support import (
+    SIZE,
+    Net,
+    assert_exact,
+    assert_refused,
+    clipped,
+    example_gradients,
+    private,
+    score,
+)
 from opacus import GradSampleModule
 from opacus.layers import DPLSTM
+from private_support import clipped_sum
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -135,10 +145,6 @@ CASES = {
         lambda: Net(lambda m, x: Scale.apply(x, m.p), p=torch.ones(N)),
         "'p': Scale uses it in a way.*custom autograd function",
     ),
-    "reentrant checkpoint": (
-        lambda: one(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), b=nn.Linear(N, N)),
-        "'b.weight': CheckpointFunction.*use_reentrant=False",
-    ),
     "stored statistics": (with_buffer, "buffer 'seen' stores values from the batch"),
     "changed input": (lambda: one(change_input), "'a.weight' was changed in place"),
 }
@@ -185,18 +191,20 @@ def test_a_checkpoint_around_the_model_alone_is_followed():
     assert_exact(two_inputs().double(), inputs, lambda m, both: score(checkpointed(m, *both)))
 
 
-@pytest.mark.parametrize("rows", [N, 1])
-@pytest.mark.parametrize("has_other_model", [False, True])
-def test_a_checkpoint_around_more_than_the_model(has_other_model, rows):
-    run, other = (private(two_inputs(), optimizer=torch.optim.SGD) for _ in range(2))
+def test_a_checkpoint_around_more_than_the_model_is_followed():
+    def losses(m, both):
+        return score(checkpointed(lambda x, y: m(2 * x, y).sin() * m(y, x), *both))
 
-    def outputs(x, y):
-        return run.model(x, y) + other.model(x, y) if has_other_model else run.model(2 * x, y)
+    assert_exact(two_inputs().double(), list(torch.randn(2, N, N, dtype=torch.float64)), losses)
 
-    def backward():
-        score(checkpointed(outputs, *torch.randn(2, rows, N))).mean().backward()
 
-    assert_refused(run, backward, "second run differs from its first")
+def test_a_reentrant_checkpoint_is_followed():
+    options, x = {}, torch.randn(N, N).double()
+    model = one(lambda m, x: checkpoint(m.b, m.a(x), **options).tanh(), b=nn.Linear(N, N)).double()
+    options["use_reentrant"] = False  # for the reference, which takes torch.autograd.grad
+    expected = clipped_sum(example_gradients(model, [x]), 1.0)
+    options["use_reentrant"] = True
+    assert (clipped(private(model), [x]) - expected).norm() < 1e-9
 
 
 def test_other_hooks_within_a_checkpoint_are_followed():

@@ -46,9 +46,12 @@ def test_the_script_s_own_batches_warn_once_and_draw_a_doubt(run):
 def test_looks_at_the_private_loader_do_not_pay_for_other_batches(run):
     for _ in range(3):
         list(run.loader)
-    run.train(DataLoader(run.data, 10))
-    run.train(DataLoader(run.data, 10))
-    assert run.doubts
+    if run.mode == "no_op":
+        run.train([*DataLoader(run.data, 10)] * 2)
+        assert run.doubts
+    else:
+        with refused(run, "not the tensors of the private loader's batch"):
+            run.train(DataLoader(run.data, 10))
 
 
 @pytest.mark.parametrize("lead", [0, 2])

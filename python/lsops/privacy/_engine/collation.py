@@ -11,17 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset, Subset, default_collate
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+from torch.utils.data import Dataset, Subset, default_collate, get_worker_info
 
 from .._clipping import batches, lines, packing
 from .._clipping.batches import Path, corner, is_dense
-from .._clipping.one_pass.axes import WHOLE, Axis, Lost, Owned
-from .._clipping.one_pass.taps import RUN_SERVES_IT
+from .._clipping.one_pass.axes import TOTAL, WHOLE, Axis, Lost, Owned, Owners
+from .._clipping.one_pass.owned.segments import steps_of
 from .._randomness import Generators, drawn_state
 from .marks import Trace
+from .outside import Outside
 from .padding import Padding
 from .pickling import PicklesPlain
-from .tickets import Labelled, Rows, Ticket
+from .tickets import Labelled, Rows, Ticket, TicketBook
 
 _LARGE = 1024  # elements of a row that is not compared with all others, once it is found
 _MIXES = (
@@ -39,6 +41,57 @@ class Whole(NamedTuple):
 
     batch: Any
     rows: Rows
+
+
+class _Arrival(NamedTuple):
+    """A batch, with what is known of it. It is marked in the loop's process.
+
+    Attributes:
+        tags: By their places, its tensors' tags or their examples' rows. None if all are stacked.
+        totals: The numbers that the collator has made from all the examples.
+    """
+
+    batch: Any
+    rows: Rows
+    tags: dict[Path, Any] | None = None
+    padding: Padding | None = None
+    totals: Sequence[float] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _marked, tuple(self)
+
+
+def _marked(batch: Any, rows: Rows, tags: Any, padding: Padding | None, totals: Any) -> Any:
+    ticket, size, values = rows.ticket, len(rows.places), _leaves(batch)
+    trace, book = Trace(size, rows, padding), TicketBook.named.get(ticket.book) or TicketBook()
+    serial = book.issued - 1 if ticket == book.blank() else ticket.serial
+    trace.outside = outside = Outside(book.arrivals, serial, ticket.epoch, size)
+    for total in totals:
+        trace.numbers.note_read(TOTAL, total)
+    stacked = Axis(0) if size > 1 else WHOLE
+    for path, leaf in values.items():
+        tag = stacked if tags is None else tags.get(path)
+        if is_dense(leaf) and type(tag) in (Axis, Lost):
+            outside.note(leaf, trace.places, tag)
+        elif not is_dense(leaf) and not isinstance(leaf, (int, float, type(None))):
+            outside.is_opaque, trace.numbers.may_note_sizes = True, False
+
+    def mark(path: Path, leaf: Any) -> Any:
+        if own := _attributes(leaf):
+            own.update(batches.mapped(own, mark, path))
+        elif isinstance(leaf, PackedSequence) and (tag := tags.get((*path, "padded"))):
+            order = torch.arange(size) if leaf.sorted_indices is None else leaf.sorted_indices
+            steps = Owned(Axis(0), steps_of(Owners(order.cpu()), leaf.batch_sizes))
+            trace.mark(leaf.data, steps if tag == Axis(0) else tag)
+        elif tags is None and is_dense(leaf):
+            trace.mark(leaf, stacked)
+        elif isinstance(leaf, Tensor) and (tag := (tags or {}).get(path)) is not None:
+            leaf = leaf.detach().requires_grad_(leaf.requires_grad)  # others may keep it
+            owner = trace.member([tag]) if type(tag) is int else trace
+            owner.mark(leaf, WHOLE if type(tag) is int else tag)
+        return leaf
+
+    return batches.mapped(batch, mark)
 
 
 def _seed(rows: Rows, purpose: str) -> bytes:
@@ -124,34 +177,12 @@ class Collate(PicklesPlain):
     def __call__(self, examples: Any) -> Any:
         if not isinstance(examples, (Labelled, Whole)):
             return self.wrapped(examples)
-        rows, size = examples.rows, len(examples.rows.places)
-        if (
-            self.wrapped is default_collate
-            and isinstance(examples, Labelled)
-            and not examples.alone
-        ):
-            batch, trace = default_collate(examples), Trace(size, rows)
-            for leaf in filter(is_dense, batches.leaves(batch).values()):
-                trace.mark(leaf, Axis(0) if size > 1 else WHOLE)
-            return batch
-        with self._generators.borrowed():
-            batch, tags, trace = self._examined(examples, _seed(rows, "collation"))
-
-        def mark(path: Path, leaf: Any) -> Any:
-            if own := _attributes(leaf):
-                own.update(batches.mapped(own, mark, path))
-            elif path in tags and isinstance(leaf, Tensor):
-                leaf = leaf.detach().requires_grad_(leaf.requires_grad)  # others may keep it
-                tag = tags.pop(path)
-                owner = trace.member([tag]) if type(tag) is int else trace
-                owner.mark(leaf, WHOLE if type(tag) is int else tag)
-            return leaf
-
-        batch = batches.mapped(batch, mark) if tags else batch
-        for tag in tags.values():  # of arrays, which cannot take it to the backward pass
-            if type(tag) is Lost and tag.reason.endswith(_MIXES.partition("{}")[2]):
-                raise ValueError(f"at {tag.line}, collate_fn {tag.reason}. {RUN_SERVES_IT}")
-        return batch
+        if self.wrapped is default_collate and type(examples) is Labelled and not examples.alone:
+            arrival = _Arrival(default_collate(examples), examples.rows)
+        else:
+            with self._generators.borrowed():
+                arrival = self._examined(examples, _seed(examples.rows, "collation"))
+        return _marked(*arrival) if get_worker_info() is None else arrival
 
     def _plain(self) -> Any:
         return self.wrapped
@@ -164,10 +195,7 @@ class Collate(PicklesPlain):
         """Collate copies, since a collator may change its examples."""
         return _leaves(self._collate([batches.mapped(e, _copy) for e in examples], seed))
 
-    def _examined(
-        self, fetched: Labelled | Whole, seed: bytes
-    ) -> tuple[Any, dict[Path, Any], Trace]:
-        """The batch, its tensors' tags or their examples' rows, and their trace."""
+    def _examined(self, fetched: Labelled | Whole, seed: bytes) -> _Arrival:
         size, alone = len(fetched.rows.places), {}
         if isinstance(fetched, Whole):
             batch, examples = self._collate(fetched.batch, seed), []
@@ -185,7 +213,7 @@ class Collate(PicklesPlain):
         values = _leaves(batch)
         found = {path: leaf for path, leaf in values.items() if is_dense(leaf)}
         if size < 2:
-            return batch, dict.fromkeys(found, WHOLE), Trace(size, fetched.rows)
+            return _Arrival(batch, fetched.rows, dict.fromkeys(found, WHOLE))
         if alone:
             packed = self._packed(examples, found, alone, seed)
             plain = {path: leaf for path, leaf in found.items() if path not in packed}
@@ -202,7 +230,7 @@ class Collate(PicklesPlain):
         numbers = {path: leaf for path, leaf in values.items() if type(leaf) in (int, float)}
         totals = [n for p, n in numbers.items() if any(own.get(p) != n for own in alone.values())]
         totals += (len(tag.rows) for tag in tags.values() if type(tag) is Owned)
-        return batch, tags, Trace(size, fetched.rows, padding, totals)
+        return _Arrival(batch, fetched.rows, tags, padding, totals)
 
     def _packed(
         self, examples: list[Any], found: dict[Path, Tensor], alone: dict[int, Any], seed: bytes
@@ -303,6 +331,8 @@ def _leaves(batch: Any, path: Path = ()) -> dict[Path, Any]:
     for place, leaf in batches.leaves(batch, path).items():
         if isinstance(leaf, (list, tuple)) and any(isinstance(x, np.ndarray) for x in leaf):
             found |= _leaves(dict(enumerate(leaf)), place)
+        elif isinstance(leaf, PackedSequence):
+            found[(*place, "padded")] = pad_packed_sequence(leaf, batch_first=True)[0]
         elif own := _attributes(leaf):
             found |= batches.leaves(own, place)
         elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "bif" and leaf.dtype.isnative:

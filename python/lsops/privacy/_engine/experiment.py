@@ -5,6 +5,7 @@ that differs is only marked as such, since the loss may not use it.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -68,12 +69,15 @@ class Experiment:
             return False
         is_left = bool(padding.left)
         lost = Lost(_PADDED, "the model", line=lines.here())
-        for place, (long, short) in enumerate(zip(*map(self._run, inputs), strict=False)):
+        pairs, least = enumerate(zip(*map(self._run, inputs), strict=False)), math.inf
+        for place, (long, short) in sorted(pairs, key=lambda pair: not pair[1][0].ndim):
             if long.ndim == short.ndim and all(map(int.__le__, short.shape, long.shape)):
                 if short.shape != long.shape:
                     self.own[place] = short.shape, is_left
-                if self._differ(long[corner(short.shape, is_left)], short):
-                    self.lost[place] = lost
+                long = long[corner(short.shape, is_left)]
+                # A loss is large beside what a change to a new model's logits does to it.
+                if self._differ(long, short) or (not long.ndim and _gap(long, short) > least / 50):
+                    self.lost[place], least = lost, min(least, _gap(long, short))
         self._keep_repeatable(inputs[0])
         return True
 
@@ -161,8 +165,12 @@ class Experiment:
     def _differ(self, one: Tensor, other: Tensor, least: float = 0.0) -> bool:
         if not one.is_floating_point():
             return False
-        one, other = float64(one).nan_to_num(0, 0, 0), float64(other).nan_to_num(0, 0, 0)
-        return bool((one - other).norm() > max(self._tolerance, least) * max(one.norm(), 0.01))
+        size = max(_gap(one, one.new_zeros(())), 0.01)
+        return _gap(one, other) > max(self._tolerance, least) * size
+
+
+def _gap(one: Tensor, other: Tensor) -> float:
+    return float((float64(one).nan_to_num(0, 0, 0) - float64(other).nan_to_num(0, 0, 0)).norm())
 
 
 class _Precision(TorchFunctionMode):

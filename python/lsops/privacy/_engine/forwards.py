@@ -1,17 +1,21 @@
 """Records the model's forward passes, and ties each to its batch and to its loss."""
 
+import dataclasses
 import functools
+import secrets
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from ... import _torch_compat
 from .._clipping import lines
-from .._clipping.one_pass.axes import OF_THE_BATCH, WHOLE, Axis, Lost, Owned, by_example
+from .._clipping.one_pass import replay
+from .._clipping.one_pass.axes import OF_THE_BATCH, WHOLE, Axis, Lost, by_example
 from .._clipping.one_pass.call import Call
 from .._clipping.one_pass.gathering import Gathered
 from .._clipping.one_pass.owned.rows import as_axis
@@ -20,10 +24,13 @@ from .._clipping.one_pass.recorder import Recorder
 from .._clipping.one_pass.tags import CONSTANT, memory_of
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
 from .._randomness import Generators
+from . import checkpointing, packed
 from .experiment import USES_PADDING, Experiment, reaches_padding
 from .lineage import PLAIN, Lineage
 from .marks import Marked, Trace, unmarked
-from .tickets import Rows
+from .outside import is_odd
+from .padding import Padding
+from .tickets import Rows, TicketBook
 
 _UNSEEN_LOSS = (
     "the loss does not come from the rows of one forward pass: it joins several batches, or chunks "
@@ -48,46 +55,47 @@ _REDUCTION = {
 
 
 class Pass(NamedTuple):
-    """A backward pass over ``size`` rows, which are ``rows`` if that is known."""
+    """A backward pass over ``size`` rows, which are ``rows`` if that is known.
+
+    Attributes:
+        is_foreign: Nothing ties the model's inputs to a batch of the private loader.
+    """
 
     size: int
     rows: Rows | None = None
     lineage: Lineage = PLAIN
+    is_foreign: bool = False
 
 
-@dataclass(eq=False)
+@dataclasses.dataclass(eq=False)
 class _Visit:
     """A forward pass, for its backward pass.
 
     Attributes:
-        lost: What a hook on its outputs has found.
-        tested: What it has put to an experiment, and has passed so far.
+        strangers: Its inputs that have rows, if none of them had a mark.
     """
 
     trace: Trace
+    strangers: list[Tensor]
     backward: int = -1
     lost: Lost | None = None
-    tested: list[Any] = field(default_factory=list)
 
 
 class _Noting(Reading):
-    """Only notes where values of the whole batch go to Python. An experiment judges them."""
-
-    _may_guard = False  # a branch was taken since the last pick of rows, as by ``if mask.any():``
-
-    def _note(self, call: Call, out: Any, tag: Any) -> None:
-        pass
+    """A read is no fault here, since the model may only log it. An experiment judges it."""
 
     def _read(self, call: Call, value: Any) -> None:
         if call.size > 1:
-            self.branches[lines.here(), value if type(value) is bool else -1] = []
-            self._may_guard |= type(value) is bool and lines.calling_package() != "transformers"
+            self.branches[lines.here(), str(value) if type(value) is bool else ""] = []
+        if call.size > 1 and type(value) in (bool, list):  # it may count rows that are then picked
+            self.fault = None
+            super()._read(call, value)
 
-    def _tagged(self, call: Call, out: Any, tag: Any) -> Any:
-        if self._may_guard and type(tag) is Owned and tag.rows.is_ragged:
-            self._may_guard = False
-            self._count(tag.rows)
-        return super()._tagged(call, out, tag)
+
+def is_free() -> bool:
+    """Whether a call is the script's own. A probe may have its checkpoint make one again."""
+    is_again = _torch_compat.backward_id() >= 0 and checkpointing.is_within()
+    return (is_again or not checkpointing.is_recording.get()) and not replay.is_running()
 
 
 class Forwards:
@@ -101,13 +109,16 @@ class Forwards:
     def __init__(
         self,
         recorder: Recorder,
+        book: TicketBook,
         batch_first: bool,
         loss_reduction: str,
         is_seeded: bool,
         may_experiment: bool,
     ) -> None:
         self._recorder, self._batch_first, self._reduction = recorder, batch_first, loss_reduction
-        self._is_seeded, self._may_experiment = is_seeded, may_experiment
+        self._book, self._is_seeded, self._may_experiment = book, is_seeded, may_experiment
+        self._is_secret = is_seeded  # the running call needs no secret seed, or has one
+        self._key = secrets.token_bytes(32)  # for the draws within this step's checkpoints
         self._passes: list[tuple[weakref.ref[Gathered], Pass]] = []
         self._draws: Generators | None = None
         self._ruled_out: set[tuple[Any, int]] = set()  # axes of inputs that are not the examples'
@@ -118,55 +129,87 @@ class Forwards:
 
     def take(self, count: int) -> list[Pass]:
         """Hand over the last so many backward passes, and forget any before them."""
-        passes, self._passes = self._passes, []
+        passes, self._passes, self._key = self._passes, [], secrets.token_bytes(32)
         return [each for _, each in passes[len(passes) - count :]]
 
     def _is_due(self, test: Any) -> bool:
         return self._count >= self._due.get(test, 0)
 
-    def takes(self, layer: nn.Module, args: tuple[Any, ...], kwargs: Any) -> bool:
+    def around(self, layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The script's call of the model, or of one of its layers."""
+        if not is_free():  # within a private model, perhaps another
+            return self._recorder.around(call, args, kwargs)
+        if checkpointing.is_within() and torch.is_grad_enabled():
+            return self._checkpointed(layer, call, args, kwargs)
+        if layer is not self._recorder.model and not self._takes(layer, args, kwargs):
+            return call(*args, **kwargs)  # any raw gradient that it leaves is refused
+        self._called = 0 if layer is self._recorder.model else id(layer)
+        return self._recorder.around(call, args, kwargs)
+
+    def _checkpointed(self, layer: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
+        """A checkpoint of the loop's own saves nothing of a recording, so any rerun needs none.
+
+        It puts torch's generator back for that, which then gives the same secret seed again.
+        """
+        generators, param = Generators(), next(layer.parameters())
+        seed = None if self._is_seeded else self._key + str(torch.rand(2).tolist()).encode()
+        with checkpointing.left(), generators.borrowed(param.device) if seed else nullcontext():
+            if seed:
+                generators.seed(seed)
+            if _torch_compat.backward_id() >= 0:
+                with checkpointing.recording():
+                    return call(*args, **kwargs)
+            self._is_secret = True
+            try:
+                return self.around(layer, call, args, kwargs)
+            finally:
+                self._is_secret = self._is_seeded
+
+    def _takes(self, layer: nn.Module, args: tuple[Any, ...], kwargs: Any) -> bool:
         """Whether a layer's own call can be recorded.
 
         Only the mark shows that its input is a batch. What the script does between layers is never
-        run again, for a checkpoint or on a row alone. Only a gradient at padded places shows that
-        padding matters there, which misses frozen layers, and positions under left padding.
+        run on a row alone. Only a gradient at padded places shows that padding matters there,
+        which misses layers that run without gradients, and positions under left padding.
         """
         tensors = _torch_compat.tensors_in((args, kwargs))
-        traces = [tensor.lsops_trace for tensor in tensors if type(tensor) is Marked]
-        for padding in filter(None, (trace.padding for trace in traces)):
-            if padding.left or not all(p.requires_grad for p in self._recorder.model.parameters()):
-                return False
-        return (
-            any(trace.resolved().rows for trace in traces)
-            and _torch_compat.saved_tensor_hooks() is None
-            and any(param.requires_grad for param in layer.parameters())
-        )
-
-    def record_layer(
-        self, layer: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
-    ) -> Any:
-        self._called = id(layer)
-        try:
-            return self._recorder.around(call, args, kwargs)
-        finally:
-            self._called = 0
+        traces = [tensor.lsops_trace.resolved() for tensor in tensors if type(tensor) is Marked]
+        padded = [trace for trace in traces if trace.padding]
+        is_frozen = not any(param.requires_grad for param in layer.parameters())
+        if not torch.is_grad_enabled():
+            for trace in padded:
+                trace.root.is_unchecked |= is_frozen
+            return False
+        if any(trace.root.is_unchecked or trace.padding.left for trace in padded):  # type: ignore[union-attr]
+            return False
+        return any(trace.rows for trace in traces) and (bool(padded) or not is_frozen)
 
     def record(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         with _torch_compat.without_subclasses():
             inputs = _arguments(args, kwargs)
+            if any(type(each) is PackedSequence for _, each in inputs):
+                call, args, kwargs = packed.opened(call, (args, kwargs))
+                inputs = _arguments(args, kwargs)
             trace, known = self._trace_of(inputs)
-        with unmarked([tensor for tensor, _ in known]):
-            visit, recorder = _Visit(trace), self._recorder
+        with unmarked([tensor for tensor, _ in known]), checkpointing.recording():
+            visit, recorder = _Visit(trace, []), self._recorder
             tags, taps = recorder.begin(trace.size, functools.partial(self._reached, visit))
-            taps.cure = RUN_SERVES_IT
-            taps.arguments = [weakref.ref(recorder.model), *(weakref.ref(t) for _, t in inputs)]
-            reading = _Noting(recorder.params, tags, taps, (), None, not self._count)
-            given = self._enter(reading, inputs, known)
+            taps.cure, trace.root.is_mean = RUN_SERVES_IT, self._reduction == "mean"
+            settled = {test for test in self._due if not self._is_due(test)}
+            reading = _Noting(recorder.params, tags, taps, settled, None, not self._count)
+            given = self._enter(reading, visit, inputs, known)
+            if (
+                trace.outside
+                and trace.outside.has_data
+                and any(map(is_odd, (*args, *kwargs.values())))
+            ):
+                visit.lost = trace.outside.fault
             output = self._run(reading, lambda: call(*args, **kwargs))
+            reading.forget()
             lineages = [t.lsops_lineage for _, t in inputs if hasattr(t, "lsops_lineage")]
             lost = self._test(visit, reading, call, (args, kwargs), given, output)
             made = [(t, lost.get(id(t), tag)) for t, tag in tags.items() if id(t) not in given]
-        lineage = Lineage.merged(lineages)
+        lineage = Lineage.merged(lineages)._replace(is_output=True)
         for tensor, tag in made:
             if type(tag) in OF_THE_BATCH:
                 trace.mark(tensor, as_axis(tensor, tag, trace.size) or tag, lineage)
@@ -179,6 +222,8 @@ class Forwards:
         if trace is None or (trace.rows is None and trace.is_used):  # an earlier pass's outputs
             trace = Trace(self._batch_size(inputs))
             return trace, [(tensor, _EARLIER) for tensor in marked]
+        if trace.outside:
+            trace.outside.is_given = True
         return trace, [*trace.own(), *((tensor, trace.tags.get(tensor)) for tensor in marked)]
 
     def _batch_size(self, inputs: list[tuple[Any, Tensor]]) -> int:
@@ -192,21 +237,32 @@ class Forwards:
         return first.shape[0 if self._batch_first or first.ndim < 2 else 1]
 
     def _enter(
-        self, reading: Reading, inputs: list[tuple[Any, Tensor]], known: list[tuple[Tensor, Any]]
+        self,
+        reading: Reading,
+        visit: _Visit,
+        inputs: list[tuple[Any, Tensor]],
+        known: list[tuple[Tensor, Any]],
     ) -> dict[int, Any]:
         """Tag what the model is given, and return the tags by the tensors' ids."""
-        given, size = {id(tensor): tag for tensor, tag in known}, reading.taps.size
+        given, trace = {id(tensor): tag for tensor, tag in known}, visit.trace
         for tensor, tag in known:
             self._recorder.enter(reading, tensor, tag)
-        is_first = not known
+        is_first, guessed = not known, []
         for place, tensor in inputs:
             is_marked = hasattr(tensor, "lsops_trace")
-            if tensor.ndim and not is_marked:
-                given[id(tensor)] = self._axis(place, tensor, size, is_first)
+            if not is_marked and (tensor.ndim or trace.outside):
+                tag = self._axis(place, tensor, trace.size, is_first) if tensor.ndim else CONSTANT
+                given[id(tensor)] = trace.tag_of_stranger(tensor) or tag
                 self._recorder.enter(reading, tensor, given[id(tensor)])
+                guessed += [(place, tensor)] * (type(tag) is Axis)
                 is_first = False
             if _may_be_reused(tensor, is_marked):
                 reading.taps.reused.add(id(memory_of(tensor)))
+        if not known:
+            visit.strangers = [tensor for _, tensor in guessed]
+        waiting = [trace.outside] if trace.outside else self._book.arrivals.waiting
+        if guessed and self._batch_first and any(each.is_opaque for each in waiting):
+            trace.note_padding(Padding.of_tokens(guessed))
         return given
 
     def _axis(self, place: Any, tensor: Tensor, size: int, is_first: bool) -> Any:
@@ -220,7 +276,7 @@ class Forwards:
 
     def _run(self, reading: Reading, call: Callable[[], Any]) -> Any:
         """Under a known seed, one more example would shift the dropout of those after it."""
-        if self._is_seeded:
+        if self._is_secret:
             return self._recorder.run(reading, call)
         model = self._recorder.model
         self._draws = self._draws or Generators(model)
@@ -240,7 +296,7 @@ class Forwards:
     ) -> dict[int, Lost]:
         """By their ids, the outputs that an experiment shows to depend on other examples."""
         trace = visit.trace
-        trace.numbers.is_length_kept = "length" in self._due
+        trace.numbers.is_length_kept |= "length" in self._due
         reads = [branch for branch in reading.branches if self._is_due(branch)]
         guessed = (t for t in _torch_compat.tensors_in(arguments) if not hasattr(t, "lsops_trace"))
         on_rows, on_padding = ("", self._called), ("padding", self._called)
@@ -261,33 +317,64 @@ class Forwards:
         if padding and experiment.on_padding(padding):
             tested.append(on_padding)
         for place, (tensor, axis) in enumerate(zip(outputs, axes, strict=True)):
-            if padding and place in experiment.own and type(axis) is Axis and tensor.requires_grad:
-                trace.numbers.is_length_kept, self._due["length"] = True, 0
-                where = axis, padding.row, *experiment.own[place]
-                tensor.register_hook(functools.partial(_check_padding, visit, *where))
-        visit.tested = [] if experiment.lost else tested
+            if padding and place in experiment.own.keys() - experiment.lost and type(axis) is Axis:
+                if self._called and tensor.is_floating_point() and not tensor.requires_grad:
+                    tensor += tensor.new_zeros((), requires_grad=True)  # a frozen layer's
+                if tensor.requires_grad:
+                    trace.numbers.is_length_kept, self._due["length"] = True, 0
+                    where = axis, padding.row, *experiment.own[place]
+                    tensor.register_hook(
+                        functools.partial(self._check_padding, reading.taps, *where)
+                    )
+        trace.tested += [] if experiment.lost else tested
         pairs = enumerate(outputs)
         return {id(t): experiment.lost[place] for place, t in pairs if place in experiment.lost}
+
+    def _check_padding(
+        self, taps: Taps, axis: Axis, row: int, shape: torch.Size, is_left: bool, grad: Tensor
+    ) -> None:
+        own = by_example(grad, axis, taps.size)[row]
+        if _torch_compat.accumulates() and reaches_padding(own, shape, is_left):
+            error = ValueError(_described(Lost(USES_PADDING, "the loss", line=lines.here())))
+            try:
+                taps.refuse(taps.fault or error)
+            finally:
+                self._due.clear()
 
     def _reached(self, visit: _Visit, taps: Taps, part: Gathered) -> None:
         """Note a backward pass when it first comes to a forward pass, and judge its loss."""
         if visit.backward == _torch_compat.backward_id():
             return
         visit.backward, trace = _torch_compat.backward_id(), visit.trace.resolved()
+        is_foreign = bool(visit.strangers and trace.size) and self._is_foreign(visit, trace)
         trace.is_used, verdict = True, trace.root.verdict
-        this = Pass(trace.size, trace.rows, verdict.lineage if verdict else PLAIN)
+        this = Pass(trace.size, trace.rows, verdict.lineage if verdict else PLAIN, is_foreign)
         fault = self._fault(visit, trace, part)
         if self._passes and self._passes[-1][0]() is part:
-            earlier = self._passes[-1][1].rows
-            is_same = earlier == this.rows or (earlier and this.rows and _same(earlier, this.rows))
+            _, last = self._passes.pop()
+            is_same = last.rows == this.rows or (
+                last.rows and this.rows and _same(last.rows, this.rows)
+            )
             fault = fault or (None if is_same else _OTHER_VIEWS)
-        else:
-            self._passes.append((weakref.ref(part), this))
+            this = last._replace(is_foreign=last.is_foreign or is_foreign)
+        self._passes.append((weakref.ref(part), this))
         if fault is not None:
             taps.fault = taps.fault or ValueError(fault)
         elif taps.fault is None:
             self._count += 1
-            self._due.update(dict.fromkeys(visit.tested, 4 * self._count))
+            self._due.update(dict.fromkeys(visit.trace.tested, 4 * self._count))
+
+    def _is_foreign(self, visit: _Visit, trace: Trace) -> bool:
+        """For unmarked inputs. They are a fault if they stand for a batch that is at hand."""
+        waiting = [trace.outside] if trace.outside else list(self._book.arrivals.waiting)
+        places, faults = trace.places if trace.outside else None, []
+        for outside in waiting:
+            if (lost := outside.judge(visit.strangers, places)) is None:
+                return False
+            faults += [lost] * bool(trace.outside or outside.size == trace.size)
+        if faults:
+            visit.lost = dataclasses.replace(faults[-1], line=faults[-1].line or lines.here())
+        return True
 
     def _fault(self, visit: _Visit, trace: Trace, part: Gathered) -> str | None:
         verdict = trace.root.verdict
@@ -298,7 +385,7 @@ class Forwards:
         found += (lost for key, lost in lineage.suspects if key not in self._constants)
         for flag, lost in lineage.flags:
             if self._is_due("flags"):
-                visit.tested.append("flags")
+                visit.trace.tested.append("flags")
                 found += [lost] * bool(flag)
             else:
                 part.suspicions.append((flag, f"{lost.function} {lost.reason}"))
@@ -329,14 +416,6 @@ def _same(one: Rows, other: Rows) -> bool:
     return one.ticket == other.ticket and list(one.places) == list(other.places)
 
 
-def _check_padding(
-    visit: _Visit, axis: Axis, row: int, shape: torch.Size, is_left: bool, grad: Tensor
-) -> None:
-    own = by_example(grad, axis, visit.trace.size)[row]
-    if _torch_compat.accumulates() and reaches_padding(own, shape, is_left):
-        visit.lost = Lost(USES_PADDING, "the loss", line=lines.here())
-
-
 def _may_be_reused(tensor: Tensor, is_marked: bool) -> bool:
     """False for a batch that is as it was made, unless it shares its memory with NumPy."""
     memory = memory_of(tensor)
@@ -344,19 +423,18 @@ def _may_be_reused(tensor: Tensor, is_marked: bool) -> bool:
     return tensor.requires_grad or not is_own or _torch_compat.version_or_zero(tensor) > 0
 
 
-def _arguments(args: tuple[Any, ...], kwargs: Any) -> list[tuple[Any, Tensor]]:
+def _arguments(args: tuple[Any, ...], kwargs: Any) -> list[tuple[Any, Any]]:
     named = (*enumerate(args), *kwargs.items())
     return [found for key, value in named for found in _inputs(value, (key,), set())]
 
 
-def _inputs(value: Any, place: tuple[Any, ...], seen: set[int]) -> Iterator[tuple[Any, Tensor]]:
+def _inputs(value: Any, place: tuple[Any, ...], seen: set[int]) -> Iterator[tuple[Any, Any]]:
     """The tensors among a model's arguments, each with its path."""
-    if isinstance(value, nn.utils.rnn.PackedSequence) or getattr(value, "is_nested", None) is True:
-        kind = "nested tensor" if isinstance(value, Tensor) else "PackedSequence"
+    if getattr(value, "is_nested", None) is True:
         raise ValueError(
-            f"one-pass clipping cannot follow a {kind}; pass padded sequences. {RUN_SERVES_IT}"
+            f"one-pass clipping cannot follow a nested tensor; pass padded ones. {RUN_SERVES_IT}"
         )
-    if isinstance(value, Tensor):
+    if isinstance(value, (Tensor, PackedSequence)):
         yield place, value
     elif isinstance(value, (Mapping, list, tuple)):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):

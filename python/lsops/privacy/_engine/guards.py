@@ -1,9 +1,8 @@
-"""Stops any other optimizer from stepping a private model on gradients that have no noise."""
+"""Keeps a private model from being stepped on gradients that have no noise."""
 
 import functools
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ... import _torch_compat
 from .. import _optimizer_state
 from .._accounting.ledger import Ledger
+from .._clipping.one_pass.clipper import OnePassClipper
+from .._clipping.one_pass.taps import RUN_SERVES_IT
 from .._clipping.protocol import is_as_released
 from .tickets import TicketBook
 
@@ -33,40 +34,46 @@ _NO_GRADIENTS = (
 
 
 class Guard:
-    """Watches one model until it is disarmed.
-
-    Args:
-        is_pending: Says whether backward passes wait for the private optimizer.
-    """
+    """Watches one model until it is disarmed."""
 
     def __init__(
-        self, model: nn.Module, ledger: Ledger, book: TicketBook, is_pending: Callable[[], bool]
+        self, model: nn.Module, ledger: Ledger, book: TicketBook, clipper: OnePassClipper | None
     ) -> None:
-        self._model, self._ledger, self._book, self._is_pending = model, ledger, book, is_pending
+        self._model, self._ledger, self.book, self.clipper = model, ledger, book, clipper
         _armed().add(self)
 
     def disarm(self) -> None:
         _armed().discard(self)
 
-    def _own(self, params: list[Tensor]) -> list[Tensor]:
+    def own(self, params: list[Tensor]) -> list[Tensor]:
         ids = set(map(id, self._model.parameters()))
         return [param for param in params if id(param) in ids]
 
     def check_step(self, params: list[Tensor]) -> None:
         """Object to the step of an optimizer that is not private, if it would use raw data."""
-        own = self._own(params)
+        own = self.own(params)
         grads = [param.grad for param in own if param.grad is not None]
         if not all(map(is_as_released, grads)):
-            self._object(_RAW_STEP, "an optimizer applied raw gradients to the model")
-        elif own and self._is_pending():
+            self.object(_RAW_STEP, "an optimizer applied raw gradients to the model")
+        elif own and self.clipper and self.clipper.count():
             raise RuntimeError(_NO_GRADIENTS)
 
-    def check_uncounted(self, params: list[Tensor]) -> None:
-        if self._own(params):
-            self._object(_UNCOUNTED, "a private optimizer took steps that the engine did not count")
+    def refuse_raw_gradients(self) -> None:
+        clipper = self.clipper
+        if clipper is None or clipper.recorder.frees_params:  # ranks refuse together, in their step
+            return
+        params = [tag.param for tag in clipper.recorder.params.values()] or self._model.parameters()
+        raw = [
+            p for p in params if p is not None and not (p.grad is None or is_as_released(p.grad))
+        ]
+        for param in raw:
+            param.grad = None
+        if raw:
+            clipper.discard()
+            raise ValueError(f"{clipper.recorder.unseen_use(raw[0])}. {RUN_SERVES_IT}")
 
-    def _object(self, message: str, doubt: str) -> None:
-        if self._book.is_looping:
+    def object(self, message: str, doubt: str) -> None:
+        if self.book.is_looping:
             raise RuntimeError(message)
         self._ledger.doubt(doubt)
         warnings.warn(message, stacklevel=5)
@@ -75,7 +82,15 @@ class Guard:
 def check_uncounted(params: list[Tensor]) -> None:
     """Object to the step of a private optimizer without a ledger, on a model that has one."""
     for guard in list(_armed()):
-        guard.check_uncounted(params)
+        if guard.own(params):
+            guard.object(_UNCOUNTED, "a private optimizer took steps that the engine did not count")
+
+
+def after_backward(book: str) -> None:
+    """Leave no raw gradient of a private batch in ``.grad``, which a loop could apply by hand."""
+    for guard in list(_armed()):
+        if guard.book.name == book:
+            guard.refuse_raw_gradients()
 
 
 @functools.cache

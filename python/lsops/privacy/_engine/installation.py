@@ -16,8 +16,8 @@ from .._clipping.one_pass.clipper import OnePassClipper
 from .._clipping.one_pass.recorder import Recorder
 from .._distributed.fsdp.ranks import ShardedRanks
 from .._distributed.ranks import Ranks, is_replica
-from . import refusals
-from .forwards import Forwards
+from . import patches, refusals
+from .forwards import Forwards, is_free
 from .guards import Guard
 from .pickling import PicklesPlain
 from .samplers import TicketedSampler
@@ -63,7 +63,7 @@ class Installation:
             kind = DenseClipper if wiring.mode in _DENSE else OnePassClipper
             self.clipper = kind(Recorder(self.root), is_mean, ledger.doubt_if)
         if self.clipper is not None:
-            settings = wiring.batch_first, loss_reduction, wiring.is_seeded
+            settings = wiring.sampler.book, wiring.batch_first, loss_reduction, wiring.is_seeded
             recorder, is_whole = self.clipper.recorder, not isinstance(ranks, ShardedRanks)
             self.forwards = Forwards(recorder, *settings, may_experiment=is_whole)
             self.clipper.attach(total, self.forwards.record)
@@ -77,9 +77,10 @@ class Installation:
         if self.forwards and not isinstance(wiring.ranks, ShardedRanks):
             layers = filter(_may_be_called, self.root.modules())
             self._interceptors += [_intercept(_LayerCall(self, layer)) for layer in layers]
-        self._guard = Guard(self.root, wiring.ledger, wiring.sampler.book, self._is_pending)
+        self._guard = Guard(self.root, wiring.ledger, wiring.sampler.book, self.clipper)
         if self.clipper is not None:
             self.clipper.recorder.install()
+            patches.install()
         self._synchronize(False)
 
     def remove(self) -> None:
@@ -100,9 +101,6 @@ class Installation:
                 if isinstance(layer, DistributedDataParallel):
                     layer.require_backward_grad_sync = is_on
 
-    def _is_pending(self) -> bool:
-        return self.clipper is not None and self.clipper.count() > 0
-
     def _check_norms(self) -> None:
         if self._norms is None:  # a copy's model is not whole until now
             if not isinstance(self._wiring.ranks, ShardedRanks):
@@ -112,22 +110,12 @@ class Installation:
             refusals.check_statistics(layer)
 
     @_torch_compat.outside_compiler
-    def around(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-        self._check_norms()
-        if self.clipper is None:
+    def around(self, layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if layer is self.root or torch.is_grad_enabled():
+            self._check_norms()
+        if self.forwards is None:
             return call(*args, **kwargs)
-        return self.clipper.recorder.around(call, args, kwargs)
-
-    @_torch_compat.outside_compiler
-    def around_layer(
-        self, layer: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
-    ) -> Any:
-        """A call that is not recorded leaves raw gradients, on which no step is taken."""
-        assert self.forwards is not None
-        if not self.forwards.takes(layer, args, kwargs):
-            return call(*args, **kwargs)
-        self._check_norms()
-        return self.forwards.record_layer(layer, call, args, kwargs)
+        return self.forwards.around(layer, call, args, kwargs)
 
     def zero_grad(self, model: nn.Module, set_to_none: bool | None = True) -> None:
         """The model's own, which also drops what stands for its gradients."""
@@ -153,15 +141,12 @@ class _Call(_Override):
     def __call__(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         if self.installation is None:
             return call(*args, **kwargs)
-        return self.installation.around(call, args, kwargs)
+        return self.installation.around(self.model, call, args, kwargs)
 
 
-class _LayerCall(_Override):
+class _LayerCall(_Call):
     def __call__(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-        clipper = self.installation and self.installation.clipper
-        if not (self.installation and clipper and clipper.recorder.is_free()):
-            return call(*args, **kwargs)
-        return self.installation.around_layer(self.model, call, args, kwargs)
+        return super().__call__(call, args, kwargs) if is_free() else call(*args, **kwargs)
 
 
 class _ZeroGrad(_Override):
@@ -179,7 +164,7 @@ class _State(_Override):
         return _torch_compat.without_interceptor(state, ("zero_grad", "__getstate__"))
 
 
-def _intercept(around: _Call | _LayerCall) -> _torch_compat.Interceptor:
+def _intercept(around: _Call) -> _torch_compat.Interceptor:
     vars(around.model)["__getstate__"] = _State(None, around.model)
     return _torch_compat.Interceptor(around.model, around)
 
@@ -193,7 +178,7 @@ def _may_be_called(layer: nn.Module) -> bool:
 
 def uninstall(model: nn.Module) -> None:
     around = getattr(_torch_compat.Interceptor.on(unwrapped(model)), "around", None)
-    if isinstance(around, _Call) and around.installation is not None:
+    if type(around) is _Call and around.installation is not None:
         around.installation.remove()
 
 

@@ -9,16 +9,21 @@ import numbers
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from .._clipping import lines
 from .._clipping.one_pass.axes import TOTAL, WHOLE, Axis, Lost
 from .._clipping.one_pass.call import Call
+from .outside import is_odd
 
 UNSURE = frozenset({"unsure"})
 _PRODUCTS = {"mul", "rmul", "imul", "multiply"}
 _QUOTIENTS = {"div", "truediv", "itruediv", "true_divide", "divide"}
 _SMALL_COUNT = 10  # up to this, a count that was read is too likely to equal a constant
+_LARGE = 1 << 20  # elements
+_CONSTANTS = (math.pi, math.log(2), math.log(2 * math.pi), math.log(2 * math.pi) / 2)
 _READ = Lost(
     "uses a number that was read from the whole batch, so one example changes every other's "
     "gradient; take such statistics within each example"
@@ -26,7 +31,8 @@ _READ = Lost(
 _COUNT = "divides by a count over the whole batch; divide each example's loss by its own"
 _LENGTH = (
     "divides by the length to which the batch is padded, which its longest example decides; "
-    "divide by each example's own length, or pad all examples to one length"
+    "divide by each example's own length, or pad all examples to one length. If the number is a "
+    "constant, give it as a tensor"
 )
 
 
@@ -40,6 +46,7 @@ class Lineage(NamedTuple):
         suspects: Numbers that are the batch's, unless an earlier batch shows them to be constants.
         flags: Faults whose presence only a device knows.
         is_sorted: The batch's values have decided the order of its rows.
+        is_output: It comes from the model.
     """
 
     reductions: frozenset[str] = frozenset()
@@ -48,6 +55,7 @@ class Lineage(NamedTuple):
     suspects: tuple[tuple[Any, Lost], ...] = ()
     flags: tuple[tuple[Tensor, Lost], ...] = ()
     is_sorted: bool = False
+    is_output: bool = False
 
     @staticmethod
     def merged(all_: Sequence["Lineage"]) -> "Lineage":
@@ -61,6 +69,7 @@ class Lineage(NamedTuple):
             tuple(dict.fromkeys(suspect for each in found for suspect in each.suspects)),
             tuple({id(flag): flag for each in found for flag in each.flags}.values()),
             any(each.is_sorted for each in found),
+            any(each.is_output for each in found),
         )
 
 
@@ -73,9 +82,12 @@ class Numbers:
     Attributes:
         is_length_kept: The model's outputs have a padded axis too.
         constants: The divisors that were seen not to be the batch's.
+        may_note_sizes: False once the loop is taken to know every length.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, size: int) -> None:
+        self._size, self.may_note_sizes = size, True
+        self._asked: set[int] = set()
         self._lengths: set[int] = set()
         self._values: list[float] = []
         self._counts: set[float] = set()
@@ -87,7 +99,22 @@ class Numbers:
         """Those to which the batch is padded. A loop may shift them by one."""
         self._lengths |= {each - shift for each in lengths for shift in (0, 1)} - {0, 1}
 
+    def note_sizes(self, sizes: Any) -> None:
+        """Those that the loop has asked for. Without one, it cannot divide by a length."""
+        self._asked.update(sizes if isinstance(sizes, tuple) else (sizes,))
+
+    def take(self, other: "Numbers") -> None:
+        """Those of unmarked inputs that have turned out to be this batch's."""
+        self.is_length_kept |= other.is_length_kept
+        self.may_note_sizes = False
+
+    def _knows(self, lengths: set[Any]) -> bool:
+        asked = self._asked - {self._size, 0}
+        is_asked = (not size % (n + shift) for size in asked for n in lengths for shift in (0, 1))
+        return bool(lengths) and (not self.may_note_sizes or any(is_asked))
+
     def note_read(self, tag: Any, value: Any) -> None:
+        self.may_note_sizes &= type(value) in (bool, str, float)
         if tag is not TOTAL and type(tag) is not Lost:
             return
         if type(value) is float:
@@ -96,6 +123,13 @@ class Numbers:
             self._ends.add(value)
         if tag is TOTAL and type(value) in (int, float) and value > _SMALL_COUNT:
             self._counts.add(value)
+
+    def note_values(self, tensor: Tensor) -> None:
+        """The usual statistics of outputs that have gone to NumPy or a list."""
+        if tensor.is_floating_point() and 1 < tensor.numel() < _LARGE:
+            own = tensor.detach().float()
+            found = own.mean(), own.sum(), own.abs().max(), own.std(), own.std(correction=0)
+            self._values += torch.stack(found).tolist()
 
     def is_read(self, end: Any) -> bool:
         """Whether the end of a slice may be a number that was read from the batch."""
@@ -108,18 +142,20 @@ class Numbers:
         if not isinstance(out, Tensor):
             return lineage, tag
         if type(tag) is Lost:
-            return PLAIN, tag
+            return lineage, tag
         name = call.name.strip("_")
-        given = [each for each in call.args if isinstance(each, numbers.Real)]
+        given = [float(each) for each in call.args if isinstance(each, numbers.Real)]
         if self._values and any(map(self._was_read, (*given, *_others(call)))):
-            return PLAIN, _READ
+            return lineage, _READ
         has_length = bool(self._lengths) and (self.is_length_kept or not out.requires_grad)
         if name in _PRODUCTS or name in _QUOTIENTS:
-            number = float(given[0]) if given else None
+            number = given[0] if given else None
             divisor = number and (number if name in _QUOTIENTS else round(1 / number, 6))
             if divisor and divisor % 1 == 0 and divisor != call.size:
                 may_be_length = has_length or divisor > _SMALL_COUNT
-                is_length = may_be_length and {divisor, divisor / call.size} & self._lengths
+                is_length = may_be_length and self._knows(
+                    {divisor, divisor / call.size} & self._lengths
+                )
                 reason = _COUNT if divisor in self._counts else _LENGTH if is_length else None
                 lineage = self._suspecting(lineage, call, divisor, reason)
             if out.requires_grad:
@@ -137,11 +173,9 @@ class Numbers:
 
     def _was_read(self, number: Any) -> bool:
         """The very object that was read, or one too odd to be near it or its root by chance."""
-        if not (isinstance(number, float) and 1e-100 < abs(number) < 1e100):
-            return False
         if any(number is value for value in self._values):
-            return True
-        return not math.isclose(float(f"{number:.4g}"), number, rel_tol=2e-7) and any(
+            return bool(number)
+        return is_odd(number) and any(
             math.isclose(each, value, rel_tol=2e-5, abs_tol=2e-5 * (abs(value) > 0.01))
             for value in self._values
             for each in (number, 1 / number, number**2, 1 / number**2)
@@ -154,6 +188,15 @@ class Numbers:
             return lineage
         lost = Lost(reason, call.name, line=lines.here())
         return lineage._replace(suspects=(*lineage.suspects, (key, lost)))
+
+
+def uses_odd_number(call: Call, out: Any, tag: Any) -> bool:
+    """Whether an operand may be a statistic of the batch. A factor on a whole loss is a weight."""
+    name = call.name.strip("_")
+    is_weight = tag is TOTAL and (name in _PRODUCTS or name in _QUOTIENTS) and out.requires_grad
+    given, known = (*call.args, *call.kwargs.values()), (1 / call.size, *_CONSTANTS)
+    found = (n for n in given if isinstance(n, np.floating) or (is_odd(n) and not is_weight))
+    return any(not any(math.isclose(number, each) for each in known) for number in found)
 
 
 def _others(call: Call) -> list[Any]:

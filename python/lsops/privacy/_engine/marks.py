@@ -8,27 +8,38 @@ backward pass reaches the private model.
 
 import contextlib
 import dataclasses
+import sys
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import get_worker_info
 
 from ... import _torch_compat
 from .._clipping import lines
 from .._clipping.one_pass import recording
-from .._clipping.one_pass.axes import OF_THE_BATCH, TOTAL, UNKNOWN, WHOLE, Axis, Lost, Owned
+from .._clipping.one_pass.axes import (
+    OF_THE_BATCH,
+    TOTAL,
+    UNKNOWN,
+    WHOLE,
+    Axis,
+    Lost,
+    Owned,
+    owners_of,
+)
 from .._clipping.one_pass.call import Call, operands, results_of
+from .._clipping.one_pass.owned import segments
 from .._clipping.one_pass.probe import nodes
-from .._clipping.one_pass.reads import READS
+from .._clipping.one_pass.reads import READS, SIZES
 from .._clipping.one_pass.tags import CONSTANT, Tags
-from .._clipping.one_pass.taps import Taps
+from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
 from .._randomness import Generators, new_seed
-from . import selections
-from .lineage import PLAIN, UNSURE, Lineage, Numbers
+from . import checkpointing, guards, patches, selections
+from .lineage import PLAIN, UNSURE, Lineage, Numbers, uses_odd_number
+from .outside import Outside, is_same, sample_of
 from .padding import Padding
 from .tickets import Rows
 
@@ -47,6 +58,14 @@ _PICKED_SUM = Lost(
     "joins the picked tokens or the nodes of the whole batch; first add them up for each example, "
     "with index_add"
 )
+_DRAWN_TWICE = Lost(
+    "draws within a checkpoint of the loop, whose second run could not repeat secret draws; put "
+    "it into the layer that is checkpointed"
+)
+_HOOK = (
+    "a gradient hook gives an example another gradient in its batch than alone; have it use each "
+    "row's own values, and mind that under a mean those shrink as the batch grows"
+)
 
 
 class Marked(Tensor):
@@ -57,7 +76,11 @@ class Marked(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _apply(func, args, kwargs or {})
+        out = _apply(func, args, kwargs or {})
+        if func in SIZES and args and args[0].lsops_trace.numbers.may_note_sizes:
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            args[0].lsops_trace.numbers.note_sizes(() if caller.startswith("lsops.") else out)
+        return out
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         with unmarked([self]):
@@ -72,15 +95,7 @@ class Marked(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         with _torch_compat.without_subclasses():
-            plain, trace = self.detach().requires_grad_(self.requires_grad), self.lsops_trace
-            if get_worker_info() is None or trace.rows is None:
-                return plain.__reduce_ex__(protocol)
-            return _from_worker, (plain, trace, trace.tags.get(self))
-
-
-def _from_worker(tensor: Tensor, trace: "Trace", tag: Any) -> Tensor:
-    trace.mark(tensor, tag)
-    return tensor
+            return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
 
 @contextlib.contextmanager
@@ -117,49 +132,39 @@ class _Idle(Taps):
 class Trace(recording.Recording):
     """The tensors that have a row for each example of a collated batch, or for some of them.
 
-    Args:
-        totals: The numbers that the collator has made from all the examples.
-
     Attributes:
         rows: Which of a ticket's places the rows are. None if they came from no private loader.
         places: Which of the ``root`` trace's rows they are.
         covered: The root's rows that a sum over these stands for, unless it is all.
         is_used: A backward pass has gone through a forward pass on these rows.
         verdict: The root's, while a backward pass runs.
+        outside: What has left the batch, if it came from a private loader.
+        is_mean: The engine takes the loss for a mean over these rows.
+        is_unchecked: Frozen layers have worked on their padding, where no experiment saw it.
+        tested: What the model's calls on them have put to an experiment, and has passed so far.
     """
 
     makes_rows = False  # the loop's selections have traces of their own
 
-    def __init__(
-        self,
-        size: int,
-        rows: Rows | None = None,
-        padding: Padding | None = None,
-        totals: Sequence[float] = (),
-    ) -> None:
+    def __init__(self, size: int, rows: Rows | None = None, padding: Padding | None = None) -> None:
         super().__init__({}, Tags(size, {}), _Idle(size), may_wait=False)
         self.size, self.rows = size, rows
         self.places: Sequence[int] = range(size)
         self.covered: frozenset[int] | None = None
-        self.numbers, self._totals = Numbers(), totals
-        for total in totals:
-            self.numbers.note_read(TOTAL, total)
+        self.numbers = Numbers(size)
+        self.outside: Outside | None = None
         self.padding: Padding | None = None
         self.note_padding(padding)
-        self.is_used = False
+        self.is_used = self.is_mean = self.is_unchecked = self._is_ragged = False
+        self.tested: list[Any] = []
         self.verdict: Verdict | None = None
         self._root: Trace | None = None
         self._heir: Trace | None = None
         self._members: weakref.WeakValueDictionary[Any, Trace] | None = None
-        self._is_ragged = False
         self._born = time.perf_counter_ns()
+        self._arrays: list[tuple[Tensor, int, Tensor]] = []  # with a version and a sample
         self._flags: list[tuple[Tensor, Lost]] = []
         self._suspect: Any = _Suspect(self._flags)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self._root is not None:
-            return self._root.member, (self.places,)
-        return Trace, (self.size, self.rows, self.padding, self._totals)
 
     @property
     def root(self) -> "Trace":
@@ -202,7 +207,8 @@ class Trace(recording.Recording):
             rows = root.rows and root.rows._replace(places=[root.rows.places[p] for p in places])
             padding = root.padding and root.padding.among(places)
             found = root._members[key] = Trace(len(places), rows, padding)
-            found._root, found.places, found.numbers = root, places, root.numbers
+            found._root, found.places = root, places
+            found.numbers, found.outside = root.numbers, root.outside
             covered = frozenset(picked_from.places if picked_from else places)
             found.covered = None if len(covered) == root.size else covered
             found._is_ragged = picked_from is not None and selections.is_ragged(places, covered)
@@ -211,34 +217,81 @@ class Trace(recording.Recording):
     def apply(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self._dispatch(func, args, kwargs)
 
+    def tag_of_stranger(self, tensor: Tensor) -> Any:
+        """For an unmarked tensor that meets these rows. None if nothing speaks against it."""
+        outside = self.outside
+        if outside is None or outside.fault is None or self.is_used:
+            return None
+        tag = outside.tag_of(tensor, self.places)
+        return None if tag is outside.fault and lines.calling_package() == "transformers" else tag
+
+    def _note_read(self, call: Call, out: Any) -> None:
+        tensor, outside = call.tensors[0], self.outside
+        self.numbers.note_read(call.tag(tensor), out)
+        is_output = getattr(tensor, "lsops_lineage", PLAIN).is_output
+        is_harmless = type(out) in (bool, str) or (is_output and type(out) in (int, float))
+        if outside is None or self.is_used or is_harmless:
+            return
+        if lines.calling_package() != "transformers":
+            outside.note(tensor, self.places, call.tag(tensor))
+            outside.note_read(call.name, lines.here())
+            outside.has_data |= not is_output
+            if is_output:
+                self.numbers.note_values(tensor)
+        if call.name in ("numpy", "__array__"):
+            version = _torch_compat.version_or_zero(tensor)
+            self.root._arrays.append((tensor.detach(), version, sample_of(tensor)))
+
+    def written_by_numpy(self) -> bool:
+        """Whether an array that shares a tensor's memory has been changed."""
+        return any(
+            _torch_compat.version_or_zero(tensor) == version and not is_same(sample_of(tensor), own)
+            for tensor, version, own in self.root._arrays
+        )
+
+    def _written_out(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Not within a checkpoint, whose second run would save other tensors."""
+        is_plain = checkpointing.is_within() and func.__name__ != "__set__"
+        return None if is_plain else super()._written_out(func, args, kwargs)
+
     def _track(self, call: Call, out: Any, kinds: set[type]) -> Any:
         if call.name in _DOTS and kinds == {Axis} and call.size > 1 and not out.ndim:
             return TOTAL
         try:
+            if call.name == "TorchScript" and kinds == {Axis} and call.size > 1:
+                return Axis(0) if patches.keeps_rows(call, out) else UNKNOWN
+            if call.name[1:] == "pack_padded_sequence" and (packed := segments.pack(call, out)):
+                return packed
+            if call.name[1:] == "pad_packed_sequence" and call.size > 1:
+                return UNKNOWN  # no experiment would see what its padding does
             tag = super()._track(call, out, kinds)
             return _PICKED_SUM if tag is TOTAL and Owned in kinds else tag
-        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
+        except Exception:
             return UNKNOWN  # the call itself has succeeded, and may only be for a log
 
     def _tagged(self, call: Call, out: Any, tag: Any) -> Any:
         if call.name in READS:
-            self.numbers.note_read(call.tag(call.tensors[0]), out)
+            self._note_read(call, out)
             return out
         marked = [tensor for tensor in call.tensors if type(tensor) is Marked]
         lineage = Lineage.merged([tensor.lsops_lineage for tensor in marked])
-        if type(tag) is not Axis and (found := selections.of(call, out, tag)):
-            if any(type(call.tag(index)) is Lost for index in call.tensors[1:]):
+        if type(tag) is not Axis and (found := selections.of(call, out, tag, self.places)):
+            if call.name == "sort" or any(type(call.tag(t)) is Lost for t in call.tensors[1:]):
                 lineage = lineage._replace(is_sorted=True)
             for result, own, places, is_picked in found:
-                rows = [self.places[place] for place in places]
-                member = self.member(rows, self if is_picked else None)
-                member.mark(result, own if len(rows) > 1 else WHOLE, lineage)
+                member = self.member(places, self if is_picked else None)
+                member.mark(result, own if len(places) > 1 else WHOLE, lineage)
+            if call.name != "sort":
+                return out
+            self._tagged(call, out[1], tag[1] if type(tag) is list else tag)
             return out
         if call.name == "__getitem__" and call.axis(call.args[0]) == Axis(0):
             self._note_trimming(call.args[0], call.args[1], out)
         if self._flags:
             lineage = lineage._replace(flags=(*lineage.flags, *self._flags))
             self._flags.clear()
+        if self.outside and self.outside.has_data and uses_odd_number(call, out, tag):
+            tag = self.outside.fault if lines.calling_package() != "transformers" else tag
         lineage, tag = self.numbers.follow(call, out, tag, lineage, self._is_ragged)
         if tag is TOTAL and self._is_ragged and "mean" in lineage.reductions:
             tag = _PICKED_MEAN
@@ -261,6 +314,8 @@ class Trace(recording.Recording):
         for tensor, tag in orphan.own():
             self.mark(tensor, tag, tensor.lsops_lineage)  # type: ignore[attr-defined]
         orphan._heir = self
+        self.note_padding(orphan.padding)
+        self.numbers.take(orphan.numbers)
 
     @staticmethod
     def common(marked: Sequence[Marked]) -> "Trace":
@@ -307,6 +362,8 @@ class _Suspect(NamedTuple):
 def _apply(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if func in _BACKWARD:
         return _backward(func, args, kwargs)
+    if func is Tensor.register_hook and len(args) == 2:
+        args = args[0], _watched(args[1], args[0])
     name = recording.name_unless_blind(func)
     with _torch_compat.without_subclasses():
         if name is None or _torch_compat.backward_id() >= 0:
@@ -334,108 +391,104 @@ def _follow(
     marked: list[Marked],
 ) -> Any:
     last = marked[-1].lsops_trace
-    if name == "__setitem__" and (owner := _owner_of_row(args[0], args[1], marked)):
-        func(*args, **kwargs)
-        owner.mark(args[0], Axis(0), Lineage.merged([tensor.lsops_lineage for tensor in marked]))
-        return None
     if name in ("zero_", "fill_") and len(tensors) == 1 and last.is_used:
         buffer = marked[0]  # of an earlier batch, which the next one fills anew
         del buffer.lsops_trace, buffer.lsops_lineage
         buffer.__class__ = Tensor  # type: ignore[assignment]
         return func(*args, **kwargs)
     is_mixed = any(tensor.lsops_trace is not last for tensor in marked)
-    may_assemble = name in _ASSEMBLING and (is_mixed or len(marked) < len(tensors))
-    if may_assemble and (found := _assembled(name, args, kwargs, tensors)):
+    strangers = [tensor for tensor in tensors if type(tensor) is not Marked]
+    judged = () if name[1:] == "pack_padded_sequence" else strangers  # its lengths may be a list's
+    tags = [(tensor, tag) for tensor in judged if (tag := last.tag_of_stranger(tensor))]
+    may_assemble = (is_mixed or strangers or name == "__setitem__") and not tags
+    if may_assemble and (found := _assembled(name, args, kwargs, tensors, marked)):
         out = func(*args, **kwargs)
         lineage = Lineage.merged([tensor.lsops_lineage for tensor in marked])
         found[0].mark(tensors[0] if out is None else out, found[1], lineage)
         return out
     trace = Trace.common(marked) if is_mixed else last
-    for tensor in tensors if len(marked) < len(tensors) else ():
-        if type(tensor) is not Marked and tensor.grad_fn is not None and _is_apart(tensor, trace):
+    for tensor, tag in tags:
+        trace.tags.set(tensor, tag if trace is last or type(tag) is Lost else _JOINS)
+    for tensor in strangers:
+        if tensor.grad_fn is not None and _is_apart(tensor, trace):
             trace.tags.set(tensor, CONSTANT)
     ticket = trace.rows and trace.rows.ticket
     if ticket and not ticket.is_seeded and any(word in name for word in _DRAWS):
-        generators = Generators()
-        with generators.borrowed(marked[0].device):
-            generators.seed(new_seed(None, name))
-            return trace.apply(func, args, kwargs)
+        return _drawn(trace, func, name, args, kwargs, marked[0].device)
     out = trace.apply(func, args, kwargs)
     if is_mixed and type(out) is Marked and any(t.lsops_trace.size < 2 for t in marked):
         out.lsops_lineage = out.lsops_lineage._replace(reductions=UNSURE)
     return out
 
 
-_ASSEMBLING = {"cat", "concat", "concatenate", "stack", "pad_sequence", "__setitem__", "copy_"}
+def _drawn(trace: Trace, func: Any, name: str, args: Any, kwargs: Any, device: torch.device) -> Any:
+    """Under a known seed, one more example would shift the draws of those after it."""
+    if checkpointing.is_within():
+        out = trace.apply(func, args, kwargs)
+        if type(out) is Marked and out is not next(iter(args), None):  # as when it is switched off
+            trace.mark(out, dataclasses.replace(_DRAWN_TWICE, function=name, line=lines.here()))
+        return out
+    generators = Generators()
+    with generators.borrowed(device):
+        generators.seed(new_seed(None, name))
+        return trace.apply(func, args, kwargs)
 
 
 def _assembled(
-    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Tensor]
+    name: str, args: Any, kwargs: Mapping[str, Any], tensors: list[Tensor], marked: list[Marked]
 ) -> tuple[Trace, Any] | None:
     """The trace and the tag of rows that are put back together, or copied into a buffer."""
-    if type(tensors[-1]) is not Marked:
-        return None
-    last = tensors[-1].lsops_trace
-    if name == "copy_":
-        return (last, last.tags.get(tensors[1])) if tensors[0].shape == tensors[1].shape else None
+    last = marked[-1].lsops_trace
     if name == "__setitem__":
-        target, index, value = args
-        trace = target.lsops_trace if type(target) is Marked else last.root
-        is_rows = trace.tags.get(target) in (None, Axis(0)) and target.shape[:1] == (trace.size,)
-        is_picking = isinstance(index, Tensor) and index.ndim == 1 and index is not value
-        if not (
-            is_rows and trace.root is last.root and (is_picking or type(index) in (int, slice))
-        ):
-            return None
-        every = torch.tensor(trace.places, device=index.device if is_picking else "cpu")
-        places = every[index].view(-1).tolist()
-        is_own = places == list(last.places) and value is tensors[-1]
-        return (trace, Axis(0)) if is_own and last.tags.get(value) in (WHOLE, Axis(0)) else None
-    if name == "pad_sequence":
-        return _padded(args, kwargs, tensors)
-    dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
-    dim %= tensors[-1].ndim + (name == "stack") or 1
-    places = []
-    for tensor in tensors:
-        if type(tensor) is not Marked or (trace := tensor.lsops_trace).root is not last.root:
-            return None
-        tag = trace.tags.get(tensor)
-        is_rows = name != "stack" and tensor.shape[dim : dim + 1] == (trace.size,)
-        if not (tag in (WHOLE, Axis(dim)) if is_rows else name == "stack" and tag == WHOLE):
-            return None
-        places += trace.places
-    return (last.member(places), Axis(dim)) if len(set(places)) == len(places) > 1 else None
-
-
-def _owner_of_row(target: Tensor, index: Any, marked: list[Marked]) -> Trace | None:
-    """The target's trace, if ``target[row, ...] = value`` takes nothing from another row."""
-    trace = target.lsops_trace if type(target) is Marked else marked[0].lsops_trace.root
-    is_rows = trace.tags.get(target) in (None, Axis(0)) and target.shape[:1] == (trace.size,)
-    if not (is_rows and type(index) is tuple and index and type(index[0]) is int):
+        owner = selections.owner_of_write(args[0], args[1], args[2], marked)
+        return owner and (owner, Axis(0))
+    if name == "copy_" and tensors[1] is marked[-1] and tensors[0].shape == tensors[1].shape:
+        return last, last.tags.get(tensors[1])
+    if name not in selections.JOINS or len(marked) < len(tensors):
         return None
-    if not -trace.size <= index[0] < trace.size:
-        return None
-    others = ((tensor, tensor.lsops_trace) for tensor in marked if tensor is not target)
-    is_own = all(
-        (own.root, list(own.places), own.tags.get(tensor))
-        == (trace.root, [trace.places[index[0]]], WHOLE)
-        for tensor, own in others
+    settings = dict(zip(("dim", "value", "padding_side"), args[1:], strict=False)) | dict(kwargs)
+    dim = settings.get("dim", settings.get("axis", settings.get("batch_first", 0)))
+    dim = (
+        int(not dim) if name == "pad_sequence" else dim % (marked[0].ndim + (name == "stack") or 1)
     )
-    return trace if is_own else None
+    if (places := selections.joined(name, dim, marked)) is None:
+        return None
+    trace = last.member(places)
+    if name == "pad_sequence":
+        is_left = settings.get("padding_side") == "left"
+        trace.note_padding(Padding.of(list(map(len, marked)), marked[0].shape[1:], is_left))
+    return trace, Axis(dim)
 
 
-def _padded(
-    args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Tensor]
-) -> tuple[Trace, Any] | None:
-    """For examples that the loop pads itself."""
-    found = _assembled("stack", (tensors,), {}, tensors)
-    if found is not None:
-        settings = dict(zip(("batch_first", "value", "padding_side"), args[1:], strict=False))
-        settings |= kwargs
-        lengths, is_left = list(map(len, tensors)), settings.get("padding_side") == "left"
-        found[0].note_padding(Padding.of(lengths, tensors[0].shape[1:], is_left))
-        return found[0], Axis(0 if settings.get("batch_first") else 1)
-    return None
+def _watched(hook: Callable[[Any], Any], tensor: Marked) -> Callable[[Any], Any]:
+    """A hook that changes a gradient is also run on one row's, as that would be alone."""
+    trace = tensor.lsops_trace
+    with _torch_compat.without_subclasses():
+        tag = trace.tags.get(tensor)
+    is_script_s = not str(getattr(hook, "func", hook).__module__).startswith(("lsops.", "torch."))
+    if not (
+        type(tag) is Axis and trace.size > 1 and tensor.lsops_lineage.is_output and is_script_s
+    ):
+        return hook
+
+    def changed(grad: Tensor) -> Any:
+        new = hook(grad)
+        return grad if new is None else new
+
+    def watched(grad: Tensor | None) -> Any:
+        if grad is None or not _torch_compat.accumulates():
+            return hook(grad)
+        new, scale = changed(grad.clone()), trace.size if trace.root.is_mean else 1
+        dim, owners = owners_of(grad, tag, trace.size)
+        for row in () if new.allclose(grad, 0, 0, True) else (0, trace.size - 1):
+            others = (owners.examples != row).nonzero()[:, 0].to(grad.device)
+            pair = new, changed(grad.index_fill(dim, others, 0) * scale) / scale
+            joint, own = (each.float().index_fill(dim, others, 0) for each in pair)
+            if (joint - own).norm() > max(1e-4, 4 * torch.finfo(grad.dtype).eps) * own.norm():
+                raise ValueError(f"at {lines.of_function(hook)}, {_HOOK}. {RUN_SERVES_IT}")
+        return new
+
+    return watched
 
 
 def _is_apart(tensor: Tensor, trace: Trace) -> bool:
@@ -457,10 +510,13 @@ def _backward(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     with _torch_compat.without_subclasses():
         trace = Trace.common(marked)
         tags = [_PICKED_SUM if type(tag) is Owned else tag for tag in map(trace.tags.get, marked)]
+        if trace.outside and trace.written_by_numpy():
+            tags.append(trace.outside.fault)
     lineage = Lineage.merged([tensor.lsops_lineage for tensor in marked])
     earlier, trace.root.verdict = trace.root.verdict, Verdict(trace.covered, tags, lineage)
     try:
         with unmarked(tensors):
-            return func(*args, **kwargs)
+            func(*args, **kwargs)
     finally:
         trace.root.verdict = earlier
+    return guards.after_backward(trace.rows.ticket.book) if trace.rows else None

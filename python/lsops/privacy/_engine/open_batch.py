@@ -130,10 +130,12 @@ class OpenBatch:
             places = {empty: [0]}
         if not (places or sizes):
             return Spent(sampler.sample_rate)  # noise alone
-        guessed = self._guess(sizes, list(places))
+        is_foreign = any(each.is_foreign for each in passes)
+        guessed = None if is_foreign else self._guess(sizes, list(places))
         if guessed is None:
             is_one = not places and len(sizes) == 1 and sizes[0] <= sampler.book.largest
-            if not (is_one and sampler.sample_rate == 1):  # or it does not matter which it was
+            is_any = is_one and sampler.sample_rate == 1  # so it does not matter which it was
+            if not is_any or (is_foreign and sampler.book.arrivals.waiting):
                 ledger.doubt(_NO_TICKET)
         tickets = [*places, *(guessed or ())]
         for ticket in (ticket for ticket in tickets if ticket != sampler.book.blank()):

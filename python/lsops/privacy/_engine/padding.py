@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -49,6 +49,25 @@ class Padding(NamedTuple):
         amounts.setdefault(long, set()).add(long - short)
         left = {long} if is_left else set()
         return cls(lengths.index(short), amounts, left) if short < long else None
+
+    @classmethod
+    def where(cls, is_own: Tensor, others: Sequence[int] = ()) -> "Padding | None":
+        """For a mask whose rows are each false at one end, the same for all."""
+        lengths = is_own.sum(1)
+        for is_left in False, True:
+            ordered = (is_own.flip(1) if is_left else is_own).long()
+            if lengths.max() == is_own.shape[1] and (ordered.diff() <= 0).all():
+                return cls.of(lengths.clamp(min=1).tolist(), others, is_left)
+        return None
+
+    @classmethod
+    def of_tokens(cls, inputs: Sequence[tuple[Any, Tensor]]) -> "Padding | None":
+        """For what a tokenizer in the loop has made: a mask, or ids that end or start with one."""
+        found = [(str(p), t) for p, t in inputs if t.ndim == 2 and t.shape[1] > 1]
+        masks = [tensor != 0 for place, tensor in found if "mask" in place]
+        ids = [tensor for _, tensor in found if not tensor.is_floating_point()][:1]
+        masks = masks or [t != t[:, end].cpu().mode().values.item() for t in ids for end in (-1, 0)]
+        return next(filter(None, map(cls.where, masks)), None)
 
     @classmethod
     def after_trimming(cls, source: Tensor, trimmed: Tensor) -> "Padding | None":

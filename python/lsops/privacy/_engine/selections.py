@@ -1,4 +1,7 @@
-"""Which rows a loop has taken from a batch, where a recording would only say that it mixes them."""
+"""Rows that a loop takes from a batch or puts back, where a recording would only see mixing.
+
+Their places are those among the rows of the batch's root trace.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -7,14 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._clipping.one_pass.axes import Axis, Lost
+from .._clipping.one_pass.axes import WHOLE, Axis, Lost
 from .._clipping.one_pass.call import Call, results_of
 
 _VIEWS = {"split", "split_with_sizes", "tensor_split", "chunk", "unbind", "narrow", "select"}
+JOINS = {"cat", "concat", "concatenate", "stack", "pad_sequence"}
 
 
 class Selection(NamedTuple):
-    """A result whose rows, along ``axis``, are the source's at ``places``.
+    """A result whose rows, along ``axis``, are those at ``places``.
 
     Attributes:
         is_picked: Each example has chosen its own entries, by a mask.
@@ -26,20 +30,26 @@ class Selection(NamedTuple):
     is_picked: bool = False
 
 
-def of(call: Call, out: Any, tag: Any) -> list[Selection]:
-    source = call.args[0] if call.args else None
-    axis = call.axis(source)
+def of(call: Call, out: Any, tag: Any, places: Sequence[int]) -> list[Selection]:
+    """For a call that has lost the tag of its first operand, whose rows are at these places."""
+    axis = call.axis(call.args[0] if call.args else None)
     if not (axis and any(type(each) is Lost for each in (tag if type(tag) is list else [tag]))):
         return []
+    found = _taken(call, out, axis)
+    return [each._replace(places=[places[row] for row in each.places]) for each in found]
+
+
+def _taken(call: Call, out: Any, axis: Axis) -> list[Selection]:
     index = call.args[1] if call.name in ("__getitem__", "masked_select") else None
-    items = index if type(index) is tuple else (index,)
-    if call.name in _VIEWS or (call.name == "__getitem__" and all(map(_is_basic, items))):
+    index, *rest = index if type(index) is tuple and index else (index,)
+    if call.name in _VIEWS or (call.name == "__getitem__" and all(map(_is_basic, (index, *rest)))):
         return _views(call, out, axis)
+    if call.name == "sort" and out[0].ndim == 1:
+        return _gathered(call, out[0], axis, out[1])
     if call.name == "index_select" and len(call.args) == 3 and call.args[1] == axis.dim:
         return _gathered(call, out, axis, call.args[2])
-    if index is None or not all(item is ... or _is_whole(item) for item in items[1:]):
+    if index is None or not all(item is ... or _is_whole(item) for item in rest):
         return []
-    index = items[0]
     if isinstance(index, Tensor) and index.dtype == torch.bool:
         if call.tag(index) is not None or index.ndim > 1:
             return _picked(call, out, axis, index)
@@ -73,7 +83,7 @@ def _views(call: Call, out: Any, axis: Axis) -> list[Selection]:
 
 def _gathered(call: Call, out: Tensor, axis: Axis, index: Any) -> list[Selection]:
     """An index from the batch's values may reorder the rows, but may not choose among them."""
-    is_constant = call.tag(index) is None or type(call.tag(index)) not in (Axis, Lost)
+    is_constant = type(call.tag(index)) not in (Axis, Lost)
     index = torch.as_tensor(index)
     if index.ndim != 1 or index.dtype not in (torch.int32, torch.int64) or axis.inner > 1:
         return []
@@ -90,6 +100,40 @@ def _picked(call: Call, out: Tensor, axis: Axis, mask: Tensor) -> list[Selection
         return []
     owners = mask.nonzero()[:, axis.dim] // axis.inner % call.size
     return [Selection(out, Axis(0), owners.tolist(), is_picked=True)]
+
+
+def joined(name: str, dim: int, pieces: Sequence[Any]) -> list[int] | None:
+    """The places of marked pieces that one of ``JOINS`` puts together, if they are rows."""
+    places: list[int] = []
+    for piece in pieces:
+        trace = piece.lsops_trace
+        tag, is_rows = trace.tags.get(piece), piece.shape[dim : dim + 1] == (trace.size,)
+        is_own = is_rows and tag in (WHOLE, Axis(dim)) if "cat" in name else tag == WHOLE
+        if not is_own or trace.root is not pieces[0].lsops_trace.root:
+            return None
+        places += trace.places
+    return places if len(set(places)) == len(places) > 1 else None
+
+
+def owner_of_write(target: Any, index: Any, value: Any, marked: Sequence[Any]) -> Any:
+    """The target's trace, if ``target[index] = value`` gives rows nothing but their own values."""
+    trace = getattr(target, "lsops_trace", marked[0].lsops_trace.root)
+    is_tuple = type(index) is tuple and len(index) > 0
+    rows = index[0] if is_tuple else index
+    others = [(t, t.lsops_trace) for t in marked if t is not target and t is not rows]
+    is_picking = isinstance(rows, Tensor) and rows.ndim == 1
+    is_some = type(rows) is int or (not is_tuple and (is_picking or type(rows) is slice))
+    is_rows = trace.tags.get(target) in (None, Axis(0)) and target.shape[:1] == (trace.size,)
+    if not (is_rows and is_some and (others or is_tuple)):
+        return None
+    every = torch.tensor(trace.places, device=rows.device if is_picking else "cpu")
+    places = every[rows].view(-1).tolist()
+    for tensor, own in others:
+        is_aligned = tensor is value and tensor.ndim == target.ndim and not is_tuple
+        is_own = own.tags.get(tensor) in (WHOLE, Axis(0) if is_aligned else WHOLE)
+        if not (is_own and own.root is trace.root and list(own.places) == places):
+            return None
+    return trace
 
 
 def is_ragged(places: Sequence[int], covered: Collection[int]) -> bool:

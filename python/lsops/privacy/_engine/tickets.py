@@ -5,11 +5,14 @@ and on with its tensors. So no order or timing matters, of workers, of prefetchi
 """
 
 import secrets
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+
+from .outside import Arrivals
 
 _MOST_WAITING = 1 << 12  # unspent tickets that a step on unmarked tensors can still be matched with
 
@@ -82,11 +85,15 @@ class TicketBook:
     """The tickets of one engine's loaders, which its copies share.
 
     Attributes:
+        named: The books of this process, in which a worker's batches find theirs.
         largest: The most rows that a batch has had.
     """
 
+    named: ClassVar["weakref.WeakValueDictionary[str, TicketBook]"] = weakref.WeakValueDictionary()
+
     def __init__(self) -> None:
         self.name, self.largest = secrets.token_hex(8), 0
+        self.named[self.name], self.arrivals = self, Arrivals()
         self._is_spent = bytearray()
         self._waiting: deque[Ticket] = deque(maxlen=_MOST_WAITING)
         self._held: dict[int, Labelled] = {}  # the batch at which each sampler is paused
@@ -130,8 +137,9 @@ class TicketBook:
     def spend(self, ticket: Ticket) -> bool:
         """Say whether the ticket was new. No earlier one waits any more."""
         is_new, self._is_spent[ticket.serial] = not self._is_spent[ticket.serial], True
-        while self._waiting and self._waiting[0].serial <= ticket.serial:
-            self._waiting.popleft()
+        for waiting in self._waiting, self.arrivals.waiting:
+            while waiting and waiting[0].serial <= ticket.serial:
+                waiting.popleft()
         return is_new
 
     def find(self, rows: int, taken: Sequence[Ticket] = ()) -> Ticket | None:

@@ -24,7 +24,7 @@ _NAMES = """
     __float__ __complex__ __contains__ __format__ __reduce_ex__
 """
 READS = set(_NAMES.split())
-_SIZES = {Tensor.size, Tensor.numel, Tensor.__len__, torch.numel, Tensor.shape.__get__}  # type: ignore[attr-defined]
+SIZES = {Tensor.size, Tensor.numel, Tensor.__len__, torch.numel, Tensor.shape.__get__}  # type: ignore[attr-defined]
 _VARY_IN_SIZE = {"masked_select", "nonzero", "argwhere", "unique", "unique_consecutive", "bincount"}
 _HOLDS_FOR_EACH = {("all", True), ("is_all_true", True), ("any", False), ("is_any_true", False)}
 _FEW = 8  # rows of a unit, up to which each number is tested, and then each power of two
@@ -107,7 +107,7 @@ class Reading(Recording):
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self._before is not None:
             self._before(func, args, kwargs)
-        if func in _SIZES and args:
+        if func in SIZES and args:
             self._read_size(*args[:2])
         elif func is Tensor.data_ptr and type(self.tags.get(args[0])) in OF_THE_BATCH:
             self._assume(range(self.taps.size))  # a kernel that torch does not see may work on it

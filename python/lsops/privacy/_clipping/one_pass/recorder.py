@@ -91,15 +91,11 @@ class Recorder:
         if self.before_forward is None or not torch.is_grad_enabled():
             return call(*args, **kwargs)
         if replay.is_running():
-            replay.check_call([self.model, *_torch_compat.tensors_in((args, kwargs))])
-        if replay.is_running() or self._running is not None:
+            replay.refuse_call()
+        if self._running is not None:
             return call(*args, **kwargs)
         self.before_forward()
         return self._record(call, args, kwargs)
-
-    def is_free(self) -> bool:
-        """Whether a call with gradients would lie outside any recording."""
-        return self._running is None and torch.is_grad_enabled() and not replay.is_running()
 
     def _record(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         return self.record(call, args, kwargs)

@@ -5,7 +5,7 @@ recording, from the same input tensors. Otherwise torch would hand the backward 
 another, and notice only if their shapes differ.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor
@@ -21,9 +21,8 @@ _NESTED = (
 )
 _DIFFERS = (
     "one-pass clipping cannot follow a checkpoint whose second run differs from its first: it "
-    "makes the model's inputs, holds another private model, or reads an attribute that a later "
-    "forward pass has replaced; checkpoint layers within the model, and give them their tensors "
-    "as arguments"
+    "holds a private model, or reads an attribute that a later forward pass has replaced; "
+    "checkpoint layers within the model, and give them their tensors as arguments"
 )
 _RUNNING: list[Taps] = []
 
@@ -52,11 +51,9 @@ def is_running() -> bool:
     return bool(_RUNNING)
 
 
-def check_call(parts: Iterable[object]) -> None:
-    """Refuse a second run's call of a model, unless it has the first one's model and inputs."""
-    taps = _RUNNING[-1]
-    if not {id(each()) for each in taps.arguments}.issuperset(map(id, parts)):
-        taps.refuse(ValueError(_DIFFERS))
+def refuse_call() -> None:
+    """For a private model that is called in a second run, where its first had its own recording."""
+    _RUNNING[-1].refuse(ValueError(_DIFFERS))
 
 
 class _Replay:

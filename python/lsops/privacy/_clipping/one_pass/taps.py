@@ -1,7 +1,6 @@
 """The hooks through which the backward pass of one forward pass reports."""
 
 import functools
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
@@ -63,8 +62,7 @@ class Taps:
         part: Where this forward pass's terms went, once a backward pass has reached it.
         edges: For the probe, each tapped gradient's node, index, shape, axis, parameter's name and
             function.
-        arguments: The model and its input tensors, and ``calls`` the kinds of call with parameters.
-            A checkpoint's second run is held to both.
+        calls: The kinds of call with parameters, to which a checkpoint's second run is held.
         reused: The ids of the inputs' memory that the script may write to after ``backward()``.
         frees_params: A parameter's memory may be gone once its layer has run, as under FSDP.
         saves_memory: Some of the pass is within a checkpoint.
@@ -81,7 +79,6 @@ class Taps:
         self.fault: Exception | None = None
         self.suspicions: list[tuple[Tensor, str]] = []
         self.edges: list[tuple[Any, int, torch.Size, Axis | Owned, str, str]] = []
-        self.arguments: list[weakref.ref[Any]] = []
         self.calls: set[Hashable] = set()
         self.reused: set[int] = set()
         self.is_replay = False  # a checkpoint's second run only has to save the same tensors

@@ -1,0 +1,172 @@
+"""Values that leave torch, or lose their mark, and then come back into the loop.
+
+Nothing follows them through NumPy or Python. So once the loop has read from its batch, a tensor
+without a mark is trusted only if it is a copy of the batch's, is older than the read, or is too
+plain to hold a statistic. What goes to a log never comes back, and so is free.
+"""
+
+import gc
+import math
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ... import _torch_compat
+from .._clipping.batches import is_dense
+from .._clipping.one_pass.axes import WHOLE, Axis, Lost
+
+_SAMPLE = 512  # elements, by which a copy is known
+_MOST_WAITING = 1024  # batches that a copy can still be traced to
+_CURE = "stay with torch's functions, or move the work into the data set"
+UNMARKED = Lost(
+    "gets inputs that are not the tensors of the private loader's batch, nor copies of them, so "
+    "they may mix the examples. NumPy, TorchScript, Variable(x) and torch.tensor(x) drop a batch's "
+    f"mark; {_CURE}",
+    "the model",
+)
+_COMES_BACK = (
+    "takes values of the batch out of torch, and the loss then uses a new tensor or number, which "
+    f"may be a statistic of the whole batch; {_CURE}. If the values are only logged, read them "
+    "after backward(), or make the constant before the loop"
+)
+
+
+class Arrivals:
+    """The batches of one engine that have reached the loop, and wait for their step."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[Outside] = deque(maxlen=_MOST_WAITING)
+        self._old: dict[int, list[tuple[weakref.ref[Tensor], int]]] = {}  # by size, with versions
+        self._epoch: int | None = None
+        self._is_asked, self._has_frozen = True, False
+
+    def note_tensors(self, epoch: int) -> None:
+        """Those that exist before a read. The search is slow, and so made once an epoch at most."""
+        if epoch != self._epoch and self._is_asked:
+            self._epoch, self._is_asked, self._has_frozen = epoch, False, gc.get_freeze_count() > 0
+            self._old = {}
+            for each in (each for each in gc.get_objects() if type(each) is Tensor):
+                version = _torch_compat.version_or_zero(each)
+                self._old.setdefault(each.numel(), []).append((weakref.ref(each), version))
+
+    def is_old(self, tensor: Tensor) -> bool:
+        """Whether it is one of those, unchanged, or a view or a copy of one."""
+        self._is_asked, base = True, _torch_compat.base_of(tensor)
+        for own in (tensor,) if base is None else (tensor, base):
+            found = ((ref(), version) for ref, version in self._old.get(own.numel(), ()))
+            old = [t for t, n in found if t is not None and _torch_compat.version_or_zero(t) == n]
+            if any(t is own for t in old) or any(_is_copy(own, t) for t in old):
+                return True
+        return self._has_frozen and id(own) not in map(id, gc.get_objects())  # by gc.freeze()
+
+
+class _Copy(NamedTuple):
+    sample: Tensor
+    shape: torch.Size
+    places: Sequence[int]
+    tag: Any
+
+
+class Outside:
+    """What has left one batch, or one part of it.
+
+    Attributes:
+        is_opaque: It holds texts or objects, from which the loop has to make tensors itself.
+        is_given: A model has been given its marked tensors.
+        fault: For what may have come back, once the loop has read something.
+        has_data: That was the batch's own values, and not only what the model made of them.
+    """
+
+    def __init__(self, arrivals: Arrivals, serial: int, epoch: int, size: int) -> None:
+        self._arrivals, self.serial, self._epoch, self.size = arrivals, serial, epoch, size
+        self._copies: list[_Copy] = []
+        self.is_opaque = self.is_given = self.has_data = False
+        self.fault: Lost | None = None
+        arrivals.waiting.append(self)
+
+    def note(self, tensor: Tensor, places: Sequence[int], tag: Any) -> None:
+        """Remember a tensor whose rows are the batch's at these places."""
+        if tensor.ndim and tensor.layout is torch.strided:
+            self._copies.append(_Copy(sample_of(tensor), tensor.shape, places, tag))
+
+    def note_read(self, name: str, line: str) -> None:
+        self._arrivals.note_tensors(self._epoch)
+        self.fault = Lost(_COMES_BACK, name, line=line)
+
+    def _copied(self, tensor: Tensor) -> _Copy | None:
+        for copy in self._copies[::-1]:
+            is_flat = copy.tag == Axis(0) and tensor.shape[:1] == copy.shape[:1]
+            fits = tensor.shape == copy.shape or (is_flat and tensor.numel() == copy.shape.numel())
+            if fits and is_same(sample_of(tensor), copy.sample):
+                return copy
+        base = _torch_compat.base_of(tensor)  # of which it may be a view that keeps the rows
+        if base is None or (base.shape[:1], base.stride()[:1]) != (
+            tensor.shape[:1],
+            tensor.stride()[:1],
+        ):
+            return None
+        found = self._copied(base)
+        return found if found and found.tag in (Axis(0), WHOLE) else None
+
+    def tag_of(self, tensor: Tensor, places: Sequence[int]) -> Any:
+        """For an unmarked tensor that meets these rows after a read. None is a constant's."""
+        if isinstance(tensor, nn.Parameter) or tensor.grad_fn or self._arrivals.is_old(tensor):
+            return None
+        if (copy := self._copied(tensor)) and list(copy.places) == list(places):
+            return copy.tag
+        return None if _is_plain(tensor, self) else self.fault
+
+    def judge(self, inputs: Sequence[Tensor], places: Sequence[int] | None) -> Lost | None:
+        """Why a model's unmarked inputs cannot be taken for this batch's, at those places."""
+        copies = [copy for copy in map(self._copied, inputs) if copy]
+        tags = [copy.tag for copy in copies]
+        if self.fault:
+            tags += (self.tag_of(tensor, places or range(self.size)) for tensor in inputs)
+        lost = next((tag for tag in tags if type(tag) is Lost), None)
+        return lost or (None if copies or self.is_opaque or self.is_given else UNMARKED)
+
+
+def sample_of(tensor: Tensor) -> Tensor:
+    """Elements from all rows and columns, since their stride divides the length of no axis."""
+    count = tensor.numel()
+    step = count // _SAMPLE + 1
+    while count and math.gcd(step, count) > 1:
+        step += 1
+    return tensor.detach().reshape(-1)[::step].clone()
+
+
+def is_same(one: Tensor, other: Tensor) -> bool:
+    """Up to a cast."""
+    other = other.to(one)
+    return torch.allclose(one, other, 2e-7 * one.is_floating_point(), 0, equal_nan=True)
+
+
+def _is_copy(one: Tensor, other: Tensor) -> bool:
+    is_alike = is_dense(one) and is_dense(other) and _torch_compat.is_ordinary(other)
+    is_alike &= one.is_floating_point() == other.is_floating_point() and not other.is_complex()
+    return is_alike and not other.is_quantized and is_same(sample_of(one), sample_of(other))
+
+
+def is_odd(number: Any) -> bool:
+    """Whether it has more digits than a script's constants do."""
+    if not (isinstance(number, float) and 1e-100 < abs(number) < 1e100):
+        return False
+    return not math.isclose(float(f"{number:.4g}"), number, rel_tol=2e-7)
+
+
+def _is_plain(tensor: Tensor, outside: Outside) -> bool:
+    """One round number throughout, an order of places, or a square mask such as a causal one."""
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return not tensor.numel()
+    flat = tensor.flatten()
+    if (flat == flat[0]).all():
+        value = flat[0].item()
+        return not (is_odd(value) and not math.isclose(value * outside.size, 1, rel_tol=2e-7))
+    if tensor.dtype == torch.int64 and len(flat) in tensor.shape:
+        return flat.sort().values.tolist() == list(range(len(flat)))
+    is_square = tensor.ndim > 1 and tensor.shape[-1] == tensor.shape[-2]
+    return is_square and torch.equal(tensor[..., 1:, 1:], tensor[..., :-1, :-1])

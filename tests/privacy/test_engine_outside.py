@@ -1,0 +1,240 @@
+"""Loops under make_private whose values leave torch, and inputs that have no mark."""
+
+import collections
+import math
+
+import numpy as np
+import pytest
+import torch
+from test_engine_scripts import (
+    SIZE,
+    WEIGHTS,
+    Tokens,
+    check_exact,
+    check_refused,
+    classify,
+    each,
+    masked_mean,
+    padded,
+    sentences,
+    token_loss,
+    token_losses,
+)
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
+
+pytestmark = pytest.mark.filterwarnings("ignore:To copy construct", "ignore:.*torch.jit")
+
+
+def table():
+    return list(zip(torch.randn(SIZE, 4).double(), torch.arange(SIZE) ** 2 % 5 % 3, strict=True))
+
+
+def centred(x):
+    return x - x.mean(0)
+
+
+def centred_in_place(x):
+    array = x.numpy()
+    array -= array.mean(0)
+    return x
+
+
+SCRIPTED = torch.jit.CompilationUnit(
+    """
+def mean(x):
+    return x.mean(0)
+def centred(x):
+    return x - x.mean(0)
+def scaled(x):
+    return x / x.abs().sum(1, keepdim=True)
+"""
+)
+INPUTS = {
+    "normalized": lambda x: torch.from_numpy(centred(x.numpy())),
+    "mixed up": lambda x: 0.7 * x + 0.3 * torch.from_numpy(np.roll(x.numpy(), 1, 0)),
+    "a mean that comes back": lambda x: x - torch.tensor(np.asarray(x).mean(0)),
+    "a scalar of NumPy's": lambda x: x / np.abs(x.numpy()).max(),
+    "a number from a list": lambda x: x / math.fsum(x.abs().flatten().tolist()),
+    "a number that is worked on": lambda x: x * math.exp(-x.max().item()),
+    "in the batch's memory": centred_in_place,
+    "a constructor": lambda x: centred(torch.tensor(x)),
+    "a variable": lambda x: centred(torch.autograd.Variable(x)),
+    "TorchScript": SCRIPTED.centred,
+    "a mean from TorchScript": lambda x: x - SCRIPTED.mean(x),
+}
+
+
+@pytest.mark.parametrize("labels", [torch.clone, torch.tensor], ids=["marked", "unmarked"])
+@pytest.mark.parametrize("name", INPUTS)
+def test_inputs_that_are_mixed_out_of_sight(name, labels):
+    def loss(model, batch):
+        return classify(model, (INPUTS[name](batch[0]), labels(batch[1])))
+
+    text = check_refused("out of torch|nor copies of them|was read|TorchScript", loss, data=table)
+    assert "test_engine_" in text
+
+
+COUNTS = {
+    "bincount": lambda y: torch.from_numpy(np.bincount(y.numpy(), minlength=3)),
+    "a counter": lambda y: torch.tensor([collections.Counter(y.tolist())[c] for c in range(3)]),
+    "items": lambda y: torch.tensor([(y == c).sum().item() for c in range(3)]),
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_class_weights_from_the_batch(name):
+    def loss(model, batch):
+        return (each(model(batch[0]), batch[1]) / COUNTS[name](batch[1])[batch[1]]).mean()
+
+    check_refused("out of torch", loss, data=table)
+
+
+@pytest.mark.parametrize("weigh", [lambda own: torch.from_numpy(centred(own)), np.mean, np.std])
+def test_weights_from_the_batch_s_losses(weigh):
+    def loss(model, batch):
+        losses = each(model(batch[0]), batch[1])
+        return (losses * weigh(losses.detach().numpy())).mean()
+
+    check_refused("out of torch|was read", loss)
+
+
+def test_torchscript_that_keeps_to_each_row():
+    check_exact(lambda m, b: F.cross_entropy(SCRIPTED.scaled(m(SCRIPTED.scaled(b[0]))), b[1]))
+
+
+def test_a_view_of_a_copy():
+    def loss(model, batch):
+        return classify(model, (torch.tensor(batch[0]).view(-1, 2, 2).mT, batch[1]))
+
+    check_exact(loss, lambda: nn.Sequential(nn.Flatten(), nn.Linear(4, 3).double()))
+
+
+def test_constants_after_a_log():
+    scales = torch.rand(3)
+    teacher = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)).double().eval()
+
+    def loss(model, batch):
+        x, y = batch
+        log = [y.tolist(), x.numpy().mean(), (y > 0).sum().item()]
+        out = model(x)
+        log += [out.argmax(1).numpy(), out.sum().item()]
+        picked = out[torch.arange(len(y)), y] * WEIGHTS[y] + torch.ones(len(y))
+        targets = torch.eye(3).double()[y] + teacher(x).detach() * scales.double()
+        return picked.sum() * (1 / len(y)) + math.pi * F.mse_loss(out, targets)
+
+    check_exact(loss)
+
+
+def hooked(hook):
+    def loss(model, batch):
+        out = model(batch[0])
+        out.register_hook(hook)
+        return F.cross_entropy(out, batch[1])
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    "hook", [lambda g: -2 * g, lambda g: g * WEIGHTS, lambda g: g.max() and None]
+)
+def test_a_gradient_hook_that_keeps_to_each_row(hook):
+    check_exact(hooked(hook))
+
+
+@pytest.mark.parametrize("hook", [centred, lambda g: g / g.norm(), lambda g: g.clamp(-0.01, 0.01)])
+def test_a_gradient_hook_that_depends_on_the_batch(hook):
+    check_refused("a gradient hook", hooked(hook))
+
+
+def texts():
+    return [("".join(map(str, ids.tolist())), ids.max()) for ids in sentences()]
+
+
+@pytest.mark.parametrize("collate", [None, lambda rows: list(zip(*rows, strict=True))])
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_padding_by_a_tokenizer_in_the_loop(side, collate):
+    def loss(model, batch):
+        ids = padded([torch.tensor(list(map(int, text))) for text in batch[0]], side)
+        return F.cross_entropy(
+            model(ids), torch.tensor([int(y) for y in batch[1]]) if collate else batch[1]
+        )
+
+    def data():
+        return [(text, int(y)) for text, y in texts()]
+
+    check_exact(loss, lambda: Tokens(masked_mean), data, collate)
+    check_refused(
+        "another output", loss, lambda: Tokens(lambda m, h, ids: h.mean(1)), data, collate
+    )
+
+
+def test_a_loss_within_a_new_model_that_does_not_mask_its_padding():
+    class Faint(Tokens):
+        def forward(self, ids):
+            logits = super().forward(ids).mean(1) / 1e4
+            return F.cross_entropy(logits, ids.max(1).values), logits
+
+    check_refused("another output", lambda m, ids: m(ids)[0], Faint, sentences, padded)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, finish=lambda states, last: last[0][0]):
+        super().__init__()
+        self.lstm, self.finish = nn.LSTM(2, 3).double(), finish
+
+    def forward(self, packed):
+        return self.finish(*self.lstm(packed))
+
+
+def series():
+    return [torch.randn(len(ids), 2).double() for ids in sentences()]
+
+
+def pack_in_the_loop(batch):
+    return pack_padded_sequence(batch[0], batch[1], batch_first=True, enforce_sorted=False)
+
+
+def pack_when_sorted(batch):
+    lengths, order = batch[1].sort(descending=True)
+    return pack_padded_sequence(batch[0][order], lengths, batch_first=True)
+
+
+def with_lengths(rows):
+    return padded(rows), torch.tensor(list(map(len, rows)))
+
+
+PACKING = {
+    "by the loader": (lambda rows: pack_sequence(rows, False), lambda packed: packed.to("cpu")),
+    "sorted": (lambda rows: pack_sequence(sorted(rows, key=len)[::-1]), lambda packed: packed),
+    "by the loop": (with_lengths, pack_in_the_loop),
+    "sorted by the loop": (with_lengths, pack_when_sorted),
+}
+
+
+@pytest.mark.parametrize("name", PACKING)
+def test_packed_sequences(name):
+    collate, pack = PACKING[name]
+
+    def loss(model, batch):
+        return model(pack(batch)).square().mean()
+
+    def last_place():
+        return Recurrent(lambda states, last: pad_packed_sequence(states)[0][-1])
+
+    check_exact(loss, Recurrent, series, collate)
+    check_refused("another output", loss, last_place, series, collate)
+
+
+def test_packed_sequences_that_the_collator_has_mixed():
+    def collate(rows):
+        return pack_sequence([row / torch.cat(rows).max() for row in rows], False)
+
+    check_refused("other examples", lambda m, b: m(b).mean(), Recurrent, series, collate)
+
+
+@pytest.mark.parametrize("loss", [token_loss, lambda m, ids: token_losses(m, ids).sum(1).mean()])
+def test_a_constant_divisor_that_happens_to_be_the_padded_length(loss):
+    assert max(map(len, sentences())) == 13
+    check_exact(lambda m, ids: loss(m, ids) / 13, Tokens, sentences, padded)
