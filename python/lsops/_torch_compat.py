@@ -202,6 +202,9 @@ def tensors_in(value: Any, seen: set[int] | None = None) -> list[Tensor]:
     return [tensor for item in value if item is not None for tensor in tensors_in(item, seen)]
 
 
+GRAPH_COUNT = 0, "_num_graphs"  # the field that holds the size of a batch of graphs
+
+
 def fields_of_graph(value: Any) -> dict[tuple[int, str], Any] | None:
     """The values in a graph or a batch of PyTorch Geometric, by their store's number and name."""
     if not hasattr(type(value), "stores_as"):

@@ -111,7 +111,7 @@ class Experiment:
             if isinstance(leaf, list) and len(leaf) == self._size and row is not None:
                 return leaf[row : row + 1]
             if not isinstance(leaf, Tensor) or row is None:
-                return 1 if row is not None and (0, "_num_graphs") in path else leaf
+                return 1 if row is not None and _torch_compat.GRAPH_COUNT in path else leaf
             axis: Any = self._tags.get(id(leaf))
             if type(axis) is Lost and axis.starts is not None:
                 return leaf[row : row + 1 + len(leaf) - self._size] - leaf[row]
