@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from ..._sharding import layout
 from .._randomness import Generators
 from .model_state import Snapshot
-from .one_pass import tracking
 from .one_pass.recorder import Recorder
 from .one_pass.state import stores_data
+from .one_pass.tracking import functions
+from .one_pass.tracking.table import CASTS, name_of, rule_for
 
 TRIAL = b"of a pass that adds nothing"  # a seed
 _Item = TypeVar("_Item")
@@ -156,8 +157,8 @@ def grads_set_aside(leaves: Iterable[Tensor]) -> Iterator[None]:
 
 def _differentiates_shard(func: Any, args: Sequence[Any]) -> bool:
     is_followed = torch.is_grad_enabled() and any(map(layout.is_sharded, args))
-    is_known = is_followed and tracking.rule_for(func) is not tracking.unknown
-    is_cast = tracking.name_of(func) in {*tracking.CASTS, "data"}
+    is_known = is_followed and rule_for(func) is not functions.unknown
+    is_cast = name_of(func) in {*CASTS, "data"}
     return is_known and not is_cast and any(layout.is_sharded(a) and a.requires_grad for a in args)
 
 

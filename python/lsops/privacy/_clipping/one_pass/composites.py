@@ -115,6 +115,11 @@ def _broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensor if tensor.shape == shape else tensor.expand(shape) for tensor in tensors)
 
 
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    out = torch.einsum("...i,oij,...j->...o", input1, weight, input2)
+    return out if bias is None else out + bias
+
+
 def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor | None:
     """``masked_fill`` takes no value with axes, and so no learned one for each example."""
     is_learned = isinstance(value, Tensor) and value.requires_grad
@@ -194,6 +199,7 @@ COMPOSITES: dict[object, Callable[..., Any]] = {
     torch.rnn_tanh_cell: functools.partial(_one_step, _tanh),
     torch.rnn_relu_cell: functools.partial(_one_step, _relu),
     torch.broadcast_tensors: _broadcast_tensors,
+    torch.bilinear: _bilinear,
     torch.masked_fill: _masked_fill,
     Tensor.masked_fill: _masked_fill,
     Tensor.masked_fill_: _masked_fill_,

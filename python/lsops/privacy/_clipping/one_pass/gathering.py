@@ -10,7 +10,7 @@ from .... import _torch_compat
 from . import sketches
 from .scattered import Scattered, ScatteredGradient
 from .shared import Shared, carry_back
-from .terms import Dense, Gradient, Outer, Term, without_autocast
+from .terms import Gradient, Term, without_autocast
 
 _HOOKED = (
     "{!r} has a gradient hook, which would never run, since one-pass clipping forms no raw "
@@ -42,13 +42,10 @@ class Gathered:
 
     def add(self, value: Tensor, tag: Shared, term: Term | Scattered) -> None:
         """Take a term of a parameter, or of a value made from parameters."""
-        param = tag.parameter_in(value)
-        if param is not None and (own := _transposed(term) if tag.is_transposed else term):
-            self._add_to_parameter(param, tag.name, own)
-        elif tag.same and tag.is_intact(value) and _fits_any_shape(term):
-            self.add(*tag.same, term)
-        elif tag.whole and tag.is_intact(value) and (own := _in_whole(value, tag.whole[2], term)):
-            self.add(*tag.whole[:2], own)
+        if tag.param is not None:
+            self._add_to_parameter(tag.param, tag.name, term)
+        elif tag.origin and tag.is_intact(value) and (own := tag.origin[2](term)) is not None:
+            self.add(*tag.origin[:2], own)
         else:
             if not self._shared:  # the script may change the weights before the step
                 _torch_compat.after_backward(self._carry_back)
@@ -108,28 +105,3 @@ class Gathered:
 
     def drop(self) -> None:
         self._shared, self._gradients = {}, {}
-
-
-def _fits_any_shape(term: Term | Scattered) -> bool:
-    return type(term) is Dense or (type(term) is Scattered and term.left is None)
-
-
-def _transposed(term: Term | Scattered) -> Outer | Scattered | None:
-    if isinstance(term, Scattered) and term.left is not None:
-        return term._replace(left=term.right, right=term.left)
-    return Outer(term.right, term.left) if type(term) is Outer else None
-
-
-def _in_whole(
-    value: Tensor, number: int | None, term: Term | Scattered
-) -> Outer | Scattered | None:
-    """A term of one matrix of a stack, or of a transpose, as one of the whole."""
-    forms = value.shape[-2:], (0, value.numel())
-    is_by_matrix = isinstance(term, Scattered) and term.form() in forms
-    if number is None:
-        return _transposed(term) if is_by_matrix or type(term) is Outer else None
-    if type(term) is Outer or type(term) is Dense:
-        term, is_by_matrix = Scattered.of(term), True
-    if isinstance(term, Scattered) and is_by_matrix:
-        return term._replace(blocks=term.blocks + number)
-    return None

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,16 +11,18 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.nn import functional
 
 from .... import _torch_compat
-from . import indexing, tracking
-from .axes import MIXES, WHOLE, Axis, Lost, Owned, Owners, locate
+from . import indexing, shared
+from .axes import MIXES, WHOLE, Axis, Lost, Owned, Owners, by_example, locate
 from .call import Call
 from .owned import rows as owned
 from .owned import segments
-from .rules import RULES, embedding, linear
+from .rules import RULES, linear
 from .rules.site import Site
 from .shared import Shared, Source
 from .tags import Tags, memory_of
 from .taps import Taps, aliased, refusal
+from .tracking import functions, losses, products
+from .tracking.table import CASTS, rule_for
 
 _LARGEST_DEAL = 1 << 26  # elements of a batched backward pass that is quadratic in the batch size
 _version = _torch_compat.version_or_zero
@@ -29,12 +30,12 @@ _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile")
 _ALSO_BROADCAST = ("max", "min", "__setitem__", "cosine_similarity", "pairwise_distance")
 _FLIPS = ("T", "mT", "t", "transpose", "permute")
 _VIEWS = (indexing.view, indexing.get_item)
-_LOOKUPS = ("__getitem__", "index_select", "gather")
+_MAPPED = ("__getitem__", "index_select", "gather", "cdist")
 _ARITHMETIC = """
     add radd sub rsub mul rmul div truediv rdiv neg where masked_fill pow square sqrt reciprocal
     exp log tanh sigmoid
 """
-_REPEATABLE = {*tracking.CASTS, *_ARITHMETIC.split()}  # pointwise, cheap and not random
+_REPEATABLE = {*CASTS, *_ARITHMETIC.split()}  # pointwise, cheap and not random
 _CURES = {
     "embedding": "leave out max_norm and scale_grad_by_freq",
     "batch_norm": "use GroupNorm, or keep the layer in eval mode",
@@ -154,7 +155,7 @@ class Meeting:
 
     def with_batch(self, call: Call) -> tuple[Any, Any]:
         """Run a call on both shared values and the batch. Return its result, and that's tag."""
-        rule = tracking.rule_for(call.func)
+        rule = rule_for(call.func)
         site = _site_of(call)
         if site is not None:
             out = call.run(detached(call))
@@ -165,25 +166,21 @@ class Meeting:
             return self._taps.site(out, self._own(axis), site, tags, call.name), axis
         if call.is_in_place and _shared(call, call.tensors[0]):
             raise Unsupported(_IN_PLACE)
-        if call.size < 2 and (rule is not tracking.unknown or call.name == "__setitem__"):
+        if call.size < 2 and (rule is not functions.unknown or call.name == "__setitem__"):
             return call.run(self._whole(call)), WHOLE
-        if rule is tracking.product:
+        if rule is products.product:
             return self._product(call)
-        if call.name == "bilinear":
-            return self._bilinear(call)
-        if call.name in _LOOKUPS:
-            return self._lookup(call)
-        if call.name == "cdist" and tracking.aligned(call) == Axis(-2):
-            return self._prototypes(call)
+        if call.name in _MAPPED:
+            return self._mapped(call, rule)
         return self._broadcast(call, rule)
 
-    def _broadcast(self, call: Call, rule: tracking.Rule) -> tuple[Any, Any]:
+    def _broadcast(self, call: Call, rule: functions.Rule) -> tuple[Any, Any]:
         """A function that broadcasts, or joins, its operands along the examples' axis."""
-        axis = indexing.written(call)[1] if call.name == "__setitem__" else tracking.aligned(call)
-        is_broadcast = rule in (tracking.pointwise, tracking.attention, tracking.stack)
-        is_joined = rule is tracking.cat and not tracking.joins_examples(call)
+        axis = indexing.written(call)[1] if call.name == "__setitem__" else functions.aligned(call)
+        is_broadcast = rule in (functions.pointwise, functions.attention, functions.stack)
+        is_joined = rule is functions.cat and not functions.joins_examples(call)
         is_broadcast |= call.name in _ALSO_BROADCAST
-        if axis is None or not (is_broadcast or is_joined or rule is tracking.pointwise_loss):
+        if axis is None or not (is_broadcast or is_joined or rule is losses.pointwise_loss):
             raise Unsupported(no_rule(call))
         batch = [tensor for tensor in call.tensors if call.axis(tensor)]
         length = batch[0].shape[call.axis(batch[0]).dim]  # type: ignore[union-attr]
@@ -219,7 +216,7 @@ class Meeting:
         if shape[axis.dim] == 1:
             shape[axis.dim] = length
             return self._taps.spread(value, tag, shape, self._own(axis), function)
-        if tag.param is not None:
+        if (tag.origin[1] if tag.origin else tag).param is not None:
             raise Unsupported(
                 Lost(
                     "pairs the rows of a parameter with the examples of the batch; give the "
@@ -258,7 +255,7 @@ class Meeting:
         if not all(self._may_pair(each, from_end.dim) for each in constants):
             return None
         if recipe.name == "einsum":
-            parsed = tracking.subscripts(recipe)
+            parsed = products.subscripts(recipe)
             is_plain = parsed is not None and self._rows is None
             return self._einsum(recipe, *parsed, axis, length) if parsed and is_plain else None
         if recipe.name in _FLIPS and tag is not None:
@@ -292,7 +289,7 @@ class Meeting:
         original = next(
             tensor for tensor in call.tensors if not any(tensor is w for w in site.weights)
         )
-        if tracking.rule_for(call.func)(call.assuming(original, own), whole) != own:
+        if rule_for(call.func)(call.assuming(original, own), whole) != own:
             return None
         tags = [
             None if param is None else Shared(source.name, param=param) for param in source.params
@@ -302,25 +299,35 @@ class Meeting:
             return out
         return out.as_strided(value.shape, value.stride(), value.storage_offset())
 
-    def _lookup(self, call: Call) -> tuple[Any, Any]:
-        """Any entries of a shared table, which each example picks for itself."""
-        table = call.tensors[0]
-        tag = _shared(call, table)
-        is_large = table.numel() * call.size > _LARGEST_DEAL
-        if tag is None or (is_large and (tag.param is None or self._rows is not None)):
-            raise Unsupported(no_rule(call))
-        numbers = torch.arange(table.numel(), device=table.device).view(table.shape)
-        places = call.run({id(table): numbers})
-        axis = tracking.rule_for(call.func)(call, places)
+    def _mapped(self, call: Call, rule: functions.Rule) -> tuple[Any, Any]:
+        """Under ``vmap``, with a copy of the shared operands for each example."""
+        plain = call.run(detached(call))
+        axis, size = rule(call, plain), call.size if self._rows is None else len(self._rows)
         if not isinstance(axis, Axis):
             raise Unsupported(axis)
-        site = embedding.entries(places, table)
-        out = call.run(detached(call))
-        return self._taps.site(out, self._own(axis), site, [tag], call.name), axis
+        if not plain.numel():
+            return plain, axis
+        each = {id(t): by_example(t, own, size) for t in call.tensors if (own := call.axis(t))}
+        for value in call.tensors:
+            if tag := _shared(call, value):
+                is_large = value.numel() * size > _LARGEST_DEAL
+                if is_large and (tag.param is None or self._rows is not None):
+                    raise Unsupported(no_rule(call))
+                new_axis = Axis(-1 - value.ndim)
+                each[id(value)] = self._with_rows(value, tag, new_axis, size, call.name)
+        mapped = torch.vmap(lambda *own: call.run(dict(zip(each, own, strict=True))))
+        try:
+            out = mapped(*each.values())
+        except RuntimeError:
+            out = None
+        if out is None or out.shape != by_example(plain, axis, size).shape:
+            raise Unsupported(no_rule(call))  # a shared operand has rows already
+        out = out.unflatten(axis.dim + 1, (-1, axis.inner)).movedim(0, axis.dim + 1)
+        return out.flatten(axis.dim, axis.dim + 2), axis
 
     def _product(self, call: Call) -> tuple[Any, Any]:
         """Any product, as an einsum in which the shared operands get the examples' axis too."""
-        axis, parsed = tracking.product(call, None), tracking.subscripts(call)
+        axis, parsed = products.product(call, None), products.subscripts(call)
         if not isinstance(axis, Axis) or parsed is None:
             raise Unsupported(axis)
         x, weight = parsed[0][0], parsed[0][-1]
@@ -336,35 +343,10 @@ class Meeting:
         if call.is_in_place or not beta or not any(map(call.axis, parsed[0])):
             raise Unsupported(no_rule(call))
         out = self._einsum(call, *parsed, axis) * alpha
-        return out.add(self._addend(call, call.tensors[0], out, axis), alpha=beta), axis
-
-    def _addend(self, call: Call, value: Tensor, out: Tensor, axis: Axis) -> Tensor:
-        """An operand that is to be added to ``out``."""
-        tag, from_end = _shared(call, value), Axis(axis.dim - out.ndim, axis.inner)
-        if tag is None:
-            return value
-        return self._with_rows(value, tag, from_end, out.shape[axis.dim], call.name)
-
-    def _bilinear(self, call: Call) -> tuple[Any, Any]:
-        axis = tracking.rule_for(call.func)(call, None)
-        first, second, weight, *bias = call.tensors
-        if not isinstance(axis, Axis):
-            raise Unsupported(axis)
-        rows = string.ascii_uppercase[: first.ndim - 1]
-        letters = [rows + "i", "oij", rows + "j"]
-        out = self._einsum(call, [first, weight, second], letters, rows + "o", axis)
-        for each in bias:
-            out = out + self._addend(call, each, out, axis)
-        return out, axis
-
-    def _prototypes(self, call: Call) -> tuple[Any, Any]:
-        """The distances from each example's one point to shared points."""
-        points, others = call.tensors
-        tag = _shared(call, others)
-        if tag is None or points.ndim != 2 or others.ndim != 2:
-            raise Unsupported(no_rule(call))
-        others_each = self._with_rows(others, tag, Axis(-3), len(points), call.name)
-        return call.run({id(points): points[:, None], id(others): others_each})[:, 0], Axis(0)
+        added, from_end = call.tensors[0], Axis(axis.dim - out.ndim, axis.inner)
+        if tag := _shared(call, added):
+            added = self._with_rows(added, tag, from_end, out.shape[axis.dim], call.name)
+        return out.add(added, alpha=beta), axis
 
     def _einsum(
         self,
@@ -395,8 +377,8 @@ class Meeting:
             return self._alone(call)
 
     def _alone(self, call: Call) -> Any:
-        shared = {id(t): (t, tag) for t in call.tensors if (tag := _shared(call, t))}
-        name = next(iter(shared.values()))[1].name
+        given = {id(t): (t, tag) for t in call.tensors if (tag := _shared(call, t))}
+        name = next(iter(given.values()))[1].name
         site, before = self._shared_site(call)
         if call.name == "embedding" and call.argument(5, ("scale_grad_by_freq",)):
             raise refusal(name, dataclasses.replace(no_rule(call), function=call.name))
@@ -404,10 +386,10 @@ class Meeting:
             site is not None
             and (before or not site.input.requires_grad)
             and _matrix_number(call) is None
-            and all(tag.param is t for t, tag in shared.values() if t is not site.input)
+            and all(tag.param is t for t, tag in given.values() if t is not site.input)
         ):
-            params = [weight if id(weight) in shared else None for weight in site.weights]
-            name = next(shared[id(param)][1].name for param in params if param is not None)
+            params = [weight if id(weight) in given else None for weight in site.weights]
+            name = next(given[id(param)][1].name for param in params if param is not None)
             kept = site._replace(input=_copy(site.input))
             source = self._source(call.run(detached(call)), params, name, call, kept)
             source.before = before
@@ -415,7 +397,7 @@ class Meeting:
             return source.tensor
         sources: list[Source] = []
         swaps = {}
-        for key, (tensor, tag) in shared.items():
+        for key, (tensor, tag) in given.items():
             if not tag.sources:
                 sources.append(self._source(tensor.detach(), [tensor], tag.name, call))
                 swaps[key] = sources[-1].tensor
@@ -428,7 +410,7 @@ class Meeting:
         for result in results:
             if any(result is alias for alias in swaps.values()) and result is out:
                 return call.tensors[0]  # a cast that had nothing to do
-            if result.requires_grad and (call.is_in_place or id(result) not in shared):
+            if result.requires_grad and (call.is_in_place or id(result) not in given):
                 tag = Shared(name, tuple(dict.fromkeys(sources)), version=_version(result))
                 self._describe(tag, call, result)
                 self._tags.overwrite(result, tag) if call.is_in_place else self._tags.set(
@@ -465,18 +447,17 @@ class Meeting:
         first = _shared(call, call.tensors[0])
         if call.is_in_place:
             return
-        if first is not None and first.parameter_in(call.tensors[0]) is not None:
-            flips = call.name in _FLIPS and result.ndim == 2
-            if call.name in tracking.CASTS or (
-                flips and result.stride() == call.tensors[0].stride()[::-1]
-            ):
-                tag.param, tag.is_transposed = first.param, first.is_transposed != flips
-        source = call.tensors[0]
+        source, number = call.tensors[0], _matrix_number(call)
         is_flip = call.name in _FLIPS and _flips_matrices(source, result)
-        number = _matrix_number(call)
-        if first and (number is not None or (is_flip and (first.whole or source.ndim == 3))):
-            tag.whole = source, first, number
-        if first and tracking.rule_for(call.func) in _VIEWS and _is_same(source, result):
-            tag.same = source, first
+        moved: Callable[[Any], Any] | None = None
+        if call.name in CASTS and source.device == result.device:
+            moved = shared.of_cast
+        elif is_flip:
+            moved = functools.partial(shared.of_transpose, result.shape)
+        elif number is not None:
+            moved = functools.partial(shared.of_matrix, result.shape, number)
+        elif rule_for(call.func) in _VIEWS and _is_same(source, result):
+            moved = shared.of_view
+        tag.origin = (source, first, moved) if first and moved else None
         if is_flip or call.name in (*_BROADCASTS, "einsum") or call.name.strip("_") in _REPEATABLE:
             tag.recipe = call, list(map(_version, [result, *call.tensors]))

@@ -2,22 +2,25 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .... import _torch_compat
 from .. import lines
 from ..steady import FixedDraws
 from ..unproven import Unproven
 from .axes import IN_ROWS, OF_THE_BATCH, TOTAL, Axis, Lost, Owned, Owners, Total, share_of
 from .call import Call
+from .owned import segments
 from .owned.counting import Suspect
 from .recording import Recording
 from .shared import Shared
 from .tags import Tags
 from .taps import Taps
+from .tracking.totals import IN_USE
 
 _NAMES = """
     item tolist numpy equal allclose is_nonzero __array__ __dlpack__ __bool__ __int__ __index__
@@ -118,12 +121,25 @@ class Reading(Recording):
         return super()._dispatch(func, args, kwargs)
 
     def attempt(self, call: Callable[[], Any]) -> tuple[Any, bool]:
+        """A call's result, and whether it has kept the examples apart. If not, it is forgotten."""
         kept = self.fault, [*self._suspects], {**self.branches}, {*self.counts}
-        out, is_followed = super().attempt(call)
-        if is_followed and (self.fault, self._suspects) == kept[:2]:
+        out = call()
+        with _torch_compat.without_modes():
+            kinds = {type(self.tags.get(each)) for each in _torch_compat.tensors_in(out)}
+        if kinds.issubset(IN_ROWS) and (self.fault, self._suspects) == kept[:2]:
             return out, True
         self.fault, self._suspects, self.branches, self.counts = kept
         return out, False
+
+    @contextlib.contextmanager
+    def within(self, only: Owners) -> Iterator[None]:
+        """Goes around a method that is called for one example."""
+        try:
+            self._only = only
+            with self._for_any_rows():
+                yield
+        finally:
+            self._only = None
 
     def _read_size(self, tensor: Tensor, dim: Any = None) -> None:
         if id(tensor) in self._sized:
@@ -145,6 +161,10 @@ class Reading(Recording):
             self._assume(some, (is_shared, *sizes))
 
     def _assume(self, rows: Sequence[int], count: Hashable = None) -> None:
+        """The running line is sound only if these rows are as they would be alone.
+
+        ``count`` stands for a size that the whole batch has decided, if the line uses one.
+        """
         if rows and not self.taps.is_replay:
             branch = lines.here(), count
             if count is not None:
@@ -164,6 +184,12 @@ class Reading(Recording):
     def _tagged(self, call: Call, out: Any, tag: Any) -> Any:
         if tag is TOTAL and self.counts and out.requires_grad:
             tag = _COUNTED
+        elif call.name == "unbind" and _lists_experts(call, tag):
+            self._assume(range(call.size))
+            self._suspects += [Suspect(Unproven(_LEAVES, lines.here()))] * (not self.taps.is_replay)
+            return tuple(each.clone() for each in out)  # as constants
+        elif type(tag) is list and call.name.lstrip("_") == "pad_packed_sequence":
+            self._assume(segments.shorter(call), "the longest")
         tags = tag if type(tag) is list else (tag,)
         made = [] if type(tag) is Axis else [each for each in tags if type(each) is Owned]
         for suspect in tuple(self._suspects):
@@ -205,7 +231,8 @@ class Reading(Recording):
     def _read(self, call: Call, value: Any) -> None:
         if self.fault or self._holds_for_each(call, value):
             return
-        if call.name == "__format__" and lines.calling_package() == "transformers":
+        is_trusted = lines.calling_package() == "transformers"
+        if is_trusted and call.name == "__format__":
             return  # for the message of a check
         branch = (lines.here(), value) if isinstance(value, int) else None
         if branch in self._known:
@@ -215,14 +242,14 @@ class Reading(Recording):
         except (KeyError, IndexError, RuntimeError, TypeError, ValueError):
             self._end()
             return
-        if rows and branch and lines.calling_package() == "transformers":
+        if rows and branch and is_trusted:
             self.branches[branch] = rows
         elif rows and type(value) is bool and (mask := self._mask_behind(call)) is not None:
             self._suspects.append(Suspect(Unproven(_LEAVES, lines.here()), [mask]))
         elif type(value) is list and all(type(each) is int for each in value):
             is_own = type(call.tag(call.tensors[0])) in IN_ROWS
             self._suspects.append(
-                Suspect(Unproven(_LEAVES, lines.here()), [], {*value} - {0}, is_own)
+                Suspect(Unproven(_LEAVES, lines.here()), [], {*value} - {0} or {0}, is_own)
             )
         elif rows:
             self._end()
@@ -255,6 +282,12 @@ class Reading(Recording):
 
     def _end(self) -> None:
         self.fault = self.fault or Unproven(_LEAVES, lines.here())
+
+
+def _lists_experts(call: Call, tag: Any) -> bool:
+    """For a loop over those that have got a token, which is as ``if mask.any():`` for each."""
+    is_in_use = type(tag) is Lost and tag.reason == IN_USE.reason
+    return is_in_use and call.tensors[0].dtype is torch.int64
 
 
 def _magnitude(value: Any) -> int | None:

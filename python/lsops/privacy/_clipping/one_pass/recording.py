@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,17 +14,19 @@ from torch.overrides import TorchFunctionMode
 
 from .... import _torch_compat
 from .. import lines
-from . import indexing, replay, singly, tracking
+from . import indexing, replay
 from .axes import IN_ROWS, MIXES, TOTAL, WHOLE, Axis, Lost, Owned, Owners
 from .call import Call, operands, results_of
 from .composites import COMPOSITES
 from .meeting import Meeting, Unsupported
-from .owned import following, segments
-from .owned.rows import LIKE
+from .owned import following, rows, segments
 from .probe import users_of_leaves
 from .shared import Shared
 from .tags import CONSTANT, Tags
 from .taps import Taps, joined, refusal
+from .tracking import functions
+from .tracking.table import key_of, name_of, rule_for
+from .tracking.totals import OVER_THE_BATCH, of_totals
 
 # Their results hold no values of their operands.
 _BLIND_NAMES = """
@@ -41,9 +43,9 @@ _WRITTEN_OUT = {*COMPOSITES, functional.multi_head_attention_forward, _SET_DATA}
 
 @functools.lru_cache(maxsize=4096)
 def name_unless_blind(func: Any) -> str | None:
-    name = tracking.name_of(func)
+    name = name_of(func)
     is_property = getattr(func, "__name__", "") == "__get__"
-    is_blind = tracking.rule_for(func) is tracking.unknown if is_property else name in _BLIND
+    is_blind = rule_for(func) is functions.unknown if is_property else name in _BLIND
     return None if is_blind and func != _SET_DATA else name
 
 
@@ -119,7 +121,7 @@ class Recording(TorchFunctionMode):
         if others or not (only is self._only or self.taps.is_replay):
             out = call.func(*call.args, **call.kwargs)
             faults = (each for each in given if type(each) is Lost and not each.only)
-            return self._tagged(call, out, singly.joined(call, out) or next(faults, MIXES))
+            return self._tagged(call, out, rows.joined(call, out) or next(faults, MIXES))
         tags = {key: WHOLE if own == tag else own for key, own in call.tags.items()}
         call = call.retagged(tags, 1)
         with self._for_any_rows():
@@ -138,8 +140,8 @@ class Recording(TorchFunctionMode):
             and any(map(_is_followed, tensors))
         ):
             replay.note(self.taps, (name, *(_outline(tags.get(id(each))) for each in tensors)))
-        if is_batch and func in tracking.NORMS:
-            for tensor in tracking.running_statistics(call):
+        if is_batch and func in functions.NORMS:
+            for tensor in functions.running_statistics(call):
                 self.tags.overwrite(tensor, dataclasses.replace(MIXES, function=name))
         if Shared in kinds:
             self._latest = next(tag.name for tag in tags.values() if type(tag) is Shared)
@@ -157,23 +159,6 @@ class Recording(TorchFunctionMode):
             out = func(*call.args, **call.kwargs)
         return out, tag if is_first else self._track(call, out, kinds)
 
-    def attempt(self, call: Callable[[], Any]) -> tuple[Any, bool]:
-        """A call's result, and whether it has kept the examples apart. If not, it is dropped."""
-        out = call()
-        with _torch_compat.without_modes():
-            tags = map(self.tags.get, _torch_compat.tensors_in(out))
-            return out, all(type(tag) in IN_ROWS for tag in tags)
-
-    @contextlib.contextmanager
-    def within(self, only: Owners) -> Iterator[None]:
-        """Goes around a method that is called for one example."""
-        try:
-            self._only = only
-            with self._for_any_rows():
-                yield
-        finally:
-            self._only = None
-
     def _constant(self, out: Any) -> Any:
         for tensor in results_of(out):
             if _is_followed(tensor):
@@ -184,55 +169,36 @@ class Recording(TorchFunctionMode):
         """Goes around a call whose random numbers need not be one row for each example."""
         return contextlib.nullcontext()
 
-    def _assume(self, rows: Sequence[int], count: Hashable = None) -> None:
-        """The running line is sound only if these rows are as they would be alone.
-
-        ``count`` stands for a size that the whole batch has decided, if the line uses one.
-        """
-
     def _track(self, call: Call, out: Any, kinds: set[type]) -> Any:
         if Owned in kinds and (results_of(out) or call.name == "__setitem__"):
             tag = following.follow(call, out, kinds)
             if type(tag) is Call:
                 tag = self._track(tag, out, kinds - {Owned} | {Axis})
-            elif call.name.lstrip("_") == "pad_packed_sequence" and type(tag) is list:
-                self._assume(segments.shorter(call), "the longest")
         else:
             tag = self._by_axes(call, out, kinds)
             first = tag[0] if type(tag) is list and tag else tag
             if type(first) is Axis and type(out) is Tensor:
                 return first
-            if type(first) is Lost and call.size > 1:
-                tag = self._with_owners(call, out, kinds) or tag
+            if type(first) is Lost and call.size > 1 and self.makes_rows:
+                tag = following.made(call, out, kinds) or tag
         if tag is TOTAL and type(TOTAL) not in kinds and not self.taps.is_replay:
             self.reduced += [(t, own) for t in call.tensors if type(own := call.tag(t)) in IN_ROWS]
         return tag
 
-    def _with_owners(self, call: Call, out: Any, kinds: set[type]) -> Any:
-        """For a call that does not keep the examples on an axis."""
-        first = call.tag(call.tensors[0])
-        is_in_use = type(first) is Lost and first.reason == tracking.IN_USE.reason
-        if is_in_use and call.name == "nonzero" and lines.calling_package() == "transformers":
-            self._assume(range(call.size))  # it only skips the experts that get no token
-            return CONSTANT
-        return following.made(call, out, kinds) if self.makes_rows else None
-
     def _by_axes(self, call: Call, out: Any, kinds: set[type]) -> Any:
         if Lost in kinds:
-            if call.name in LIKE and len(call.tensors) == 1:
+            if call.name in rows.LIKE and len(call.tensors) == 1:
                 return CONSTANT
             return next(tag for tag in call.tags.values() if type(tag) is Lost)
         if call.size < 2:
             return None if call.name in ("new", "new_tensor") and len(call.tensors) == 1 else WHOLE
         if call.name == "__setitem__":
-            return (
-                indexing.written(call)[0] if type(TOTAL) not in kinds else tracking.of_totals(call)
-            )
+            return indexing.written(call)[0] if type(TOTAL) not in kinds else of_totals(call)
         if not results_of(out):
             return None
         if type(TOTAL) in kinds:
-            return tracking.of_totals(call)
-        return tracking.rule_for(call.func)(call, out)
+            return of_totals(call)
+        return rule_for(call.func)(call, out)
 
     def _with_parameters(self, meeting: Meeting, call: Call, kinds: set[type]) -> tuple[Any, Any]:
         try:
@@ -246,14 +212,14 @@ class Recording(TorchFunctionMode):
         return out, tag
 
     def _meet(self, meeting: Meeting, call: Call, kinds: set[type]) -> tuple[Any, Any]:
-        is_grouped = tracking.key_of(call.func) in following.GROUPED
+        is_grouped = key_of(call.func) in following.GROUPED
         if is_grouped and type(call.tag(call.tensors[0])) is not Lost:
             return meeting.grouped(call)
         if Lost in kinds:
             raise Unsupported(next(tag for tag in call.tags.values() if type(tag) is Lost))
         if type(TOTAL) in kinds:
             is_penalty = kinds.isdisjoint(IN_ROWS)
-            raise Unsupported(Lost(_PENALTY) if is_penalty else tracking.OVER_THE_BATCH)
+            raise Unsupported(Lost(_PENALTY) if is_penalty else OVER_THE_BATCH)
         return meeting.with_rows(call) if Owned in kinds else meeting.with_batch(call)
 
     def _tagged(self, call: Call, out: Any, tag: Any) -> Any:
@@ -276,7 +242,7 @@ class Recording(TorchFunctionMode):
         return out
 
     def _note_write(self, call: Call, result: Tensor, tag: Any) -> None:
-        is_view = tracking.rule_for(call.func) is indexing.view  # only its shape has changed
+        is_view = rule_for(call.func) is indexing.view  # only its shape has changed
         # A view that mixes examples harms its base once it is written to.
         if tag != call.tag(result) or (type(tag) is Lost and not is_view):
             self.tags.overwrite(result, tag)

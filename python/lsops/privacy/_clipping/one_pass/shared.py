@@ -17,7 +17,7 @@ from .... import _torch_compat
 from .call import Call
 from .rules.site import Site
 from .scattered import Scattered
-from .terms import Dense, Rows, Term
+from .terms import Dense, Outer, Rows, Term
 
 _AT_ONCE = 1 << 21  # elements of the examples' gradients of a value
 
@@ -71,32 +71,47 @@ class Shared:
     """The tag of a parameter, or of a value made from parameters alone.
 
     Attributes:
-        param: The parameter that this is, or its cast or transpose.
+        param: The parameter that this is.
         recipe: The call that made it, if that can be made again for each example, and its operands'
             versions.
-        whole: The stack of matrices that this is one of, with its number. Or, with None, that whose
-            matrices this has transposed.
-        same: A value with the same elements in the same order, of which this is a view.
+        origin: For a cast, a view, a transpose or one matrix of a stack: what it was made from,
+            with that's tag, and what turns a term into one of that, if it can.
     """
 
     name: str
     sources: tuple[Source, ...] = ()
     param: Tensor | None = None
-    is_transposed: bool = False
     recipe: tuple[Call, list[int]] | None = None
     version: int = 0
-    whole: "tuple[Tensor, Shared, int | None] | None" = None
-    same: "tuple[Tensor, Shared] | None" = None
-
-    def parameter_in(self, value: Tensor) -> Tensor | None:
-        """``param``, unless a write or a hook has made the value's gradient another than its."""
-        if self.param is None or not self.sources:
-            return self.param
-        return self.param if self.is_intact(value) else None
+    origin: "tuple[Tensor, Shared, Callable[[Any], Any]] | None" = None
 
     def is_intact(self, value: Tensor) -> bool:
+        """Unless a write or a hook has made the value's gradient another than it was made with."""
         is_same = _torch_compat.version_of(value) == self.version
+        if is_same and self.origin is not None and self.origin[1].param is None:
+            is_same = _torch_compat.version_of(self.origin[0]) == self.origin[1].version
         return is_same and not _torch_compat.has_hooks(value)
+
+
+def of_cast(term: Any) -> Any:
+    return term
+
+
+def of_view(term: Any) -> Any:
+    """For the same elements in another shape."""
+    return term if type(term) is Dense or (type(term) is Scattered and term.left is None) else None
+
+
+def of_transpose(shape: torch.Size, term: Any) -> Any:
+    if type(term) is Scattered and term.left is not None and term.form() == shape[-2:]:
+        return term._replace(left=term.right, right=term.left)
+    return Outer(term.right, term.left) if type(term) is Outer and len(shape) == 2 else None
+
+
+def of_matrix(shape: torch.Size, number: int, term: Any) -> Any:
+    term = Scattered.of(term) if type(term) in (Outer, Dense) else term
+    is_whole = type(term) is Scattered and term.form() in (shape, (0, shape.numel()))
+    return term._replace(blocks=term.blocks + number) if is_whole else None
 
 
 def carry_back(

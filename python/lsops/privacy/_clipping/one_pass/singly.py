@@ -16,26 +16,12 @@ from torch import Tensor, nn
 
 from .... import _torch_compat
 from ..batches import Path, leaves, mapped, rebuilt
-from .axes import IN_ROWS, MIXES, Axis, Lost, Owned, Owners, share_of
-from .call import Call
-from .owned.rows import as_axis
+from .axes import IN_ROWS, MIXES, Lost, Owners, share_of
 
 # Hugging Face's names for methods that treat each example on its own.
 _METHODS = re.compile(r"get_(\w+_features|rope_index)")
 _PLAIN = (Tensor, type(None), bool, int, float, str)
 Layout = dict[Path, int | None]  # the axis along which results are joined, or 0 for lists
-
-
-def joined(call: Call, out: Any) -> Axis | Owned | None:
-    """The tag from ``cat`` or ``stack`` of tensors that each belong to one example."""
-    owners = [getattr(call.tag(tensor), "only", None) for tensor in call.tensors]
-    if None in owners or "out" in call.kwargs or not call.name.startswith(("cat", "conc", "stack")):
-        return None
-    dim = call.argument(1, ("dim", "axis"), 0) % out.ndim
-    lengths = (1 if call.name == "stack" else t.numel() and t.shape[dim] for t in call.tensors)
-    rows = [own.examples.expand(length) for own, length in zip(owners, lengths, strict=True)]  # type: ignore[union-attr]
-    tag = Owned(Axis(dim), Owners(torch.cat(rows)))
-    return as_axis(out, tag, call.size) or tag
 
 
 def _names(kind: Any) -> list[str]:

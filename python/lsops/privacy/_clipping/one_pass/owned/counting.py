@@ -17,7 +17,8 @@ class Suspect:
 
     Attributes:
         masks: The one that it has tested, and those made from that.
-        lengths: The numbers that it has read, and that no rows have had yet.
+        lengths: The numbers that it has read, and that no rows have had yet. Without any
+            numbers or masks, the next rows will do.
         needs_split: They are the examples' own, and so may be labels that only equal some counts.
     """
 
@@ -32,7 +33,7 @@ class Suspect:
             if isinstance(out, Tensor) and out.dtype == torch.bool:
                 self.masks.append(out)
             return bool(made)
-        if not self.lengths or (self.needs_split and "split" not in call.name):
+        if self.masks or not made or (self.needs_split and "split" not in call.name):
             return False
         self.lengths -= {len(tag.rows) for tag in made}
         return not self.lengths

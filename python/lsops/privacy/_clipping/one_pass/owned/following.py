@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from .. import tracking
 from ..axes import Axis, Lost, Owned, Total
 from ..call import Call
+from ..tracking.table import key_of
+from ..tracking.totals import OVER_THE_BATCH
 from . import pieces, places, segments
 from .rows import BY_PLACE, regular, row_by_row
 
@@ -50,7 +51,7 @@ _BY_COUNTS = _table(
 
 def made(call: Call, out: Any, kinds: set[type]) -> Any:
     """The tag from a function that makes or moves owned rows, or None for any other call."""
-    name = tracking.key_of(call.func)
+    name = key_of(call.func)
     found = _BY_COUNTS[name](call, out) if name in _BY_COUNTS else None
     if found is None and name in _BY_PLACES and kinds.isdisjoint((Lost, Total)):
         return _BY_PLACES[name](call, out)
@@ -68,7 +69,7 @@ def follow(call: Call, out: Any, kinds: set[type]) -> Any:
     if Lost in kinds:
         return next(tag for tag in call.tags.values() if type(tag) is Lost)
     if Total in kinds:
-        return tracking.OVER_THE_BATCH
+        return OVER_THE_BATCH
     if Axis in kinds and (plain := regular(call)):
         return plain
     found = row_by_row(call, out)

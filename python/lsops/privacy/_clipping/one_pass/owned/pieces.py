@@ -7,11 +7,9 @@ with no other operands than pieces, and then be put back in their order.
 import dataclasses
 from typing import Any
 
-import torch
-
 from ..axes import MIXES, Axis, Lost, Owned, Owners
 from ..call import Call, swapped
-from .rows import as_axis, row_by_row, rows_along, target_of
+from .rows import joined, row_by_row, rows_along, target_of
 
 CUT = Lost(MIXES.reason, "a cut along the examples")
 
@@ -40,7 +38,7 @@ def follow(call: Call, out: Any) -> Any:
     if len(set(places)) > 1:
         is_in_order = list(places) == [(place, len(places)) for place in range(len(places))]
         is_alike = all(each == calls[0] for each in calls)
-        return (is_in_order and is_alike and _joined(call, out)) or CUT
+        return (is_in_order and is_alike and joined(call, out)) or CUT
     plain = {
         key: tag._replace(rows=dataclasses.replace(tag.rows, piece=None))
         for key, tag in call.tags.items()
@@ -53,17 +51,3 @@ def follow(call: Call, out: Any) -> Any:
     arguments = [swapped(each, known) for each in (*call.args, *call.kwargs.values())]
     piece = places[0], (call.func, arguments, list(call.kwargs))
     return tag._replace(rows=dataclasses.replace(tag.rows, piece=piece))
-
-
-def _joined(call: Call, out: Any) -> Axis | Owned | None:
-    is_stack = call.name == "stack"
-    if not is_stack and call.name not in ("cat", "concat", "concatenate"):
-        return None
-    dim, found = call.argument(1, ("dim", "axis"), 0) % out.ndim, []
-    for tensor in call.tensors:
-        rows = call.tag(tensor).rows if is_stack else rows_along(call, tensor, dim)
-        if rows is None or (is_stack and len(rows) != 1):
-            return None
-        found.append(rows.examples)
-    tag = Owned(Axis(dim), Owners(torch.cat(found)))
-    return as_axis(out, tag, call.size) or tag

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import indexing, tracking
+from .. import indexing
 from ..axes import IN_ROWS, Axis, Lost, Owned, Owners, owners_of
 from ..call import Call, results_of
 from ..tags import CONSTANT
+from ..tracking import functions
 from .rows import (
     PLACES,
     as_examples,
@@ -253,7 +254,7 @@ def set_item(call: Call, out: Any) -> Any:
 def masked_scatter(call: Call, out: Any) -> Any:
     """Each example must have as many places in the mask as it has values in the source."""
     target, mask, source = call.tensors[0], call.argument(1, ("mask",)), call.tensors[-1]
-    axis, given = tracking.aligned(call, [target, mask]), rows_along(call, source, 0)
+    axis, given = functions.aligned(call, [target, mask]), rows_along(call, source, 0)
     if axis is None or given is None or target_of(call, source) is not None:
         return _UNEVEN
     is_first = axis.dim == -out.ndim and len(out) == axis.inner * call.size

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import indexing, tracking
+from .. import indexing
 from ..axes import IN_ROWS, MIXES, TOTAL, Axis, Lost, Owned, Owners, owners_of
 from ..call import Call, results_of
 from ..tags import CONSTANT
+from ..tracking.table import CASTS, rule_for
 
 PLACES = Lost(
     "computes with places in the batch, which depend on the other examples, as an expert's "
@@ -28,7 +29,7 @@ _CAPACITY = Lost(
     "along joined sequences does; keep all the rows, or pad, and cut within each example"
 )
 LIKE = {f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn")}
-_MOVES = {*tracking.CASTS, "repeat", "tile", "flip", "stack", "cat", "pin_memory"}
+_MOVES = {*CASTS, "repeat", "tile", "flip", "stack", "cat", "pin_memory"}
 
 
 def rows_along(call: Call, tensor: Any, dim: int) -> Owners | None:
@@ -83,6 +84,23 @@ def as_axis(tensor: Tensor, tag: Any, size: int) -> Axis | None:
     return axis if is_even and rows.is_same(owners_of(tensor, axis, size)[1]) else None
 
 
+def joined(call: Call, out: Any) -> Axis | Owned | None:
+    """The tag from ``cat`` or ``stack`` of pieces, or of tensors that are each one example's."""
+    if call.name not in ("stack", "cat", "concat", "concatenate") or "out" in call.kwargs:
+        return None
+    dim, is_stack, found = call.argument(1, ("dim", "axis"), 0) % out.ndim, call.name == "stack", []
+    for tensor in call.tensors:
+        tag, length = call.tag(tensor), 1 if is_stack else tensor.numel() and tensor.shape[dim]
+        rows = getattr(tag, "only", None)
+        if type(tag) is Owned and tag.rows.piece:
+            rows = tag.rows if is_stack else rows_along(call, tensor, dim)
+        if rows is None or len(rows) not in (1, length):
+            return None
+        found.append(rows.examples.expand(length))
+    tag = Owned(Axis(dim), Owners(torch.cat(found)))
+    return as_axis(out, tag, call.size) or tag
+
+
 def regular(call: Call) -> Call | None:
     """The call with ``as_axis`` for all its owned rows, if they allow it."""
     tags = dict(call.tags)
@@ -112,7 +130,7 @@ def as_examples(call: Call) -> tuple[Call, Owners] | None:
 
 def row_by_row(call: Call, out: Any) -> Any:
     """The tag of a function that treats each row on its own."""
-    found, rule = as_examples(call), tracking.rule_for(call.func)
+    found, rule = as_examples(call), rule_for(call.func)
     if found is None:
         return MIXES
     each, rows = found
@@ -158,7 +176,7 @@ def _passed_on(call: Call, out: Any) -> Owners | Lost | None:
     targets = [target_of(call, tensor) for tensor in call.tensors]
     if all(target is None for target in targets):
         return None
-    first, rule = targets[0], tracking.rule_for(call.func)
+    first, rule = targets[0], rule_for(call.func)
     is_moved = call.name in _MOVES or rule in (indexing.view, indexing.get_item)
     is_compared = call.name.strip("_") in ("eq", "ne") and len(targets) == 2
     if first is None or not all(each is not None and each.is_same(first) for each in targets):
@@ -183,7 +201,7 @@ def lifted(each: Call, out: Any, tag: Any, rows: Owners, into: Owners | None = N
 
 def _pairs_by_place(each: Call, out: Any, count: int) -> bool:
     """Whether a constant has a value for each row, as a rule that would take it so shows."""
-    rule, may_be_longer = tracking.rule_for(each.func), each.name.startswith(("gather", "scatter"))
+    rule, may_be_longer = rule_for(each.func), each.name.startswith(("gather", "scatter"))
     axes = {(t.shape[axis.dim], axis.inner) for t in each.tensors if (axis := each.axis(t))}
     others = [tensor for tensor in each.tensors if count > 1 and not each.tag(tensor)]
     for tensor, (extent, inner) in itertools.product(others, axes):

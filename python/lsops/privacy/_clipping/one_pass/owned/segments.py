@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import tracking
 from ..axes import UNKNOWN, WHOLE, Axis, Lost, Owned, Owners
 from ..call import Call
 from ..tags import CONSTANT
+from ..tracking.table import rule_for
 from .rows import examples, rows_along, tag_for, target_of
 
 BATCH_SIZES = Lost(
@@ -168,7 +168,7 @@ def ctc_loss(call: Call, out: Any) -> Any:
         return None
     others = {key: tag for key, tag in call.tags.items() if key != id(targets)}
     is_plain = all(type(tag) is Axis for tag in others.values())
-    return tracking.rule_for(call.func)(call.retagged(others, call.size), out) if is_plain else None
+    return rule_for(call.func)(call.retagged(others, call.size), out) if is_plain else None
 
 
 def attention(call: Call, out: Any) -> Any:

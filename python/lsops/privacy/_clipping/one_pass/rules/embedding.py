@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..terms import Dense, Rows, Term
+from ..terms import Rows, Term
 from .site import Site, by_position
 
 
@@ -37,14 +37,3 @@ def get_item(table: Tensor, index: Any) -> Site | None:
     if not is_rows or table.ndim < 2 or index.device != table.device:
         return None
     return embedding(index, table)
-
-
-def entries(places: Tensor, table: Tensor) -> Site:
-    """For ``table.flatten()[places]``."""
-    count = table.numel()
-
-    def terms(grad: Tensor, index: Tensor, wanted: Sequence[bool]) -> list[Term]:
-        grad = grad.flatten(1).to(torch.promote_types(grad.dtype, torch.float32))
-        return [Dense(grad.new_zeros((len(grad), count)).scatter_add_(1, index.flatten(1), grad))]
-
-    return Site(places, (table,), terms)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
+from .. import indexing
 from ..axes import MIXES, TOTAL, UNKNOWN, Axis, Lost, Total
 from ..call import Call
 
@@ -76,6 +77,16 @@ def leading(count: int | Callable[[Call], int], shared: int = 1) -> Rule:
     return rule
 
 
+def broadcast(count: int) -> Rule:
+    """For a function of its operands' last ``count`` axes, whose other axes broadcast."""
+
+    def rule(call: Call, out: Any) -> Result:
+        axis, ndim = aligned(call), max(tensor.ndim for tensor in call.tensors)
+        return Axis(axis.dim + ndim, axis.inner) if axis and axis.dim < -count else MIXES
+
+    return rule
+
+
 def pad(call: Call, out: Any) -> Result:
     axis, amounts = call.axis(call.tensors[0]), call.argument(1, ("pad",))
     if axis is None or any(map(call.axis, call.tensors[1:])):
@@ -87,13 +98,6 @@ def pad(call: Call, out: Any) -> Result:
 def diag_embed(call: Call, out: Any) -> Result:
     dims = call.argument(2, ("dim1",), -2), call.argument(3, ("dim2",), -1)
     return leading(1)(call, out) if min(d % out.ndim for d in dims) == out.ndim - 2 else UNKNOWN
-
-
-def distance(call: Call, out: Any) -> Result:
-    axis = aligned(call)
-    if axis is None or axis.dim == -1:
-        return MIXES
-    return Axis(axis.dim + max(tensor.ndim for tensor in call.tensors), axis.inner)
 
 
 def new(call: Call, out: Any) -> Any:
@@ -177,11 +181,9 @@ def repeat_interleave(call: Call, out: Any) -> Result:
 
 
 def index_select(call: Call, out: Any) -> Result:
-    source, index = map(call.axis, call.tensors[:2])
-    dim = call.argument(1, ("dim",)) % out.ndim
-    if source is None and index is not None:
-        return Axis(dim, index.inner)
-    return source if source and index is None and source.dim != dim else MIXES
+    (source, index), dim = call.tensors[:2], call.argument(1, ("dim",)) % out.ndim
+    items = *[slice(None)] * dim, index if index.ndim else index[None]
+    return indexing.picked(call, source, items)[0] or MIXES
 
 
 def gather(call: Call, out: Any) -> Result:
@@ -194,9 +196,7 @@ def gather(call: Call, out: Any) -> Result:
 
 
 def attention(call: Call, out: Any) -> Result:
-    axis = aligned(call)
-    first_mixed = -3 if call.kwargs.get("enable_gqa") else -2
-    return pointwise(call, out) if axis and axis.dim < first_mixed else MIXES
+    return broadcast(3 if call.kwargs.get("enable_gqa") else 2)(call, out)
 
 
 def flash_attention(call: Call, out: Any) -> Result:
@@ -208,12 +208,6 @@ def flash_attention(call: Call, out: Any) -> Result:
 def searchsorted(call: Call, out: Any) -> Result:
     is_shared = call.tensors[0].ndim == 1 and not call.axis(call.tensors[0])
     return pointwise(call, out) if is_shared else leading(1, shared=2)(call, out)
-
-
-def matrices(call: Call, out: Any) -> Result:
-    """For a function of matrices, whose other axes broadcast."""
-    axis = aligned(call)
-    return pointwise(call, out) if axis and axis.dim < -2 else MIXES
 
 
 def unknown(call: Call, out: Any) -> Result:

@@ -8,31 +8,8 @@ from torch.nn import functional
 
 from ..... import _torch_compat
 from .. import indexing
-from .functions import (
-    Rule,
-    all_but_first,
-    along,
-    attention,
-    batch_norm,
-    by_index,
-    cat,
-    diag_embed,
-    distance,
-    flash_attention,
-    gather,
-    index_select,
-    instance_norm,
-    leading,
-    matrices,
-    new,
-    normalized_axes,
-    pad,
-    pointwise,
-    repeat_interleave,
-    searchsorted,
-    stack,
-    unknown,
-)
+from . import functions
+from .functions import Rule, all_but_first, along, broadcast, leading, pointwise, unknown
 from .losses import class_loss, ctc_loss, pointwise_loss, row_loss
 from .products import cdist, product
 
@@ -57,6 +34,9 @@ _VIEWS = """
     split split_with_sizes tensor_split chunk unsafe_chunk unbind T mT H mH data
     atleast_1d atleast_2d
 """
+_BY_OWN_NAME = """
+    batch_norm diag_embed index_select instance_norm pad repeat_interleave searchsorted stack
+"""
 _POOLS = "max_pool avg_pool lp_pool adaptive_max_pool adaptive_avg_pool"
 _RULES: dict[str, Rule] = {}
 for _names, _rule in (
@@ -67,12 +47,12 @@ for _names, _rule in (
     ("amax amin max min argmax argmin all any prod std var var_mean std_mean", along(1)),
     ("logsumexp median count_nonzero cumsum cumprod cummax cummin logcumsumexp flip", along(1)),
     ("nanmean nanmedian aminmax", along(1)),
-    ("new new_tensor", new),
+    ("new new_tensor", functions.new),
     ("unpack_dual", lambda *given: (unknown if torch.is_grad_enabled() else pointwise)(*given)),
     ("linalg_matrix_norm", along(2, (-2, -1))),
     ("linalg_svdvals linalg_eigvalsh slogdet linalg_slogdet logdet", leading(2)),
     ("ctc_loss", ctc_loss),
-    ("index_add index_copy index_fill", by_index),
+    ("index_add index_copy index_fill", functions.by_index),
     ("fft_fftshift fft_ifftshift", along(1)),
     ("softmax log_softmax softmin scatter scatter_add scatter_reduce", along(1)),
     ("sort argsort glu mode", along(1, -1)),
@@ -82,40 +62,32 @@ for _names, _rule in (
     ("fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2", along(2, (-2, -1))),
     ("normalize cosine_similarity", along(2, 1)),
     ("gumbel_softmax", along(4, -1)),
-    ("gather take_along_dim", gather),
-    ("index_select", index_select),
-    ("repeat_interleave", repeat_interleave),
-    ("cat concat concatenate hstack", cat),
-    ("stack", stack),
+    ("gather take_along_dim", functions.gather),
+    ("cat concat concatenate hstack", functions.cat),
     ("matmul rmatmul mm bmm mv addmm baddbmm einsum outer tensordot", product),
-    ("scaled_dot_product_attention", attention),
+    ("scaled_dot_product_attention", functions.attention),
     ("embedding one_hot isin view_as_real bucketize", leading(0)),
     ("linear view_as_complex stft multinomial", leading(1)),
     ("bitsandbytes.gemm_4bit bitsandbytes.gemv_4bit", leading(1)),
-    ("flash_attn._flash_attn_forward", flash_attention),
-    ("linalg_solve_triangular cholesky_solve", matrices),
-    ("searchsorted", searchsorted),
-    ("diag_embed", diag_embed),
+    ("flash_attn._flash_attn_forward", functions.flash_attention),
+    ("linalg_solve_triangular cholesky_solve", broadcast(2)),
     ("tril triu linalg_inv linalg_cholesky det linalg_det matrix_exp", leading(2)),
     ("pixel_shuffle pixel_unshuffle", leading(3)),
-    ("bilinear", leading(1, shared=2)),
-    ("pairwise_distance", distance),
+    ("pairwise_distance", broadcast(1)),
     ("cdist", cdist),
-    ("layer_norm rms_norm", leading(normalized_axes)),
-    ("pad", pad),
+    ("layer_norm rms_norm", leading(functions.normalized_axes)),
     ("interpolate", leading(lambda call: call.tensors[0].ndim - 2)),
     ("group_norm local_response_norm prelu channel_shuffle", leading(all_but_first)),
     ("affine_grid", leading(all_but_first)),
     ("grid_sample", leading(all_but_first, shared=2)),
     *((f"max_unpool{n}d", leading(n, shared=2)) for n in (1, 2, 3)),
-    ("batch_norm", batch_norm),
-    ("instance_norm", instance_norm),
     ("mse_loss l1_loss smooth_l1_loss huber_loss kl_div poisson_nll_loss", pointwise_loss),
     ("binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss", pointwise_loss),
     ("margin_ranking_loss hinge_embedding_loss gaussian_nll_loss", pointwise_loss),
     ("multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss", row_loss),
     ("triplet_margin_loss cosine_embedding_loss", row_loss),
     ("cross_entropy nll_loss", class_loss),
+    *((name, getattr(functions, name)) for name in _BY_OWN_NAME.split()),
     *((f"conv{n}d conv_transpose{n}d", leading(n + 1)) for n in (1, 2, 3)),
     *(
         (f"{pool}{n}d {pool}{n}d_with_indices", leading(n))
