@@ -134,8 +134,8 @@ def recurrent(pool):
 
 
 def test_a_packed_sequence_from_the_collator():
-    assert not run_on(*recurrent(lambda out, state: state[0]), [0, 1, 1, 2, 3, 3])
+    assert_one_pass(*recurrent(lambda out, state: state[0]))
 
 
 def test_a_mean_over_the_collator_s_longest_sequence_is_caught():
-    assert run_on(*recurrent(lambda out, state: rnn.pad_packed_sequence(out)[0].mean(0)))
+    assert_caught(*recurrent(lambda out, state: rnn.pad_packed_sequence(out)[0].mean(0)))

@@ -69,6 +69,14 @@ def by_counts(m, h):
     return out.view_as(h)
 
 
+def by_those_in_use(m, h, scale=lambda used: 1):
+    out, choices = torch.zeros_like(h), m.router(h).argmax(-1)
+    used = list((F.one_hot(choices, EXPERTS).sum((0, 1)) > 0).nonzero().unbind())
+    for (e,) in used:
+        out[choices == e] = m.experts[e](h[choices == e])
+    return out * scale(used)
+
+
 def without_tests(m, h):
     out, choices = torch.empty_like(h), m.router(h).argmax(-1)
     for e, expert in enumerate(m.experts):
@@ -206,6 +214,7 @@ SOUND = {
     "experts by places": by_places,
     "experts by masks": by_masks,
     "experts by counts": by_counts,
+    "a loop over the experts in use": by_those_in_use,
     "experts that get no token": without_tests,
     "a stack of experts": lambda m, h: by_places(
         m, h, expert=lambda m, e, x: F.linear(x, m.stack[e], m.biases[e])
@@ -240,6 +249,10 @@ SOUND = {
     "maxima of bags": lambda m, h: bags(m, h, "max"),
     "weighted bags": lambda m, h: bags(m, h, per_sample_weights=h[..., 1]),
     "folded rows": folded,
+    "entries of a table, for picked rows": on_picked(
+        lambda m, rows: rows * m.biases[0][rows.argmax(-1)][:, None]
+    ),
+    "distances to prototypes": lambda m, h: h * torch.cdist(h, m.biases).mean(-1, keepdim=True),
     "examples as channels": lambda m, h: F.interpolate(h[None], (T, 2 * D))[0, ..., ::2],
     "triangular systems": solved,
     "ranks": ranked,
@@ -312,6 +325,7 @@ MIXING = {
     "experts that choose their tokens": experts_choose,
     "counts as weights": lambda m, h: by_places(m, h) * (h[..., 0] > 0).sum(0).tolist()[0],
     "the experts in use": in_use,
+    "the number of experts in use": lambda m, h: by_those_in_use(m, h[:, :1], len) + h,
     "the classes present": over_the_classes_present,
     "centred rows": on_picked(lambda m, rows: rows - rows.mean(0)),
     "a running sum of rows": on_picked(lambda m, rows: rows.cumsum(0)),
@@ -352,6 +366,12 @@ MIXING = {
     ),
     "one triangular system": lambda m, h: (
         solved(m, h.transpose(0, 1)).transpose(0, 1) if len(h) == T else h
+    ),
+    "distances to other examples": lambda m, h: (
+        h * torch.cdist(h[:, 0] + m.biases[0], h[:, 0].detach() + 1).mean(1)[:, None, None]
+    ),
+    "a table's row for each place": lambda m, h: (
+        h * m.biases[torch.arange(len(h)), h[:, 0].argmax(-1)][:, None, None]
     ),
     "ranks in the batch": lambda m, h: ranked(m, h, lambda rows: rows[:, 0].sort().values),
     "a diagonal of examples": lambda m, h: torch.diag_embed(h[:, 0, 0]).sum(0)[:, None, None] * h,
@@ -536,6 +556,19 @@ def test_a_branch_on_a_count_is_tested_on_the_example_with_the_fewest_rows(least
     model, records = with_guard(lambda e: e.shape[1] > least), graphs_with(4, 3, least, 3, 5, 4)
     assert run_on(model, records, of_all, as_one_graph)
     assert_refused(*engine_on(model, records, as_one_graph), "another output in its batch")
+
+
+def test_a_threshold_that_only_a_later_batch_reaches_is_caught():
+    """Both batches have 16 to 31 edges, and the same fewest and most for a graph."""
+    model = with_guard(lambda edges: edges.shape[1] > 24)
+    records = graphs_with(3, 3, 3, 3, 3, 5, 3, 5, 5, 5, 5, 5)
+    assert run_on(model, records, of_all, as_one_graph, part_size=N)
+    run = private(model, data=records, batch=N, poisson_sampling=False, collate=as_one_graph)
+    first, second = run.loader
+    of_all(run.model, first).mean().backward()
+    run.optimizer.step()
+    with pytest.raises(ValueError, match="another output in its batch"):
+        of_all(run.model, second).mean().backward()
 
 
 def test_the_count_is_a_unit_s_and_not_a_record_s():

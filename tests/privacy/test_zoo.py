@@ -8,6 +8,7 @@ from run_support import definition, one_step
 from torch import nn
 
 from bench import special_workloads
+from lsops.privacy._clipping.one_pass import shared
 from lsops.privacy._clipping.one_pass.taps import Taps
 from optional import require
 
@@ -108,6 +109,19 @@ def test_other_kernels_for_experts(name, kernel, change):
     case = prepared(built, change, torch.float32)
     assert not warnings_of_a_run(*case, 1e-4)
     assert_exact(*case, 1e-4, **SUM)
+
+
+def test_lora_on_a_stack_of_experts_is_carried_back_in_chunks(monkeypatch):
+    def adapted(model):
+        peft, names = require("peft"), ["experts.gate_up_proj", "experts.down_proj"]
+        config = peft.LoraConfig(r=2, target_modules=[], target_parameters=names)
+        return peft.get_peft_model(model, config)
+
+    original, sizes = shared._at_sources, set()
+    monkeypatch.setattr(shared, "_AT_ONCE", 1)
+    monkeypatch.setattr(shared, "_at_sources", lambda *a: sizes.add(len(a[2])) or original(*a))
+    assert_exact(*prepared(zoo.ZOO["mixtral"](), adapted), 1e-5, **SUM)
+    assert sizes == {1}
 
 
 def test_experts_outputs_are_weighed_in_chunks(monkeypatch):

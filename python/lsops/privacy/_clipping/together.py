@@ -1,7 +1,7 @@
 """A part's gradients from one pass, for which the tracker follows the rows through the loss."""
 
 import functools
-from collections.abc import Container
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -47,7 +47,7 @@ class Rows(NamedTuple):
 
 
 def rows_of(
-    passes: Passes, part: Part, known: Container[Any], draws: FixedDraws | None = None
+    passes: Passes, part: Part, known: Collection[Any], draws: FixedDraws | None = None
 ) -> Rows:
     """Raises ``Unproven``, on every process, unless each row has kept to itself."""
     recorder, size = passes.pace.recorder, sum(part.counts)
@@ -87,7 +87,7 @@ def rows_of(
     )
 
 
-def _watch_padding(reading: Reading, part: Part, known: Container[Any]) -> dict[Branch, Tensor]:
+def _watch_padding(reading: Reading, part: Part, known: Collection[Any]) -> dict[Branch, Tensor]:
     """For the first layers, the rows whose gradient will have reached a padded place.
 
     Padding that matters to only a few rows, as under a maximum, matters to those. So like a branch,

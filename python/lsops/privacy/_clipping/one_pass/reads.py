@@ -1,8 +1,10 @@
 """A recording with the loss inside, which also sees values leave torch for Python."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -74,7 +76,7 @@ class Reading(Recording):
         params: Mapping[int, Shared],
         tags: Tags,
         taps: Taps,
-        known: Container[Any],
+        known: Collection[Any],
         before: Callable[[Any, Sequence[Any], Mapping[str, Any]], None] | None,
         may_wait: bool = True,
     ) -> None:
@@ -100,6 +102,15 @@ class Reading(Recording):
         It changes when a script switches a term of its loss on, or raises its weight.
         """
         return hash((tuple(self._steps), frozenset(self._repeated)))
+
+    @functools.cached_property
+    def _tested(self) -> dict[tuple[str, bool], int]:
+        """By line, for units with rows and without, a bit for each threshold that has passed."""
+        found: dict[tuple[str, bool], int] = defaultdict(int)
+        for branch in self._known:
+            if type(branch) is tuple and type(span := branch[1]) is range:
+                found[branch[0], span.start > 0] |= (1 << span.stop) - (1 << span.start)
+        return found
 
     def forget(self) -> None:
         """Free what was kept for reads, once the forward pass is over."""
@@ -150,7 +161,13 @@ class Reading(Recording):
                 self._count(tag.rows)
 
     def _count(self, rows: Owners) -> None:
-        """A threshold shows in the units with none, the fewest and the most of such rows."""
+        """A threshold shows in the units with none, the fewest and the most of such rows.
+
+        Each number between a unit's and the batch's is tested once. Other uses are only sampled.
+        """
+        if self.taps.is_replay:
+            return
+        line = lines.here()
         unit_sizes = torch.tensor(self.unit_sizes or [1] * self.taps.size, device="cpu")
         units = torch.repeat_interleave(unit_sizes)
         own = units[rows.examples].bincount(minlength=len(units))[units].tolist()
@@ -158,15 +175,18 @@ class Reading(Recording):
         for count in {min(own), min(filter(None, own), default=0), max(own)}:
             some = [row for row, each in enumerate(own) if each == count]
             sizes = len(rows).bit_length(), count.bit_length(), min(count, _FEW)
-            self._assume(some, (is_shared, *sizes))
+            self._assume(some, (is_shared, *sizes), line)
+            between = (1 << len(rows)) - (1 << count)
+            if between & ~self._tested[line, count > 0]:
+                self._assume(some, range(count, len(rows)), line)
 
-    def _assume(self, rows: Sequence[int], count: Hashable = None) -> None:
+    def _assume(self, rows: Sequence[int], count: Hashable = None, line: str = "") -> None:
         """The running line is sound only if these rows are as they would be alone.
 
         ``count`` stands for a size that the whole batch has decided, if the line uses one.
         """
         if rows and not self.taps.is_replay:
-            branch = lines.here(), count
+            branch = line or lines.here(), count
             if count is not None:
                 self.counts.add(branch)
             if branch not in self._known:
