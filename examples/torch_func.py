@@ -47,10 +47,7 @@ def main() -> None:
     for _ in range(EPOCHS):
         for images, labels in loader:
             optimizer.zero_grad()
-            if len(labels):
-                samples = gradients(weights, images, labels)
-            else:  # an empty batch must still take its step, which is noise alone
-                samples = {name: w.new_empty((0, *w.shape)) for name, w in weights.items()}
+            samples = gradients(weights, images, labels)
             for name, param in params.items():
                 param.grad_sample = samples[name]
             optimizer.step()
