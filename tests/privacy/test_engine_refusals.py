@@ -9,9 +9,7 @@ from lsops import NoiseStream
 from lsops.optim import LSSGD
 from lsops.privacy import PrivacyEngine
 
-GHOST = {"grad_sample_mode": "ghost"}
 TARGET = {"target_epsilon": 1.0, "target_delta": 1e-5, "epochs": 1, "mechanism": "laplace"}
-WEIGHTS = torch.tensor([1.0, 1.0, 100.0])
 
 
 @pytest.mark.parametrize(
@@ -19,17 +17,13 @@ WEIGHTS = torch.tensor([1.0, 1.0, 100.0])
     [
         ({"noise_multipler": 2.0}, TypeError, "noise_multipler"),
         ({**TARGET, "poison_sampling": False}, TypeError, "poison_sampling"),
-        ({"clipping": "adaptive"}, NotImplementedError, "adaptive clipping"),
-        ({"grad_sample_mode": "ghost_fsdp"}, NotImplementedError, "FSDP"),
-        ({"grad_sample_mode": "gost"}, ValueError, "grad_sample_mode must be one of"),
-        ({"clipping": "layer"}, ValueError, "clipping must be one of"),
+        ({"clipping": "adaptive"}, ValueError, "clipping must be one of"),
+        ({"grad_sample_mode": "ghost_fsdp"}, ValueError, "grad_sample_mode must be one of"),
         ({"mechanism": "normal"}, ValueError, "mechanism must be one of"),
         ({"clipping": "per_layer"}, ValueError, "must be a list with clipping='per_layer'"),
         ({"max_grad_norm": [1.0] * 4}, ValueError, "must be a list with clipping='per_layer'"),
         ({"noise_multiplier": float("nan")}, ValueError, "noise_multiplier must be finite"),
         ({"rand_on_empty": True}, ValueError, "twice the bound"),
-        ({"criterion": nn.CrossEntropyLoss(WEIGHTS)}, ValueError, "class weights"),
-        ({**GHOST, "criterion": nn.NLLLoss(WEIGHTS)}, ValueError, "class weights"),
         ({"criterion": nn.MSELoss(reduction="sum")}, ValueError, "must be loss_reduction"),
         ({"criterion": nn.MSELoss(), "loss_reduction": "sum"}, ValueError, "be loss_reduction"),
         ({"noise": NoiseStream(), "noise_generator": torch.Generator()}, ValueError, "with noise"),
@@ -108,14 +102,6 @@ def test_an_accountant_that_can_understate_is_refused():
 def test_one_engine_counts_one_mechanism():
     with pytest.raises(ValueError, match="cannot also count laplace"):
         setup(setup().engine, mechanism="laplace")
-
-
-@pytest.mark.parametrize(
-    "name", ["_prepare_model", "_prepare_optimizer", "_prepare_data_loader", "_prepare_criterion"]
-)
-def test_an_override_that_would_not_be_called_is_refused(name):
-    with pytest.raises(NotImplementedError, match=f"overrides {name}"):
-        setup(type("Engine", (PrivacyEngine,), {name: lambda *args, **kwargs: None})())
 
 
 def test_a_loss_without_the_hooks_is_refused():

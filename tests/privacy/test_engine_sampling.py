@@ -261,12 +261,3 @@ def test_training_on_the_original_loader_is_noticed():
     train(run, loader)
     with pytest.warns(UserWarning, match="other rows than a new batch"):
         run.engine.get_epsilon(0)
-
-
-def test_only_a_second_dataset_warns():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        run = setup(PrivacyEngine())
-        setup(run.engine, loader=DataLoader(run.loader.dataset, batch_size=4))
-    with pytest.warns(UserWarning, match="new dataset"):
-        setup(run.engine)

@@ -65,7 +65,7 @@ def test_noise_is_independent_across_elements_tensors_and_steps(
     optimizer = noisy(
         3 * [(n,)], inner, device, mechanism=mechanism, noise=NoiseStream(1, device=device)
     )
-    optimizer.secure_mode = secure_mode  # the constructor refuses it beside a seed
+    optimizer._source.secure_mode = secure_mode  # the constructor refuses it beside a seed
     draws = torch.cat([noise_of(optimizer).view(3, n) for _ in range(3)])
     law = stats.norm if mechanism == "gaussian" else stats.laplace
     assert stats.kstest(draws.flatten(), law.cdf).pvalue > 1e-3
@@ -82,7 +82,7 @@ def test_noise_is_independent_across_elements_tensors_and_steps(
 @pytest.mark.parametrize("inner", INNER)
 def test_secure_mode_sums_four_draws(device, inner):
     optimizer = noisy([(64,)], inner, device, noise=NoiseStream(2, device=device))
-    optimizer.secure_mode = True
+    optimizer._source.secure_mode = True
     four = NoiseStream(2, device=device).normal((4, 64))
     assert_close(noise_of(optimizer), flat([four.sum(0) / 2]), rtol=0, atol=1e-6)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import _checks
+from .. import _checks, _torch_compat
 
 
 def sequence_cross_entropy(
@@ -29,7 +29,9 @@ def sequence_cross_entropy(
         reduction: Over the examples: "mean", "sum", or "none" for one loss each.
     """
     _checks.choice("reduction", reduction, ("mean", "sum", "none"))
-    if logits.shape[:-1] != labels.shape or labels.ndim < 1 + shift:
+    with _torch_compat.without_subclasses():  # or an engine takes the loop to know these lengths
+        fits, shape = logits.shape[:-1] == labels.shape, labels.shape
+    if not fits or labels.ndim < 1 + shift:
         raise ValueError(
             "logits must have the shape (examples, positions, classes), and labels the same "
             f"without classes, got {tuple(logits.shape)} and {tuple(labels.shape)}"
@@ -43,6 +45,6 @@ def sequence_cross_entropy(
         label_smoothing=label_smoothing,
         reduction="none",
     )
-    shape = len(labels), labels.shape[1:].numel()
-    each = losses.view(shape).sum(1) / (labels != ignore_index).reshape(shape).sum(1).clamp(min=1)
+    rows = shape[0], shape[1:].numel()
+    each = losses.view(rows).sum(1) / (labels != ignore_index).reshape(rows).sum(1).clamp(min=1)
     return each if reduction == "none" else each.mean() if reduction == "mean" else each.sum()

@@ -82,7 +82,7 @@ def without_account(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{**groups[0], _IN_GROUP: None}, *groups[1:]]
 
 
-def take_account(optimizer: Optimizer, ledger: Ledger, source: NoiseSource) -> None:
+def _take_account(optimizer: Optimizer, ledger: Ledger, source: NoiseSource) -> None:
     """Move the account from an optimizer's param groups into the ledger, and resume the streams."""
     account = account_in(optimizer.param_groups)
     if account is not None:
@@ -113,7 +113,7 @@ class _Watcher:
             self.ledger.check(account)
 
     def _take(self, optimizer: Optimizer) -> None:
-        take_account(optimizer, self.ledger, self.source)
+        _take_account(optimizer, self.ledger, self.source)
 
 
 _WATCHERS: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[_Watcher]]" = (
@@ -130,9 +130,9 @@ def is_watched(optimizer: Optimizer) -> bool:
     return _watcher_of(optimizer) is not None
 
 
-def watch(optimizer: Optimizer, ledger: Ledger, source: NoiseSource) -> None:
-    """Have the inner optimizer save and load the account, even if the script asks it directly."""
-    optimizer.param_groups[0].setdefault(_IN_GROUP, None)
+def carry(optimizer: Optimizer, ledger: Ledger, source: NoiseSource) -> None:
+    """Take in an account that the optimizer was loaded with, and have its own state hold it."""
+    _take_account(optimizer, ledger, source)
     watcher = _watcher_of(optimizer) or _Watcher(optimizer, ledger, source)
     watcher.ledger, watcher.source = ledger, source
 

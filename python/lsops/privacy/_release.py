@@ -10,7 +10,7 @@ from ..optim._base import SmoothingOptimizer
 from ..optim._feed import Feed
 from ..optim._sgd import LSSGD
 from ._clipped_sum import ClippedSum
-from ._clipping.protocol import mark_released
+from ._clipping.released import mark_released
 from ._noise_source import NoiseSource
 from ._sharpening import sharpeners
 

@@ -30,7 +30,6 @@ class BudgetKeeper(CopiesWhole):
     def __init__(self, accountant: str, mechanism: str) -> None:
         self._ledgers: list[Ledger] = []
         self.accountant = accountants.create(accountant, mechanism)
-        self.dataset: Any = None
         self._accountant_name = accountant
         self._accountant_options: dict[str, Any] = {}
         self._settings: dict[str, Any] = {}  # of the last make_private, as a report shows them
@@ -154,16 +153,6 @@ class BudgetKeeper(CopiesWhole):
         current = accountants.mechanism_of(self.accountant)
         if mechanism == current:
             return self.accountant
-        if self.dataset is not None or self.accountant.history:
+        if self._ledgers or self.accountant.history:
             raise accountants.other_mechanism(current, mechanism)
         return accountants.create(self._accountant_name, mechanism)
-
-    def _note_dataset(self, dataset: Any) -> None:
-        if self.dataset is None:
-            self.dataset = dataset
-        elif self.dataset is not dataset:
-            warnings.warn(
-                "this engine was given a new dataset, and adds its steps to the same budget; "
-                "use one engine for each dataset",
-                stacklevel=3,
-            )

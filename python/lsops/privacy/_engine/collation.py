@@ -74,7 +74,7 @@ def _marked(batch: Any, rows: Rows, tags: Any, padding: Padding | None, totals: 
         if is_dense(leaf) and type(tag) in (Axis, Lost):
             outside.note(leaf, trace.places, tag)
         elif not is_dense(leaf) and not isinstance(leaf, (int, float, type(None))):
-            outside.is_opaque, trace.numbers.may_note_sizes = True, False
+            outside.is_opaque = trace.numbers.knows_lengths = True
 
     def mark(path: Path, leaf: Any) -> Any:
         if own := _attributes(leaf):

@@ -26,7 +26,7 @@ from .._run.run import Host, PrivateRun
 from . import installation, loaders, refusals
 from .budget_keeper import BudgetKeeper
 from .collation import plain_dataset
-from .optimizer import PrivateOptimizer, source_of, start, stream_of
+from .optimizer import PrivateOptimizer, start, stream_of
 from .tickets import TicketBook
 
 _CHANGING = {"epsilon", "epsilon_without_doubts", "delta", "steps", "history", "doubts"}
@@ -104,9 +104,8 @@ class PrivacyEngine(BudgetKeeper):
         mode = grad_sample_mode
         mechanism = mechanism or accountants.mechanism_of(self.accountant)
         strategy = strategy or self._strategy
-        refusals.check_subclass(self)
-        refusals.check_options(mode, clipping, max_grad_norm, rand_on_empty)
         _checks.choice("grad_sample_mode", mode, installation.MODES)
+        refusals.check_options(clipping, max_grad_norm, rand_on_empty)
         model = installation.bare(module)
         refusals.check_layers(model)
         if model is module:
@@ -170,8 +169,6 @@ class PrivacyEngine(BudgetKeeper):
         if is_seeded:
             Account.of(accountant).seeded = True
         ledger.note_elements(_count_elements(inner))
-        _optimizer_state.take_account(inner, ledger, source_of(private))
-        self._note_dataset(dataset)
         if spent_elsewhere:
             warnings.warn(
                 f"the optimizer has taken {spent_elsewhere} private steps under another engine, "

@@ -15,7 +15,7 @@ from .. import _optimizer_state
 from .._accounting.ledger import Ledger
 from .._clipping.one_pass.clipper import OnePassClipper
 from .._clipping.one_pass.taps import RUN_SERVES_IT
-from .._clipping.protocol import is_as_released
+from .._clipping.released import is_as_released
 from .tickets import TicketBook
 
 _RAW_STEP = (

@@ -82,11 +82,11 @@ class Numbers:
     Attributes:
         is_length_kept: The model's outputs have a padded axis too.
         constants: The divisors that were seen not to be the batch's.
-        may_note_sizes: False once the loop is taken to know every length.
+        knows_lengths: The loop may have them from a list or a text, and not only from a shape.
     """
 
     def __init__(self, size: int) -> None:
-        self._size, self.may_note_sizes = size, True
+        self._size, self.knows_lengths = size, False
         self._asked: set[int] = set()
         self._lengths: set[int] = set()
         self._values: list[float] = []
@@ -106,15 +106,15 @@ class Numbers:
     def take(self, other: "Numbers") -> None:
         """Those of unmarked inputs that have turned out to be this batch's."""
         self.is_length_kept |= other.is_length_kept
-        self.may_note_sizes = False
+        self.knows_lengths = True
 
     def _knows(self, lengths: set[Any]) -> bool:
         asked = self._asked - {self._size, 0}
         is_asked = (not size % (n + shift) for size in asked for n in lengths for shift in (0, 1))
-        return bool(lengths) and (not self.may_note_sizes or any(is_asked))
+        return bool(lengths) and (self.knows_lengths or any(is_asked))
 
     def note_read(self, tag: Any, value: Any) -> None:
-        self.may_note_sizes &= type(value) in (bool, str, float)
+        self.knows_lengths |= type(value) not in (bool, str, float)
         if tag is not TOTAL and type(tag) is not Lost:
             return
         if type(value) is float:

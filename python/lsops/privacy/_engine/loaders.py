@@ -19,7 +19,7 @@ from ... import _checks, _torch_compat
 from ..._noise import NoiseStream
 from .._randomness import Generators
 from .collation import Collate, Fetching, plain_dataset
-from .samplers import FixedSampler, Length, PoissonSampler, Shuffler
+from .samplers import FixedSampler, PoissonSampler
 from .tickets import TicketBook
 
 _OPACUS_S = ("UniformWithReplacementSampler", "DistributedUniformWithReplacementSampler")
@@ -134,20 +134,14 @@ def private_loader(
         private = DataLoader(fetching, batch_sampler=poisson, collate_fn=collate, **options)
         private.sample_rate = sampling.rate
         return private
-    batches, order = _own_batches(loader), loader.sampler
-    if isinstance(getattr(batches, "sampler", None), (RandomSampler, SequentialSampler)):
-        is_random = isinstance(batches.sampler, RandomSampler)
-        order = (
-            Shuffler(Length(dataset), stream) if is_random else SequentialSampler(Length(dataset))
-        )
-        batches = BatchSampler(order, batches.batch_size, batches.drop_last)
-    elif isinstance(batches, PoissonSampler):
+    batches = _own_batches(loader)
+    if isinstance(batches, PoissonSampler):
         raise ValueError(
             "poisson_sampling=False needs a loader of fixed batches, not a private one"
         )
     # A copy keeps a subclass, with whatever its constructor and its __iter__ do.
     private, fixed = copy.copy(loader), FixedSampler(batches, stream, book)
-    vars(private).update(dataset=fetching, sampler=order, batch_sampler=fixed, collate_fn=collate)
+    vars(private).update(dataset=fetching, batch_sampler=fixed, collate_fn=collate)
     _torch_compat.forget_workers(private)
     return private
 
@@ -191,7 +185,7 @@ def _covers_evenly(sampler: Any, size: int, world_size: int) -> bool:
         return bool(sampler.num_replicas == world_size and len(sampler.dataset) == size)
     if kind is SequentialSampler:
         return len(sampler) == size
-    if kind in (RandomSampler, Shuffler):
+    if kind is RandomSampler:
         return not sampler.replacement and len(sampler) == len(sampler.data_source) == size
     if kind is PoissonSampler:
         return bool(sampler.shard.stop == size)

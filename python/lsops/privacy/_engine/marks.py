@@ -8,7 +8,6 @@ backward pass reaches the private model.
 
 import contextlib
 import dataclasses
-import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -76,11 +75,7 @@ class Marked(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        out = _apply(func, args, kwargs or {})
-        if func in SIZES and args and args[0].lsops_trace.numbers.may_note_sizes:
-            caller = sys._getframe(1).f_globals.get("__name__", "")
-            args[0].lsops_trace.numbers.note_sizes(() if caller.startswith("lsops.") else out)
-        return out
+        return _apply(func, args, kwargs or {})
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         with unmarked([self]):
@@ -367,7 +362,10 @@ def _apply(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     name = recording.name_unless_blind(func)
     with _torch_compat.without_subclasses():
         if name is None or _torch_compat.backward_id() >= 0:
-            return func(*args, **kwargs)
+            out = func(*args, **kwargs)
+            if func in SIZES and args:
+                args[0].lsops_trace.numbers.note_sizes(out)
+            return out
         tensors = recording.sources_of(name, args, kwargs)
         marked = [tensor for tensor in tensors if type(tensor) is Marked]
         if marked and func is not torch.autograd.grad:

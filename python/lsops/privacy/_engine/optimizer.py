@@ -17,7 +17,8 @@ from .. import _optimizer_state, _release
 from .._accounting.accountants import mechanism_of
 from .._clipping.bounds import Bounds, is_per_layer
 from .._clipping.grad_sample import GradSampleClipper
-from .._clipping.protocol import Clipper, mark_released
+from .._clipping.one_pass.clipper import OnePassClipper
+from .._clipping.released import mark_released
 from .._distributed.ranks import Ranks
 from .._noise_source import MECHANISMS, NoiseSource
 from . import guards, refusals
@@ -26,6 +27,7 @@ from .installation import Installation, Wiring
 from .marks import Marked
 from .open_batch import OpenBatch, Spent
 
+Clipper = OnePassClipper | GradSampleClipper
 _SETTINGS = ("expected_batch_size", "loss_reduction", "mechanism", "strategy", "secure_mode")
 _UNPICKLED = (
     "this optimizer was pickled apart from its engine's loader and model, so its steps could not "
@@ -113,6 +115,7 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
         self._ledger = wiring.ledger if wiring else None
         self._batch = OpenBatch(wiring.sampler if wiring else None)
         self._installation = wiring and Installation(wiring, self._sum, self.loss_reduction)
+        self._tracker = self._installation.clipper if self._installation else None
         self._stored = GradSampleClipper(self._sum)
         self._batches = 1
 
@@ -132,10 +135,6 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
     @property
     def secure_mode(self) -> bool:
         return self._source.secure_mode
-
-    @secure_mode.setter
-    def secure_mode(self, value: bool) -> None:
-        self._source.secure_mode = bool(value)
 
     @property
     def noise_multiplier(self) -> float:
@@ -229,9 +228,10 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
 
     def _clipper(self) -> Clipper:
         """The tracker, unless the script has set ``grad_sample`` in place of a backward pass."""
-        tracker = self._installation.clipper if self._installation else None
-        is_given = tracker is None or (not tracker.count() and self._stored.count())
-        return self._stored if is_given or tracker is None else tracker
+        tracker = self._tracker
+        return (
+            tracker if tracker and (tracker.count() or not self._stored.count()) else self._stored
+        )
 
     def _clip(self, clipper: Clipper) -> bool:
         """Add the waiting examples to the sum, and say whether they complete a batch."""
@@ -257,8 +257,8 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
         return batch.add(passes, total.rows, self.loss_reduction == "mean")
 
     def _abandon(self) -> None:
-        if self._installation and self._installation.clipper:
-            self._installation.clipper.discard()
+        if self._tracker:
+            self._tracker.discard()
         self._sum.discard()
         self._batch.abandon()
 
@@ -272,8 +272,8 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
             if not self._batch.passes:
                 param.summed_grad = None  # type: ignore[attr-defined]
         self._stored.discard()
-        if self._installation and self._installation.clipper:
-            self._installation.clipper.discard()
+        if self._tracker:
+            self._tracker.discard()
         if type(self.original_optimizer).zero_grad is not Optimizer.zero_grad:
             self.original_optimizer.zero_grad(set_to_none)
 
@@ -328,7 +328,7 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
         """A copy goes with a copy of the model, and spends the same engine's budget."""
         twin = memo[id(self)] = object.__new__(type(self))
         own = _torch_compat.without_hooks(self)
-        del own["_installation"], own["_batch"], own["_stored"]
+        del own["_installation"], own["_tracker"], own["_batch"], own["_stored"]
         vars(twin).update(copy.deepcopy(own, memo))
         twin._assemble()
         if self._installation and self._installation.is_installed:
@@ -365,15 +365,11 @@ def start(optimizer: PrivateOptimizer) -> None:
     assert optimizer._installation is not None
     assert optimizer._ledger is not None
     optimizer._installation.install()
-    _optimizer_state.watch(optimizer.original_optimizer, optimizer._ledger, optimizer._source)
+    _optimizer_state.carry(optimizer.original_optimizer, optimizer._ledger, optimizer._source)
 
 
 def stream_of(optimizer: PrivateOptimizer) -> NoiseStream:
     return optimizer._source.stream
-
-
-def source_of(optimizer: PrivateOptimizer) -> NoiseSource:
-    return optimizer._source
 
 
 def _pass_of(samples: Tensor) -> Pass:

@@ -12,30 +12,8 @@ from .._clipping.model_state import BATCH_NORM
 from .._clipping.one_pass.state import stores_data
 from .marks import Marked
 
-_OPACUS_S_OWN = (
-    "_prepare_model",
-    "_prepare_optimizer",
-    "_prepare_data_loader",
-    "_prepare_criterion",
-)
 
-
-def check_subclass(engine: Any) -> None:
-    for name in filter(lambda name: hasattr(engine, name), _OPACUS_S_OWN):
-        raise NotImplementedError(
-            f"{type(engine).__name__} overrides {name}, which this engine would not call; override "
-            "make_private, and adjust its arguments or its results"
-        )
-
-
-def check_options(mode: str, clipping: str, max_grad_norm: Any, rand_on_empty: bool) -> None:
-    if mode in ("ghost_fsdp", "ghost_tp"):
-        raise NotImplementedError(
-            f"grad_sample_mode={mode!r} is not supported; under FSDP use 'one_pass', and in "
-            "place of tensor parallelism use fully_shard"
-        )
-    if clipping == "adaptive":
-        raise NotImplementedError("adaptive clipping is not supported; use 'flat' or 'per_layer'")
+def check_options(clipping: str, max_grad_norm: Any, rand_on_empty: bool) -> None:
     _checks.choice("clipping", clipping, ("flat", "per_layer"))
     if is_per_layer(max_grad_norm) != (clipping == "per_layer"):
         raise ValueError(
@@ -118,19 +96,10 @@ def check_buffers(model: nn.Module) -> None:
 
 
 def check_criterion(criterion: Any, loss_reduction: str) -> None:
-    """Refuse a loss in which one example's weight depends on the others."""
+    """The loop's own check leaves this out for fixed batches."""
     given = getattr(criterion, "reduction", loss_reduction)
     reduction = "mean" if given == "batchmean" else given
     if reduction != loss_reduction and reduction in ("mean", "sum"):
         raise ValueError(
             f"the criterion's reduction must be loss_reduction, {loss_reduction!r}, got {given!r}"
-        )
-    is_weighted = (
-        isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss)) and criterion.weight is not None
-    )
-    if reduction == "mean" and is_weighted:
-        raise ValueError(
-            "the criterion divides by the sum of the batch's class weights, so one example changes "
-            "every other's gradient; use reduction='sum' with loss_reduction='sum', or average "
-            "per-example losses yourself"
         )

@@ -1,7 +1,7 @@
 """Batches of indices, drawn from a secure stream and issued with tickets."""
 
 import math
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import BatchSampler, RandomSampler
@@ -11,8 +11,6 @@ from .._randomness import new_seed
 from .._sampling import draws
 from .pickling import PicklesPlain
 from .tickets import Labelled, Ticket, TicketBook
-
-_WORDS_PER_BLOCK = 8
 
 
 class TicketedSampler(PicklesPlain, BatchSampler):
@@ -31,14 +29,6 @@ class TicketedSampler(PicklesPlain, BatchSampler):
     @property
     def sample_rate(self) -> float:
         return self._rate
-
-    @sample_rate.setter
-    def sample_rate(self, rate: float) -> None:
-        if rate != self._rate:
-            raise AttributeError(
-                "the sampling rate cannot be assigned, since steps would be counted at the old "
-                "one; call make_private again on the same engine, with sample_rate"
-            )
 
     def _epoch(self) -> Iterable[list[int]]:
         raise NotImplementedError
@@ -108,41 +98,18 @@ class FixedSampler(TicketedSampler):
     def steps(self) -> int:  # type: ignore[override]
         return len(self.batches)
 
-    def _epoch(self) -> Iterator[list[int]]:
+    def _epoch(self) -> Iterable[list[int]]:
         self._drawn = -(-self._drawn // self.steps) * self.steps
-        if isinstance(self.sampler, Shuffler):
-            self.sampler.seek(self._drawn // self.steps)
-        return map(list, self.batches)
+        if type(self.sampler) is not RandomSampler:
+            return map(list, self.batches)
+        name = new_seed(self._stream, ("order", self._drawn)).hex()
+        order = draws.shuffled(name, len(self.sampler)).tolist()
+        return BatchSampler(order, self.batch_size, self.drop_last)
 
     def _plain(self) -> Any:
         return self.batches
 
-
-class Length:
-    """A data set's length. A copy of the optimizer holds the sampler, and should copy no data."""
-
-    def __init__(self, dataset: Sized) -> None:
-        self._dataset = dataset
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return range, (len(self),)
-
-
-class Shuffler(PicklesPlain, RandomSampler):
-    """Yields the indices in a new order at each epoch."""
-
-    def __init__(self, dataset: Sized, stream: NoiseStream) -> None:
-        super().__init__(dataset)
-        self._stream = stream
-
-    def __iter__(self) -> Iterator[int]:
-        yield from self._stream._words(len(self.data_source)).argsort().tolist()
-
-    def _plain(self) -> RandomSampler:
-        return RandomSampler(self.data_source)
-
-    def seek(self, epochs: int) -> None:
-        self._stream._skip_to(epochs * -(-len(self.data_source) // _WORDS_PER_BLOCK))
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of the optimizer holds the sampler, and should copy no data."""
+        memo.update({id(self.batches): self.batches, id(self.sampler): self.sampler})
+        return super().__deepcopy__(memo)

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ... import _torch_compat
 from .._accounting.account import Account, steps_in
-from .._clipping.protocol import is_as_released
+from .._clipping.released import is_as_released
 from .._optimizer_state import is_being_initialized
 
 _RAW_STEP = (

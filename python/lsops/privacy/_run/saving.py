@@ -45,8 +45,7 @@ def account_of(optimizer: Optimizer) -> dict[str, Any] | None:
 def carry(optimizer: Optimizer, budget: Budget, source: NoiseSource) -> None:
     """Have the optimizer's own state hold the budget, and take in one that it was loaded with."""
     carried: Any = _Carried(budget)
-    _optimizer_state.take_account(optimizer, carried, source)
-    _optimizer_state.watch(optimizer, carried, source)
+    _optimizer_state.carry(optimizer, carried, source)
 
 
 def copied(state: Mapping[str, Any]) -> dict[str, Any]:

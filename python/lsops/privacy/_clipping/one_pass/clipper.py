@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._clipped_sum import ClippedSum
-from ..protocol import is_released
+from ..released import is_released
 from .recorder import Recorder
 from .taps import RUN_SERVES_IT
 from .terms import Gradient, without_autocast

@@ -1,30 +1,10 @@
-"""What a private optimizer needs from a way of clipping."""
+"""Tells a gradient that holds its noise from a raw one."""
 
 from collections.abc import Iterable
-from typing import Protocol
 
 from torch import Tensor
 
 from ... import _torch_compat
-
-
-class Clipper(Protocol):
-    """Turns what backward passes have left into clipped examples.
-
-    Attributes:
-        stores_examples: Each example's gradient is in ``p.grad_sample``, as in Opacus.
-    """
-
-    stores_examples: bool
-
-    def count(self) -> int:
-        """How many backward passes wait for a step."""
-
-    def add(self) -> None:
-        """Add their examples to the sum, or raise an error that says why that is impossible."""
-
-    def discard(self) -> None:
-        """Forget them, as ``zero_grad`` asks."""
 
 
 def mark_released(grads: Iterable[Tensor | None]) -> None:
