@@ -190,6 +190,7 @@ def pytest_collection_modifyitems(config, items):
     lacks = {"the stand-in GPU has no graphs or sparse tensors": _UNSERVED}
     if config.getoption("--without-kernels"):
         lacks["it tests the kernels themselves"] = "test_the_binding_", "test_small_grids_are_not"
+        lacks["noise from the CPU makes the host wait"] = ("nothing_waits_for_a_gpu",)
     for item in items:
         for reason, names in lacks.items():
             if any(name in item.name for name in names):
