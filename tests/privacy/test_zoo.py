@@ -133,6 +133,12 @@ def test_experts_outputs_are_weighed_in_chunks(monkeypatch):
     assert_exact(*prepared(built, dtype=torch.float32), 1e-4, **SUM)
 
 
+def test_a_mixture_may_take_its_own_loss():
+    model, inputs, _ = prepared(zoo.ZOO["mixtral"]())
+    ids = {"input_ids": inputs["input_ids"]}
+    assert_exact(model, ids, lambda m, rows: m(**rows, labels=rows["input_ids"]).loss, 1e-5)
+
+
 def test_a_loss_that_balances_the_experts_is_taken_for_each_example():
     model, inputs, losses = prepared(zoo.causal("mixtral", output_router_logits=True))
     assert not warnings_of_a_run(model, inputs, losses)  # while the loss leaves it out

@@ -83,7 +83,7 @@ def rows_of(
         gradients,
         reading.branches,
         reading.program,
-        reading.counts,
+        reading.counts | reading.routes,
     )
 
 

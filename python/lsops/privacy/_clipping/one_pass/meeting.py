@@ -80,7 +80,7 @@ def _is_copies(source: Tensor, result: Tensor) -> bool:
 
 def _is_same(source: Tensor, view: Tensor) -> bool:
     is_plain = source.is_contiguous() and view.is_contiguous() and source.dtype is view.dtype
-    return is_plain and source.numel() == view.numel() and memory_of(source) is memory_of(view)
+    return is_plain and source.numel() == view.numel() > 0 and memory_of(source) is memory_of(view)
 
 
 def _flips_matrices(source: Tensor, result: Tensor) -> bool:

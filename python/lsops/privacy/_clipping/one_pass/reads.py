@@ -67,6 +67,7 @@ class Reading(Recording):
         layers: The results of the first ``keeps`` layers that have more than features in a row.
         summed_at: The line of the last sum or mean over the batch.
         counts: The branches that stand for a number of owned rows, which dropout may change.
+        routes: Other branches that it may change.
         unit_sizes: How many examples each unit has, if that may be more than one.
         draws: Those of an experiment, which are told when the rows are not the examples.
     """
@@ -89,6 +90,7 @@ class Reading(Recording):
         self.summed_at = ""
         self.unit_sizes: Sequence[int] = ()
         self.counts: set[Branch] = set()
+        self.routes: set[Branch] = set()
         self._suspects: list[Suspect] = []
         self.draws: FixedDraws | None = None
         self._steps: list[Any] = []
@@ -205,8 +207,8 @@ class Reading(Recording):
         if tag is TOTAL and self.counts and out.requires_grad:
             tag = _COUNTED
         elif call.name == "unbind" and _lists_experts(call, tag):
-            self._assume(range(call.size))
-            self._suspects += [Suspect(Unproven(_LEAVES, lines.here()))] * (not self.taps.is_replay)
+            if not self.taps.is_replay:
+                self._loop(call)
             return tuple(each.clone() for each in out)  # as constants
         elif type(tag) is list and call.name.lstrip("_") == "pad_packed_sequence":
             self._assume(segments.shorter(call), "the longest")
@@ -215,7 +217,8 @@ class Reading(Recording):
         for suspect in tuple(self._suspects):
             if suspect.is_cleared_by(call, out, made):
                 self._suspects.remove(suspect)
-                self._count(made[0].rows)
+                if not suspect.is_loop:
+                    self._count(made[0].rows)
         if self._only and call.name in READS and call.tensors[0].is_floating_point():
             self._end()  # it is no image's size, and might be kept for the next example
             self.taps.fault = ValueError(str(self.fault))
@@ -269,10 +272,23 @@ class Reading(Recording):
         elif type(value) is list and all(type(each) is int for each in value):
             is_own = type(call.tag(call.tensors[0])) in IN_ROWS
             self._suspects.append(
-                Suspect(Unproven(_LEAVES, lines.here()), [], {*value} - {0} or {0}, is_own)
+                Suspect(Unproven(_LEAVES, lines.here()), [], {*value} - {0}, is_own)
             )
         elif rows:
             self._end()
+
+    def _loop(self, call: Call) -> None:
+        """Over the experts in use. It is tested on the rows that alone would use fewer."""
+        line, experts = lines.here(), call.tensors[0]
+        self._suspects.append(Suspect(Unproven(_LEAVES, line), is_loop=True))
+        if (branch := (line, "fewer")) not in self._known:
+            try:
+                made = self._recipes[id(experts)][1]
+                rows = [r for r in range(call.size) if self._alone(made, r).shape != experts.shape]
+            except (KeyError, IndexError, RuntimeError):
+                rows = list(range(call.size))
+            self.branches |= {branch: rows} if rows else {}
+            self.routes.add(branch)
 
     def _mask_behind(self, call: Call) -> Tensor | None:
         """For ``if mask.any():``, which reads the number of the rows that the mask then picks."""

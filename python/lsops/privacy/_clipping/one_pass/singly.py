@@ -62,12 +62,17 @@ class Singly:
         results = []
         for example in range(recording.taps.size):
             results += _for_one(recording, example, method, (args, kwargs), tags)
-        if not results:
+        if not results or not all(map(_is_tracked, leaves(results).values())):
             return method(*args, **kwargs)
         layout = self._layouts.get(form, {})
         if len(results) > 1:  # only then does the batch's own result show the layout
             self._layouts[form] = layout
         return _join(results, whole, layout, ())
+
+
+def _is_tracked(result: Any) -> bool:
+    """A number that came out would be one example's, and could be used for all."""
+    return result is None or isinstance(result, Tensor) or (type(result) is tuple and not result)
 
 
 def _tags_of(recording: Any, arguments: Any, config: Any) -> dict[Path, Any]:

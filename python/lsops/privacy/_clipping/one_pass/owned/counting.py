@@ -17,23 +17,24 @@ class Suspect:
 
     Attributes:
         masks: The one that it has tested, and those made from that.
-        lengths: The numbers that it has read, and that no rows have had yet. Without any
-            numbers or masks, the next rows will do.
+        lengths: The numbers that it has read, and that no rows have had yet.
         needs_split: They are the examples' own, and so may be labels that only equal some counts.
+        is_loop: It has listed the experts that get rows, so the next pick will do.
     """
 
     fault: Unproven
     masks: list[Tensor] = field(default_factory=list)
     lengths: set[int] = field(default_factory=set)
     needs_split: bool = False
+    is_loop: bool = False
 
     def is_cleared_by(self, call: Call, out: Any, made: list[Owned]) -> bool:
         """For a call whose results have these owned rows."""
-        if any(mask is tensor for mask in self.masks for tensor in call.tensors):
+        if self.is_loop or any(mask is tensor for mask in self.masks for tensor in call.tensors):
             if isinstance(out, Tensor) and out.dtype == torch.bool:
                 self.masks.append(out)
             return bool(made)
-        if self.masks or not made or (self.needs_split and "split" not in call.name):
+        if not self.lengths or (self.needs_split and "split" not in call.name):
             return False
         self.lengths -= {len(tag.rows) for tag in made}
         return not self.lengths
