@@ -15,6 +15,7 @@ from optional import require
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUICK = ["mixtral", "llama4_text", "llava", "idefics3", "bert_choice"]
 REFUSED = {
+    "nllb-moe": "cumsum",  # an expert's capacity is for the whole batch
     "longformer": "num_global_attn_indices.max",  # the batch's largest count decides a shape
     "time_series_transformer": "batch_observations",  # its default scale is the batch's mean
 }
@@ -77,7 +78,7 @@ def test_the_run_takes_one_pass(name):
 def test_a_refusal_names_the_model_s_line(name):
     model, inputs, losses = prepared(zoo.ZOO[name]())
     (told,) = warnings_of_a_run(model, inputs, losses)
-    assert f"modeling_{name}.py" in told
+    assert f"modeling_{name.replace('-', '_')}.py" in told
     run = private(model, **SUM)
     assert_refused(run, lambda: losses(run.model, inputs).sum().backward(), REFUSED[name])
 

@@ -232,6 +232,7 @@ add(causal, "bert modernbert deberta-v2 albert", "-mlm", maker="AutoModelForMask
 add(causal, "bert", "-tokens", maker="AutoModelForTokenClassification")
 add(seq2seq, "t5 mt5 umt5 bart mbart marian pegasus m2m_100 blenderbot")
 add(seq2seq, "switch_transformers", num_sparse_encoder_layers=1, expert_capacity=3)
+add(seq2seq, "nllb-moe", encoder_sparse_step=1, decoder_sparse_step=1, expert_capacity=9)
 add(seq2seq, "longt5", local_radius=2)
 
 

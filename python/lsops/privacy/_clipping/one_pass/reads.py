@@ -156,7 +156,7 @@ class Reading(Recording):
 
     def _read_size(self, tensor: Tensor, dim: Any = None) -> None:
         if id(tensor) in self._sized:
-            self._end()
+            self._end(getattr(self.tags.get(tensor), "line", ""))  # where the examples were mixed
         elif self.tags.has_rows and type(tag := self.tags.get(tensor)) is Owned:
             is_other = type(dim) is int and tensor.ndim and dim % tensor.ndim != tag.axis.dim
             if tag.rows.is_ragged and not is_other:
@@ -316,8 +316,8 @@ class Reading(Recording):
         with torch.no_grad():
             return call.run(swaps)
 
-    def _end(self) -> None:
-        self.fault = self.fault or Unproven(_LEAVES, lines.here())
+    def _end(self, line: str = "") -> None:
+        self.fault = self.fault or Unproven(_LEAVES, line or lines.here())
 
 
 def _lists_experts(call: Call, tag: Any) -> bool:
