@@ -15,6 +15,7 @@ from test_engine_scripts import (
     classify,
     each,
     masked_mean,
+    mlp,
     padded,
     sentences,
     token_loss,
@@ -60,6 +61,7 @@ INPUTS = {
     "a number that is worked on": lambda x: x * math.exp(-x.max().item()),
     "in the batch's memory": centred_in_place,
     "a constructor": lambda x: centred(torch.tensor(x)),
+    "a mean through a constructor": lambda x: x - torch.tensor(x.mean(0)),
     "a variable": lambda x: centred(torch.autograd.Variable(x)),
     "TorchScript": SCRIPTED.centred,
     "a mean from TorchScript": lambda x: x - SCRIPTED.mean(x),
@@ -72,13 +74,19 @@ def test_inputs_that_are_mixed_out_of_sight(name, labels):
     def loss(model, batch):
         return classify(model, (INPUTS[name](batch[0]), labels(batch[1])))
 
-    text = check_refused("out of torch|nor copies of them|was read|TorchScript", loss, data=table)
+    text = check_refused(
+        "out of torch|nor copies of them|was read|TorchScript|over the whole batch",
+        loss,
+        data=table,
+    )
     assert "test_engine_" in text
 
 
 COUNTS = {
     "bincount": lambda y: torch.from_numpy(np.bincount(y.numpy(), minlength=3)),
     "a counter": lambda y: torch.tensor([collections.Counter(y.tolist())[c] for c in range(3)]),
+    "a list of tensors": lambda y: torch.tensor([(y == c).sum() for c in range(3)]),
+    "a constructor": lambda y: torch.tensor(y.bincount(minlength=3)),
     "items": lambda y: torch.tensor([(y == c).sum().item() for c in range(3)]),
 }
 
@@ -88,7 +96,7 @@ def test_class_weights_from_the_batch(name):
     def loss(model, batch):
         return (each(model(batch[0]), batch[1]) / COUNTS[name](batch[1])[batch[1]]).mean()
 
-    check_refused("out of torch", loss, data=table)
+    check_refused("out of torch|over the whole batch", loss, data=table)
 
 
 @pytest.mark.parametrize("weigh", [lambda own: torch.from_numpy(centred(own)), np.mean, np.std])
@@ -146,6 +154,15 @@ def test_a_gradient_hook_that_keeps_to_each_row(hook):
 @pytest.mark.parametrize("hook", [centred, lambda g: g / g.norm(), lambda g: g.clamp(-0.01, 0.01)])
 def test_a_gradient_hook_that_depends_on_the_batch(hook):
     check_refused("a gradient hook", hooked(hook))
+
+
+def test_a_layer_s_backward_hook_that_depends_on_the_batch():
+    def model():
+        layers = mlp()
+        layers[1].register_full_backward_hook(lambda layer, given, _: (given[0] / given[0].norm(),))
+        return layers
+
+    check_refused("a backward function", classify, model)
 
 
 def texts():

@@ -27,6 +27,7 @@ from .._clipping.one_pass.axes import (
     Axis,
     Lost,
     Owned,
+    Total,
     owners_of,
 )
 from .._clipping.one_pass.call import Call, operands, results_of
@@ -35,6 +36,7 @@ from .._clipping.one_pass.probe import nodes
 from .._clipping.one_pass.reads import READS, SIZES
 from .._clipping.one_pass.tags import CONSTANT, Tags
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
+from .._clipping.one_pass.tracking.totals import OVER_THE_BATCH
 from .._randomness import Generators, new_seed
 from . import checkpointing, guards, patches, selections
 from .lineage import PLAIN, UNSURE, Lineage, Numbers, uses_odd_number
@@ -215,10 +217,10 @@ class Trace(recording.Recording):
     def tag_of_stranger(self, tensor: Tensor) -> Any:
         """For an unmarked tensor that meets these rows. None if nothing speaks against it."""
         outside = self.outside
-        if outside is None or outside.fault is None or self.is_used:
+        if outside is None or self.is_used:
             return None
         tag = outside.tag_of(tensor, self.places)
-        return None if tag is outside.fault and lines.calling_package() == "transformers" else tag
+        return None if type(tag) is Lost and lines.calling_package() == "transformers" else tag
 
     def _note_read(self, call: Call, out: Any) -> None:
         tensor, outside = call.tensors[0], self.outside
@@ -296,7 +298,15 @@ class Trace(recording.Recording):
             is_new = is_written or not any(result is tensor for tensor in call.tensors)
             if is_new and type(self.tags.get(result)) in OF_THE_BATCH:
                 self._claim(result, lineage)
+                if type(tag) is not Axis and not (lineage.is_output or self.is_used):
+                    self._note_statistic(result, call.name)
         return out
+
+    def _note_statistic(self, tensor: Tensor, name: str) -> None:
+        if self.outside and type(self.tags.get(tensor)) in (Lost, Total):
+            self.outside.note_statistic(
+                tensor, Lost(OVER_THE_BATCH.reason, name, line=lines.here())
+            )
 
     def _note_trimming(self, source: Tensor, index: Any, out: Tensor) -> None:
         """Padding that is cut back to the batch's longest row is as a collator's would be."""

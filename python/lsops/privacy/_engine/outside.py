@@ -54,12 +54,12 @@ class Arrivals:
                 self._old.setdefault(each.numel(), []).append((weakref.ref(each), version))
 
     def is_old(self, tensor: Tensor) -> bool:
-        """Whether it is one of those, unchanged, or a view or a copy of one."""
+        """Whether it is one of those, unchanged, or a view or a cast of one."""
         self._is_asked, base = True, _torch_compat.base_of(tensor)
         for own in (tensor,) if base is None else (tensor, base):
             found = ((ref(), version) for ref, version in self._old.get(own.numel(), ()))
             old = [t for t, n in found if t is not None and _torch_compat.version_or_zero(t) == n]
-            if any(t is own for t in old) or any(_is_copy(own, t) for t in old):
+            if any(t is own for t in old) or any(_is_cast(own, t) for t in old):
                 return True
         return self._has_frozen and id(own) not in map(id, gc.get_objects())  # by gc.freeze()
 
@@ -84,6 +84,7 @@ class Outside:
     def __init__(self, arrivals: Arrivals, serial: int, epoch: int, size: int) -> None:
         self._arrivals, self.serial, self._epoch, self.size = arrivals, serial, epoch, size
         self._copies: list[_Copy] = []
+        self._statistics: list[tuple[Tensor, Lost]] = []
         self.is_opaque = self.is_given = self.has_data = False
         self.fault: Lost | None = None
         arrivals.waiting.append(self)
@@ -92,6 +93,11 @@ class Outside:
         """Remember a tensor whose rows are the batch's at these places."""
         if tensor.ndim and tensor.layout is torch.strided:
             self._copies.append(_Copy(sample_of(tensor), tensor.shape, places, tag))
+
+    def note_statistic(self, tensor: Tensor, lost: Lost) -> None:
+        """A constructor reads out of sight, so a value of the whole batch is known by its copy."""
+        if is_dense(tensor) and tensor.dtype != torch.bool and tensor.numel() <= _SAMPLE:
+            self._statistics.append((tensor.detach().clone(), lost))
 
     def note_read(self, name: str, line: str) -> None:
         self._arrivals.note_tensors(self._epoch)
@@ -104,21 +110,23 @@ class Outside:
             if fits and is_same(sample_of(tensor), copy.sample):
                 return copy
         base = _torch_compat.base_of(tensor)  # of which it may be a view that keeps the rows
-        if base is None or (base.shape[:1], base.stride()[:1]) != (
-            tensor.shape[:1],
-            tensor.stride()[:1],
-        ):
+        if base is None or not (base.ndim and tensor.ndim) or len(base) != len(tensor):
             return None
-        found = self._copied(base)
+        found = self._copied(base) if base.stride(0) == tensor.stride(0) else None
         return found if found and found.tag in (Axis(0), WHOLE) else None
 
     def tag_of(self, tensor: Tensor, places: Sequence[int]) -> Any:
-        """For an unmarked tensor that meets these rows after a read. None is a constant's."""
-        if isinstance(tensor, nn.Parameter) or tensor.grad_fn or self._arrivals.is_old(tensor):
+        """For an unmarked tensor that meets these rows. None is a constant's."""
+        if isinstance(tensor, nn.Parameter) or tensor.grad_fn:
+            return None
+        for own, lost in self._statistics:
+            if own.shape == tensor.shape and is_same(tensor, own) and not _is_plain(tensor, self):
+                return lost
+        if self.fault is None:
             return None
         if (copy := self._copied(tensor)) and list(copy.places) == list(places):
             return copy.tag
-        return None if _is_plain(tensor, self) else self.fault
+        return None if self._arrivals.is_old(tensor) or _is_plain(tensor, self) else self.fault
 
     def judge(self, inputs: Sequence[Tensor], places: Sequence[int] | None) -> Lost | None:
         """Why a model's unmarked inputs cannot be taken for this batch's, at those places."""
@@ -145,10 +153,11 @@ def is_same(one: Tensor, other: Tensor) -> bool:
     return torch.allclose(one, other, 2e-7 * one.is_floating_point(), 0, equal_nan=True)
 
 
-def _is_copy(one: Tensor, other: Tensor) -> bool:
+def _is_cast(one: Tensor, other: Tensor) -> bool:
+    if (one.dtype, one.device) == (other.dtype, other.device) or not other.is_floating_point():
+        return False
     is_alike = is_dense(one) and is_dense(other) and _torch_compat.is_ordinary(other)
-    is_alike &= one.is_floating_point() == other.is_floating_point() and not other.is_complex()
-    return is_alike and not other.is_quantized and is_same(sample_of(one), sample_of(other))
+    return is_alike and one.is_floating_point() and is_same(sample_of(one), sample_of(other))
 
 
 def is_odd(number: Any) -> bool:

@@ -11,8 +11,9 @@ from .axes import MIXES, Axis, Lost, Owned, owners_of
 from .taps import refusal
 
 REENTRANT = 0  # in place of a leaf's id: a checkpoint whose graph cannot be probed
+_FAINT = 1e-4  # a norm that may be rounding alone
 _ONLY_ONCE = (
-    "one-pass clipping tests a model with two extra backward passes, but this one's graph allows "
+    "one-pass clipping tests a model with extra backward passes, but this one's graph allows "
     "only one; checkpoint without context_fn or debug=True, and let custom backward functions keep "
     "what they saved"
 )
@@ -30,14 +31,20 @@ def probe(
     size: int,
     send: Callable[[Sequence[Tensor], Sequence[Tensor]], None] = send_back,
 ) -> Exception | None:
-    """Send a gradient back from one example's outputs, and require zeros in all other rows."""
+    """Send a gradient back from one example's outputs, and require zeros in all other rows.
+
+    The first example's must also keep its size when all are sent back, which a hook that scales by
+    the whole gradient's norm would change.
+    """
     if not roots or not edges:
         return None
     outputs = [root for root, _ in roots]
     faults: list[Exception] = []
+    sizes: dict[int, float] = {}  # of the first example's gradient, by the edge
 
     def check(
-        example: int,
+        example: int | None,
+        edge: int,
         index: int,
         shape: torch.Size,
         axis: Axis | Owned,
@@ -51,22 +58,32 @@ def probe(
         rows = grads[index].reshape(shape or 1)
         dim, owners = owners_of(rows, axis, size)
         rows = rows.abs() if rows.is_complex() else rows
-        is_reached = (rows > 0).logical_or_(rows < 0).movedim(dim, 0)[..., None].flatten(1).any(1)
-        if (is_reached.cpu() & (owners.examples != example)).any():
+        first = rows.index_select(dim, (owners.examples == 0).nonzero()[:, 0].to(rows.device))
+        norm = float(first.float().norm())
+        if example is None:
+            is_mixed = abs(norm - sizes.get(edge, norm)) > 0.1 * norm + _FAINT
+        else:
+            sizes.setdefault(edge, norm)
+            found = (rows > 0).logical_or_(rows < 0).movedim(dim, 0)[..., None].flatten(1).any(1)
+            is_mixed = bool((found.cpu() & (owners.examples != example)).any())
+        if is_mixed:
             where = f"a backward function after its {function}"
             faults.append(refusal(name, Lost(MIXES.reason, where)))
 
-    for example in 0, size - 1:
+    for example in 0, size - 1, None:
         cotangents: list[Tensor] = []
         for root, axis in roots:
             dim, owners = owners_of(root, axis, size)
             generator = torch.Generator(root.device).manual_seed(len(cotangents))
             values = root.new_empty(root.shape).uniform_(0.5, 1.5, generator=generator)
-            others = (owners.examples != example).nonzero()[:, 0].to(root.device)
-            cotangents.append(values.index_fill_(dim, others, 0))
+            if example is not None:
+                others = (owners.examples != example).nonzero()[:, 0].to(root.device)
+                values.index_fill_(dim, others, 0)
+            cotangents.append(values)
         # Each gradient is checked as it passes, so that none has to be kept.
         hooks = [
-            node.register_prehook(functools.partial(check, example, *rest)) for node, *rest in edges
+            node.register_prehook(functools.partial(check, example, edge, *rest))
+            for edge, (node, *rest) in enumerate(edges)
         ]
         try:
             send(outputs, cotangents)

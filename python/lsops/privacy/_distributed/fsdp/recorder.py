@@ -140,7 +140,7 @@ class ShardedRecorder(Recorder):
         roots = [root for root in roots_of(recording, outputs) if root[0].grad_fn in graph]
         if taps.size > 1 and roots and taps.edges:
             return probe(roots, taps.edges, taps.size, send)
-        for _ in range(2):  # as many as the probe makes
+        for _ in range(3):  # as many as the probe makes
             send([], [])
         return None
 
