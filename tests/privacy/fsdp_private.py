@@ -212,7 +212,7 @@ def refusals():
     return {
         "CPUOffloadPolicy": offloaded,
         **{name: refusal(private, model, **options) for name, (model, options) in cases.items()},
-        "PrivacyEngine in one-pass mode": refusal(DPLSSGD, good.parameters(), **alone),
+        "private training in one pass": refusal(DPLSSGD, good.parameters(), **alone),
     }
 
 

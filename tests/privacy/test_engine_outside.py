@@ -244,6 +244,18 @@ def test_packed_sequences(name):
     check_refused("another output", loss, last_place, series, collate)
 
 
+def test_packed_outputs_that_the_loop_pads():
+    def loss(pool):
+        return lambda m, b: pool(*pad_packed_sequence(m(b), batch_first=True)).square().mean()
+
+    def own_last(states, lengths):
+        return states[torch.arange(len(lengths)), lengths - 1]
+
+    parts = lambda: Recurrent(lambda states, last: states), series, PACKING["by the loader"][0]
+    check_exact(loss(own_last), *parts)
+    check_refused("padded places", loss(lambda states, lengths: states[:, -1]), *parts)
+
+
 def test_packed_sequences_that_the_collator_has_mixed():
     def collate(rows):
         return pack_sequence([row / torch.cat(rows).max() for row in rows], False)

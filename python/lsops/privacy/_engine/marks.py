@@ -39,6 +39,7 @@ from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
 from .._clipping.one_pass.tracking.totals import OVER_THE_BATCH
 from .._randomness import Generators, new_seed
 from . import checkpointing, guards, patches, selections
+from .experiment import USES_PADDING
 from .lineage import PLAIN, UNSURE, Lineage, Numbers, uses_odd_number
 from .outside import Outside, is_same, sample_of
 from .padding import Padding
@@ -259,8 +260,6 @@ class Trace(recording.Recording):
                 return Axis(0) if patches.keeps_rows(call, out) else UNKNOWN
             if call.name[1:] == "pack_padded_sequence" and (packed := segments.pack(call, out)):
                 return packed
-            if call.name[1:] == "pad_packed_sequence" and call.size > 1:
-                return UNKNOWN  # no experiment would see what its padding does
             tag = super()._track(call, out, kinds)
             return _PICKED_SUM if tag is TOTAL and Owned in kinds else tag
         except Exception:
@@ -282,6 +281,8 @@ class Trace(recording.Recording):
                 return out
             self._tagged(call, out[1], tag[1] if type(tag) is list else tag)
             return out
+        if call.name[1:] == "pad_packed_sequence" and type(tag) is list:
+            self._note_unpacking(out[0], out[1], is_batch_first=call.args[2])
         if call.name == "__getitem__" and call.axis(call.args[0]) == Axis(0):
             self._note_trimming(call.args[0], call.args[1], out)
         if self._flags:
@@ -307,6 +308,23 @@ class Trace(recording.Recording):
             self.outside.note_statistic(
                 tensor, Lost(OVER_THE_BATCH.reason, name, line=lines.here())
             )
+
+    def _note_unpacking(self, padded: Tensor, lengths: Tensor, is_batch_first: bool) -> None:
+        """No experiment sees this padding, so each gradient is searched for a use of it."""
+        is_padding = torch.arange(int(lengths.max()))[:, None] >= lengths
+        root, lost = self.root, Lost(USES_PADDING, "the loss", line=lines.here())
+        self.numbers.note_lengths([len(is_padding)] * bool(is_padding.any()))
+        self.numbers.is_length_kept = True
+
+        def check(grad: Tensor) -> None:
+            steps = grad.transpose(0, 1) if is_batch_first else grad
+            short = steps[:, is_padding[-1]]  # a ReLU on the last place would leave these nothing
+            is_blank = short.shape[1] > 3 and not short.any() and steps.any()
+            if root.verdict and (is_blank or steps[is_padding].any()):
+                root.verdict.tags.append(lost)
+
+        if padded.requires_grad and len(is_padding) == padded.shape[int(is_batch_first)]:
+            padded.register_hook(check)
 
     def _note_trimming(self, source: Tensor, index: Any, out: Tensor) -> None:
         """Padding that is cut back to the batch's longest row is as a collator's would be."""
