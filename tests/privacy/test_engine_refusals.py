@@ -17,7 +17,8 @@ TARGET = {"target_epsilon": 1.0, "target_delta": 1e-5, "epochs": 1, "mechanism":
     [
         ({"noise_multipler": 2.0}, TypeError, "noise_multipler"),
         ({**TARGET, "poison_sampling": False}, TypeError, "poison_sampling"),
-        ({"clipping": "adaptive"}, ValueError, "clipping must be one of"),
+        ({"clipping": "adaptive"}, ValueError, "needs a PrivateRun"),
+        ({"clipping": "layer"}, ValueError, "clipping must be one of"),
         ({"grad_sample_mode": "ghost_fsdp"}, ValueError, "grad_sample_mode must be one of"),
         ({"mechanism": "normal"}, ValueError, "mechanism must be one of"),
         ({"clipping": "per_layer"}, ValueError, "must be a list with clipping='per_layer'"),
@@ -102,6 +103,12 @@ def test_an_accountant_that_can_understate_is_refused():
 def test_one_engine_counts_one_mechanism():
     with pytest.raises(ValueError, match="cannot also count laplace"):
         setup(setup().engine, mechanism="laplace")
+
+
+@pytest.mark.parametrize("name", ["_prepare_model", "_prepare_data_loader"])
+def test_an_override_that_would_not_be_called_is_refused(name):
+    with pytest.raises(NotImplementedError, match=f"overrides {name}"):
+        setup(type("Engine", (PrivacyEngine,), {name: lambda *args, **kwargs: None})())
 
 
 def test_a_loss_without_the_hooks_is_refused():

@@ -105,6 +105,7 @@ class PrivacyEngine(BudgetKeeper):
         mechanism = mechanism or accountants.mechanism_of(self.accountant)
         strategy = strategy or self._strategy
         _checks.choice("grad_sample_mode", mode, installation.MODES)
+        refusals.check_subclass(self)
         refusals.check_options(clipping, max_grad_norm, rand_on_empty)
         model = installation.bare(module)
         refusals.check_layers(model)

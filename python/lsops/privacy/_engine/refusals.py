@@ -13,7 +13,19 @@ from .._clipping.one_pass.state import stores_data
 from .marks import Marked
 
 
+def check_subclass(engine: Any) -> None:
+    """A subclass that was written for Opacus would lose its own clipping or sampling in silence."""
+    for part in "model", "optimizer", "data_loader", "criterion":
+        if hasattr(engine, f"_prepare_{part}"):
+            raise NotImplementedError(
+                f"{type(engine).__name__} overrides _prepare_{part}, which this engine would not "
+                "call; override make_private, and adjust its arguments or its results"
+            )
+
+
 def check_options(clipping: str, max_grad_norm: Any, rand_on_empty: bool) -> None:
+    if clipping == "adaptive":
+        raise ValueError("clipping='adaptive' needs a PrivateRun; here, use a clip scheduler")
     _checks.choice("clipping", clipping, ("flat", "per_layer"))
     if is_per_layer(max_grad_norm) != (clipping == "per_layer"):
         raise ValueError(
