@@ -31,7 +31,7 @@ OF_TRAINER = {  # Hugging Face's; every run of PrivateTrainer looks them up
     "_tokenizer",
 }
 SET_BY_NAME = {"_lsops_account"}
-OF_OPACUS = {f"_prepare_{part}" for part in ("model", "optimizer", "data_loader", "criterion")}
+OF_OPACUS = {"_prepare_"}  # the start of the names that an engine subclass may not override
 
 
 def test_this_torch_has_every_name():
