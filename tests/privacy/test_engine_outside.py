@@ -2,6 +2,8 @@
 
 import collections
 import math
+import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from test_engine_scripts import (
     mlp,
     padded,
     sentences,
+    start,
     token_loss,
     token_losses,
 )
@@ -63,6 +66,7 @@ INPUTS = {
     "a constructor": lambda x: centred(torch.tensor(x)),
     "a mean through a constructor": lambda x: x - torch.tensor(x.mean(0)),
     "a variable": lambda x: centred(torch.autograd.Variable(x)),
+    "an integer": lambda x: x / (1000 * x).long().max().item(),
     "TorchScript": SCRIPTED.centred,
     "a mean from TorchScript": lambda x: x - SCRIPTED.mean(x),
 }
@@ -99,7 +103,9 @@ def test_class_weights_from_the_batch(name):
     check_refused("out of torch|over the whole batch", loss, data=table)
 
 
-@pytest.mark.parametrize("weigh", [lambda own: torch.from_numpy(centred(own)), np.mean, np.std])
+@pytest.mark.parametrize(
+    "weigh", [lambda own: torch.from_numpy(centred(own)), np.mean, np.std, np.median]
+)
 def test_weights_from_the_batch_s_losses(weigh):
     def loss(model, batch):
         losses = each(model(batch[0]), batch[1])
@@ -133,6 +139,59 @@ def test_constants_after_a_log():
         return picked.sum() * (1 / len(y)) + math.pi * F.mse_loss(out, targets)
 
     check_exact(loss)
+
+
+def test_literals_after_a_log():
+    def loss(model, batch):
+        x, y = batch
+        log = [y.tolist(), x.mean().item()]
+        out = model(x * (1 / 255)) / math.sqrt(7)
+        log += out.argmax(1).tolist()
+        targets = F.one_hot(y, 3).double() * 0.9 + 0.1 / 3
+        plain = F.cross_entropy(out, targets, torch.tensor([1.0, 2.5, 3.0]).double())
+        return plain + (out * torch.tensor([7 / 3])).square().mean()
+
+    check_exact(loss)
+
+
+def test_work_on_a_variable():
+    def loss(model, batch):
+        x, y = (torch.autograd.Variable(tensor) for tensor in batch)
+        return classify(model, (x.view(-1, 4) / 255 + 1, y))
+
+    check_exact(loss)
+
+
+@pytest.mark.parametrize("copy", [torch.tensor, torch.autograd.Variable])
+@pytest.mark.filterwarnings("ignore:Using a target size")
+def test_a_column_against_a_copy_of_the_targets(copy):
+    def data():
+        return [(x, x.sum()) for x, _ in table()]
+
+    check_refused("mse_loss", lambda m, b: F.mse_loss(m(b[0])[:, :1], copy(b[1])), data=data)
+
+
+def test_a_generator_s_step_before_its_discriminator_s():
+    generator = nn.Linear(2, 4).double()
+    engine, model, optimizer, loader = start(mlp(), table())
+    for is_dropped in True, False:
+        x, y = next(iter(loader))
+        model(generator(torch.randn(len(x), 2).double())).mean().backward()
+        if is_dropped:
+            optimizer.zero_grad()
+            classify(model, (x, y)).backward()
+        with nullcontext() if is_dropped else pytest.raises(ValueError, match="nor copies"):
+            optimizer.step()
+    assert generator.weight.grad.any()
+    assert (engine.steps, engine.report(1e-5).doubts) == (1, ())
+
+
+def test_what_is_patched_serves_other_code_as_before():
+    start(mlp(), table())
+    kind = torch.utils.checkpoint.CheckpointFunction
+    assert pickle.loads(pickle.dumps(kind)) is kind
+    made = torch.autograd.Variable(torch.ones(2), requires_grad=True)
+    assert (type(made), made.requires_grad, made.is_leaf) == (torch.Tensor, True, True)
 
 
 def hooked(hook):

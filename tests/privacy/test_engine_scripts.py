@@ -417,6 +417,30 @@ UNSOUND_LOSSES = {
     ),
     "some rows": (lambda out, y: each(out, y)[:5].mean(), "leaves rows out"),
     "a sum": (lambda out, y: each(out, y).sum(), "loss_reduction is 'mean'"),
+    "a sum with a negative weight": (
+        lambda out, y: each(out, y).mean() + -0.5 * out.square().sum(),
+        "loss_reduction is 'mean'",
+    ),
+    "a sum with a small weight": (
+        lambda out, y: each(out, y).mean() + 0.01 * out.square().sum(),
+        "loss_reduction is 'mean'",
+    ),
+    "a mean over the size": (lambda out, y: each(out, y).mean() / len(y), "divided once"),
+    "a mean times the size": (lambda out, y: each(out, y).mean() * len(y), "divided once"),
+    "a weight of the batch's share": (
+        lambda out, y: each(out, y).mean() + len(y) / 1001 * out.square().mean(),
+        "divided once",
+    ),
+    "a sum over the picked rows' count": (
+        lambda out, y: (own := each(out, y)[y > 0]).sum() / len(own),
+        "divided once",
+    ),
+    "a weight from the picked rows' count": (
+        lambda out, y: F.binary_cross_entropy_with_logits(
+            out, hot(y), pos_weight=torch.tensor(len(y[y == 0]) / len(y))
+        ),
+        "count over the whole batch",
+    ),
     "a sum over a constant": (lambda out, y: each(out, y).sum() / 64, "loss_reduction is 'mean'"),
 }
 
@@ -458,7 +482,7 @@ def test_an_unsound_loop(loss, message, mode):
 @pytest.mark.parametrize(
     "loss",
     [
-        lambda m, b: classify(m, (torch.cat([b[0], STAGING[: len(b[0])]]), b[1].repeat(2))),
+        lambda m, b: classify(m, (torch.cat([b[0], torch.randn(SIZE, 4)]), b[1].repeat(2))),
         one_hot(lambda z, y: z.__setitem__((slice(None), y), 1)),
         one_hot(lambda z, y: [z.__setitem__((row - 1, own), 1) for row, own in enumerate(y)]),
     ],
@@ -466,6 +490,23 @@ def test_an_unsound_loop(loss, message, mode):
 )
 def test_rows_that_get_values_of_others(loss):
     check_refused("PrivateRun", loss)
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_a_number_that_fits_the_size_of_later_batches(follows):
+    """A constant fits one size at most. Small batches show nothing at first."""
+    options = {"batch": 4, "noise": lsops.NoiseStream(0)}
+    engine, model, optimizer, loader = start(mlp(), table(), **options)
+
+    def train():
+        for x, y in (batch for _ in range(6) for batch in loader):
+            size = len(y)
+            (classify(model, (x, y)) / (size if follows else 4)).backward()
+            optimizer.step()
+
+    with pytest.raises(ValueError, match="divided once") if follows else nullcontext():
+        train()
+    assert engine.steps < 9 if follows else engine.steps == 18
 
 
 def test_a_mean_under_a_sum_s_setting():

@@ -30,6 +30,7 @@ from .lineage import PLAIN, Lineage
 from .marks import Marked, Trace, unmarked
 from .outside import is_odd
 from .padding import Padding
+from .powers import SMALL_COUNT
 from .tickets import Rows, TicketBook
 
 _UNSEEN_LOSS = (
@@ -46,11 +47,12 @@ _UNTESTED = (
     "shows to be harmless; under FSDP, lsops.privacy.PrivateRun makes that"
 )
 _REDUCTION = {
-    "mean": "the loss is a sum over the rows, but loss_reduction is 'mean', so each gradient would "
-    "grow with the size of the batch; take the mean over the rows of each forward pass, or give "
-    "make_private loss_reduction='sum'",
-    "sum": "the loss is a mean over the rows, but loss_reduction is 'sum', so each gradient would "
-    "shrink with the size of the batch; take the sum, or give make_private loss_reduction='mean'",
+    "mean": "loss_reduction is 'mean', but a term of the loss is not divided once by the number of "
+    "rows, so each gradient would change with the size of the batch; take each term's mean over "
+    "the rows of its forward pass, or take sums and give make_private loss_reduction='sum'",
+    "sum": "loss_reduction is 'sum', but a term of the loss is scaled by the number of rows, so "
+    "each gradient would change with the size of the batch; take plain sums, or take means and "
+    "give make_private loss_reduction='mean'",
 }
 
 
@@ -123,6 +125,7 @@ class Forwards:
         self._draws: Generators | None = None
         self._ruled_out: set[tuple[Any, int]] = set()  # axes of inputs that are not the examples'
         self._constants: set[Any] = set()  # the last loss's divisors that were not its batch's
+        self._unlikely: set[int] = set()  # the latest sizes, while the losses seemed to follow them
         self._count = 0
         self._called = 0  # the id of the layer that is being recorded, in place of the model
         self._due: dict[Any, int] = {}  # the backward pass at which each test is repeated
@@ -347,6 +350,9 @@ class Forwards:
             return
         visit.backward, trace = _torch_compat.backward_id(), visit.trace.resolved()
         is_foreign = bool(visit.strangers and trace.size) and self._is_foreign(visit, trace)
+        # A generator's step goes back through its discriminator, and zero_grad then drops that.
+        if is_foreign and visit.lost and all(each.grad_fn for each in visit.strangers):
+            part.fault, visit.lost = ValueError(_described(visit.lost) + f". {RUN_SERVES_IT}"), None
         trace.is_used, verdict = True, trace.root.verdict
         this = Pass(trace.size, trace.rows, verdict.lineage if verdict else PLAIN, is_foreign)
         fault = self._fault(visit, trace, part)
@@ -395,9 +401,17 @@ class Forwards:
             return f"at {lines.here()}, {_UNSEEN_LOSS}"
         self._constants = trace.numbers.constants | {key for key, _ in lineage.suspects}
         is_poisson = trace.rows is not None and trace.rows.ticket.is_poisson
-        if is_poisson and lineage.reductions & ({"sum", "mean"} - {self._reduction}):
+        if is_poisson and self._is_misscaled(lineage, trace.size):
             return f"at {lines.here()}, {_REDUCTION[self._reduction]}"
         return None
+
+    def _is_misscaled(self, lineage: Lineage, size: int) -> bool:
+        """A constant may happen to fit the size of one batch, but not those of several in a row."""
+        wanted, terms = -(self._reduction == "mean"), [t for t in lineage.terms if t.is_total]
+        is_likely = all(wanted in term.likely for term in terms)
+        self._unlikely = set() if is_likely else self._unlikely | {size}
+        is_shown = len(self._unlikely) > (0 if size > SMALL_COUNT and not self._count else 2)
+        return is_shown or any(wanted not in term.possible for term in terms)
 
 
 _EARLIER = Lost(

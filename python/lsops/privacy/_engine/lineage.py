@@ -16,19 +16,23 @@ from torch import Tensor
 from .._clipping import lines
 from .._clipping.one_pass.axes import TOTAL, WHOLE, Axis, Lost
 from .._clipping.one_pass.call import Call
-from .outside import is_odd
+from . import powers
+from .outside import is_odd, is_written
+from .powers import SMALL_COUNT, Power
 
-UNSURE = frozenset({"unsure"})
 _PRODUCTS = {"mul", "rmul", "imul", "multiply"}
 _QUOTIENTS = {"div", "truediv", "itruediv", "true_divide", "divide"}
-_SMALL_COUNT = 10  # up to this, a count that was read is too likely to equal a constant
 _LARGE = 1 << 20  # elements
 _CONSTANTS = (math.pi, math.log(2), math.log(2 * math.pi), math.log(2 * math.pi) / 2)
 _READ = Lost(
     "uses a number that was read from the whole batch, so one example changes every other's "
     "gradient; take such statistics within each example"
 )
-_COUNT = "divides by a count over the whole batch; divide each example's loss by its own"
+_COUNT = "uses a count over the whole batch; divide each example's loss by its own"
+_PICKED_MEAN = Lost(
+    "divides by the batch's count of picked entries, which differs between examples; average "
+    "within each example first, as lsops.privacy.sequence_cross_entropy does"
+)
 _LENGTH = (
     "divides by the length to which the batch is padded, which its longest example decides; "
     "divide by each example's own length, or pad all examples to one length. If the number is a "
@@ -40,8 +44,7 @@ class Lineage(NamedTuple):
     """What has gone into a tensor.
 
     Attributes:
-        reductions: How its terms were joined over the batch: "sum", "mean", or "unsure" if a
-            factor may have turned one into the other.
+        terms: How the batch's size scales them.
         factor: What the total has been multiplied by since, and ``divisor`` the last divisor.
         suspects: Numbers that are the batch's, unless an earlier batch shows them to be constants.
         flags: Faults whose presence only a device knows.
@@ -49,13 +52,16 @@ class Lineage(NamedTuple):
         is_output: It comes from the model.
     """
 
-    reductions: frozenset[str] = frozenset()
+    terms: frozenset[Power] = frozenset()
     factor: float = 1.0
     divisor: float = 1.0
     suspects: tuple[tuple[Any, Lost], ...] = ()
     flags: tuple[tuple[Tensor, Lost], ...] = ()
     is_sorted: bool = False
     is_output: bool = False
+
+    def scaled(self, power: Power) -> "Lineage":
+        return self._replace(terms=powers.scaled(self.terms, power))
 
     @staticmethod
     def merged(all_: Sequence["Lineage"]) -> "Lineage":
@@ -64,7 +70,7 @@ class Lineage(NamedTuple):
             return found[0] if found else PLAIN
         scales = {(each.factor, each.divisor) for each in found}
         return Lineage(
-            frozenset().union(*(each.reductions for each in found)),
+            frozenset().union(*(each.terms for each in found)),
             *(scales.pop() if len(scales) == 1 else (1.0, 1.0)),
             tuple(dict.fromkeys(suspect for each in found for suspect in each.suspects)),
             tuple({id(flag): flag for each in found for flag in each.flags}.values()),
@@ -91,6 +97,7 @@ class Numbers:
         self._lengths: set[int] = set()
         self._values: list[float] = []
         self._counts: set[float] = set()
+        self._shares: set[float] = set()
         self._ends: set[int] = set()
         self.is_length_kept = False
         self.constants: set[Any] = set()
@@ -121,8 +128,19 @@ class Numbers:
             self._values.append(value)
         if type(value) is int:
             self._ends.add(value)
-        if tag is TOTAL and type(value) in (int, float) and value > _SMALL_COUNT:
-            self._counts.add(value)
+        if type(value) is int or (tag is TOTAL and type(value) is float):
+            self.note_count(value)
+
+    def note_count(self, count: float) -> None:
+        """With the shares of the batch that a loop would weigh classes or a mask by."""
+        self._counts |= {count} if count > SMALL_COUNT else set()
+        if count % 1 == 0 and 0 < count < self._size:
+            rest = self._size - count
+            self._shares |= {count / self._size, rest / self._size, count / rest}
+
+    def _is_share(self, number: float) -> bool:
+        pairs = ((each, share) for each in (number, 1 / number) for share in self._shares)
+        return any(math.isclose(*pair, rel_tol=2e-7) for pair in pairs) and not is_written(number)
 
     def note_values(self, tensor: Tensor) -> None:
         """The usual statistics of outputs that have gone to NumPy or a list."""
@@ -136,9 +154,9 @@ class Numbers:
         return type(end) is int and end in self._ends
 
     def follow(
-        self, call: Call, out: Any, tag: Any, lineage: Lineage, is_ragged: bool
+        self, call: Call, out: Any, tag: Any, lineage: Lineage, picked_from: int
     ) -> tuple[Lineage, Any]:
-        """The lineage and the tag of a call's result."""
+        """A result's lineage and tag. A mask may have ``picked_from`` so many examples."""
         if not isinstance(out, Tensor):
             return lineage, tag
         if type(tag) is Lost:
@@ -147,29 +165,52 @@ class Numbers:
         given = [float(each) for each in call.args if isinstance(each, numbers.Real)]
         if self._values and any(map(self._was_read, (*given, *_others(call)))):
             return lineage, _READ
+        for number in filter(is_odd, (*given, *_others(call)) if self._shares else ()):
+            reason = _COUNT if self._is_share(number) else None
+            lineage = self._suspecting(lineage, call, number, reason)
+        size = picked_from or call.size
         has_length = bool(self._lengths) and (self.is_length_kept or not out.requires_grad)
         if name in _PRODUCTS or name in _QUOTIENTS:
             number = given[0] if given else None
             divisor = number and (number if name in _QUOTIENTS else round(1 / number, 6))
-            if divisor and divisor % 1 == 0 and divisor != call.size:
-                may_be_length = has_length or divisor > _SMALL_COUNT
+            if divisor and divisor % 1 == 0 and divisor != size:
+                may_be_length = has_length or divisor > SMALL_COUNT
                 is_length = may_be_length and self._knows(
                     {divisor, divisor / call.size} & self._lengths
                 )
-                reason = _COUNT if divisor in self._counts else _LENGTH if is_length else None
+                is_count = divisor in self._counts and not is_written(divisor)
+                reason = _COUNT if is_count else _LENGTH if is_length else None
                 lineage = self._suspecting(lineage, call, divisor, reason)
             if out.requires_grad:
-                lineage = _scaled(lineage, call, tag, number, name in _QUOTIENTS)
+                lineage = self._scaled(lineage, call, tag, number, size)
         elif name == "mean" or (tag is TOTAL and any(map(call.axis, call.tensors))):
             is_mean = _is_mean(name, call)
             for length in _vanished(call, out, tag) if is_mean and has_length else ():
                 reason = _LENGTH if length in self._lengths else None
                 lineage = self._suspecting(lineage, call, length, reason)
-            is_first = tag is TOTAL and any(map(call.axis, call.tensors))
-            if is_first and (is_ragged or (out.requires_grad and not lineage.reductions)):
-                kind = UNSURE if "dot" in name or "matmul" in name else {("sum", "mean")[is_mean]}
-                lineage = lineage._replace(reductions=frozenset(kind))
+            if tag is TOTAL and any(map(call.axis, call.tensors)):
+                if picked_from and is_mean:
+                    return lineage, _PICKED_MEAN
+                if out.requires_grad:
+                    lineage = lineage.scaled(powers.MEAN if is_mean else powers.SUM)
+                if "dot" in name or "matmul" in name:
+                    lineage = lineage.scaled(powers.ANY)
         return lineage, tag
+
+    def _scaled(
+        self, lineage: Lineage, call: Call, tag: Any, number: float | None, size: int
+    ) -> Lineage:
+        if number is None:  # a constant tensor may hold anything, but an example's own are safe
+            is_own = all(type(call.tag(tensor)) is Axis for tensor in call.tensors)
+            return lineage if is_own else lineage.scaled(powers.ANY)
+        if not number or not math.isfinite(number) or tag == WHOLE:
+            return lineage
+        is_divisor = call.name.strip("_") in _QUOTIENTS
+        factor = 1 / number if is_divisor else number
+        lineage = lineage.scaled(powers.of_factor(factor, size, is_divisor, size in self._asked))
+        if tag is not TOTAL:
+            return lineage
+        return lineage._replace(factor=lineage.factor * factor, divisor=number if is_divisor else 1)
 
     def _was_read(self, number: Any) -> bool:
         """The very object that was read, or one too odd to be near it or its root by chance."""
@@ -190,13 +231,18 @@ class Numbers:
         return lineage._replace(suspects=(*lineage.suspects, (key, lost)))
 
 
-def uses_odd_number(call: Call, out: Any, tag: Any) -> bool:
-    """Whether an operand may be a statistic of the batch. A factor on a whole loss is a weight."""
+def uses_odd_number(call: Call, out: Any, tag: Any, has_data: bool) -> bool:
+    """Whether an operand may be a statistic of what was read: the outputs, or the data too.
+
+    That is likelier for one of NumPy's scalars, and less so for a weight on a whole loss.
+    """
     name = call.name.strip("_")
     is_weight = tag is TOTAL and (name in _PRODUCTS or name in _QUOTIENTS) and out.requires_grad
     given, known = (*call.args, *call.kwargs.values()), (1 / call.size, *_CONSTANTS)
-    found = (n for n in given if isinstance(n, np.floating) or (is_odd(n) and not is_weight))
-    return any(not any(math.isclose(number, each) for each in known) for number in found)
+    found = [n for n in given if isinstance(n, np.floating)] if has_data or not is_weight else []
+    found += filter(is_odd, given) if has_data and not is_weight else ()
+    others = (n for n in found if not any(math.isclose(n, each) for each in known))
+    return not all(map(is_written, others))
 
 
 def _others(call: Call) -> list[Any]:
@@ -220,30 +266,3 @@ def _vanished(call: Call, out: Tensor, tag: Any) -> set[int]:
 
     source = call.tensors[call.name in ("cross_entropy", "nll_loss")]
     return lengths(source, call.tag(source)) - lengths(out, tag)
-
-
-def _scaled(
-    lineage: Lineage, call: Call, tag: Any, number: float | None, is_divisor: bool
-) -> Lineage:
-    if number is None:  # a constant tensor may hold anything, but an example's own values are safe
-        is_own = all(type(call.tag(tensor)) is Axis for tensor in call.tensors)
-        return lineage if is_own else lineage._replace(reductions=UNSURE)
-    if not number or not math.isfinite(number) or tag == WHOLE:
-        return lineage
-    factor, size = 1 / number if is_divisor else number, call.size
-    may_divide = _is_whole(1 / (factor * size)) or (
-        not is_divisor
-        and float(f"{factor * size:.3g}") == round(factor * size, 12)
-        and factor < 0.1
-    )
-    if may_divide and ("sum" in lineage.reductions or tag is not TOTAL):
-        return lineage._replace(reductions=UNSURE)
-    if _is_whole(factor / size) and "sum" not in lineage.reductions:
-        lineage = lineage._replace(reductions=UNSURE)
-    if tag is not TOTAL:
-        return lineage
-    return lineage._replace(factor=lineage.factor * factor, divisor=number if is_divisor else 1.0)
-
-
-def _is_whole(number: float) -> bool:
-    return round(number) != 0 and math.isclose(number, round(number), rel_tol=1e-7)

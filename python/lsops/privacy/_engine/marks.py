@@ -38,9 +38,9 @@ from .._clipping.one_pass.tags import CONSTANT, Tags
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
 from .._clipping.one_pass.tracking.totals import OVER_THE_BATCH
 from .._randomness import Generators, new_seed
-from . import checkpointing, guards, patches, selections
+from . import checkpointing, guards, patches, powers, selections
 from .experiment import USES_PADDING
-from .lineage import PLAIN, UNSURE, Lineage, Numbers, uses_odd_number
+from .lineage import PLAIN, Lineage, Numbers, uses_odd_number
 from .outside import Outside, is_same, sample_of
 from .padding import Padding
 from .tickets import Rows
@@ -51,10 +51,6 @@ _DRAWS = ("dropout", "rand", "bernoulli", "normal_", "uniform_", "gumbel", "mult
 _JOINS = Lost(
     "joins values from different batches, or from different rows of one; call backward() and "
     "step() for each batch, and carry nothing from one batch into the next"
-)
-_PICKED_MEAN = Lost(
-    "divides by the batch's count of picked entries, which differs between examples; average "
-    "within each example first, as lsops.privacy.sequence_cross_entropy does"
 )
 _PICKED_SUM = Lost(
     "joins the picked tokens or the nodes of the whole batch; first add them up for each example, "
@@ -223,6 +219,12 @@ class Trace(recording.Recording):
         tag = outside.tag_of(tensor, self.places)
         return None if type(tag) is Lost and lines.calling_package() == "transformers" else tag
 
+    def note_size(self, tensor: Tensor, sizes: Any) -> None:
+        """That of rows that the batch's values have picked is a count."""
+        self.numbers.note_sizes(sizes)
+        if tensor.ndim and (self._is_ragged or type(self.tags.get(tensor)) is Lost):
+            self.numbers.note_count(len(tensor))
+
     def _note_read(self, call: Call, out: Any) -> None:
         tensor, outside = call.tensors[0], self.outside
         self.numbers.note_read(call.tag(tensor), out)
@@ -288,11 +290,11 @@ class Trace(recording.Recording):
         if self._flags:
             lineage = lineage._replace(flags=(*lineage.flags, *self._flags))
             self._flags.clear()
-        if self.outside and self.outside.has_data and uses_odd_number(call, out, tag):
-            tag = self.outside.fault if lines.calling_package() != "transformers" else tag
-        lineage, tag = self.numbers.follow(call, out, tag, lineage, self._is_ragged)
-        if tag is TOTAL and self._is_ragged and "mean" in lineage.reductions:
-            tag = _PICKED_MEAN
+        outside = self.outside
+        if outside and outside.fault and uses_odd_number(call, out, tag, outside.has_data):
+            tag = outside.fault if lines.calling_package() != "transformers" else tag
+        picked_from = self._is_ragged * len(self.covered or self.root.places)
+        lineage, tag = self.numbers.follow(call, out, tag, lineage, picked_from)
         super()._tagged(call, out, tag)
         is_written = call.is_in_place or "out" in call.kwargs
         for result in call.tensors[:1] if call.name == "__setitem__" else results_of(out):
@@ -392,7 +394,7 @@ def _apply(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if name is None or _torch_compat.backward_id() >= 0:
             out = func(*args, **kwargs)
             if func in SIZES and args:
-                args[0].lsops_trace.numbers.note_sizes(out)
+                args[0].lsops_trace.note_size(args[0], out)
             return out
         tensors = recording.sources_of(name, args, kwargs)
         marked = [tensor for tensor in tensors if type(tensor) is Marked]
@@ -443,7 +445,7 @@ def _follow(
         return _drawn(trace, func, name, args, kwargs, marked[0].device)
     out = trace.apply(func, args, kwargs)
     if is_mixed and type(out) is Marked and any(t.lsops_trace.size < 2 for t in marked):
-        out.lsops_lineage = out.lsops_lineage._replace(reductions=UNSURE)
+        out.lsops_lineage = out.lsops_lineage.scaled(powers.ANY)
     return out
 
 

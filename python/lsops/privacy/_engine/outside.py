@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _torch_compat
+from .._clipping import lines
 from .._clipping.batches import is_dense
 from .._clipping.one_pass.axes import WHOLE, Axis, Lost
 
@@ -24,8 +25,8 @@ _MOST_WAITING = 1024  # batches that a copy can still be traced to
 _CURE = "stay with torch's functions, or move the work into the data set"
 UNMARKED = Lost(
     "gets inputs that are not the tensors of the private loader's batch, nor copies of them, so "
-    "they may mix the examples. NumPy, TorchScript, Variable(x) and torch.tensor(x) drop a batch's "
-    f"mark; {_CURE}",
+    "they may mix the examples. NumPy, lists and torch.tensor(x) drop a batch's mark; "
+    f"{_CURE}",
     "the model",
 )
 _COMES_BACK = (
@@ -122,11 +123,12 @@ class Outside:
         for own, lost in self._statistics:
             if own.shape == tensor.shape and is_same(tensor, own) and not _is_plain(tensor, self):
                 return lost
-        if self.fault is None:
-            return None
         if (copy := self._copied(tensor)) and list(copy.places) == list(places):
-            return copy.tag
-        return None if self._arrivals.is_old(tensor) or _is_plain(tensor, self) else self.fault
+            return None if self.fault is None and _is_plain(tensor, self) else copy.tag
+        if self.fault is None or self._arrivals.is_old(tensor) or _is_plain(tensor, self):
+            return None
+        is_few = is_dense(tensor) and tensor.numel() <= _SAMPLE
+        return None if is_few and is_written(*tensor.flatten().tolist()) else self.fault
 
     def judge(self, inputs: Sequence[Tensor], places: Sequence[int] | None) -> Lost | None:
         """Why a model's unmarked inputs cannot be taken for this batch's, at those places."""
@@ -165,6 +167,21 @@ def is_odd(number: Any) -> bool:
     if not (isinstance(number, float) and 1e-100 < abs(number) < 1e100):
         return False
     return not math.isclose(float(f"{number:.4g}"), number, rel_tol=2e-7)
+
+
+def is_written(*values: Any) -> bool:
+    """Whether the running script has these numbers as a literal, or one's root or reciprocal."""
+    literals = lines.literals()
+    if len(values) > 2:  # Python keeps a list of so many in one piece
+        rows = (each for each in literals if len(each) == len(values))
+        return any(all(map(_is_near, values, each)) for each in rows)
+    numbers = [each[0] for each in literals if len(each) == 1]
+    forms = [[v, *((1 / v, v * v, 1 / v / v) if is_odd(v) else ())] for v in values]
+    return all(any(_is_near(form, each) for form in own for each in numbers) for own in forms)
+
+
+def _is_near(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=4e-7)
 
 
 def _is_plain(tensor: Tensor, outside: Outside) -> bool:

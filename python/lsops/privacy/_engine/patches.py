@@ -1,4 +1,4 @@
-"""The two places where torch shows a tensor's subclass nothing, and so is patched.
+"""The places where torch shows a tensor's subclass nothing, and so is patched.
 
 That happens at the first ``make_private``. A call without a private batch goes as it did before.
 """
@@ -28,7 +28,12 @@ def install() -> None:
             options = {"use_reentrant": False, "preserve_rng_state": keeps_draws}
             return module.checkpoint(function, *args, **options)
 
+    CheckpointFunction.__module__, CheckpointFunction.__qualname__ = (
+        module.__name__,
+        "CheckpointFunction",
+    )
     module.CheckpointFunction = CheckpointFunction
+    type(torch.autograd.Variable).__call__ = _variable  # type: ignore[method-assign, assignment]
     kinds: Any = torch.ScriptFunction, torch.ScriptMethod
     for kind in kinds:
         kind.__call__ = _shown(kind.__call__)
@@ -37,6 +42,11 @@ def install() -> None:
 def _marked(args: Any, kwargs: Any) -> Any:
     """The class of a marked operand, if there is one."""
     return next((type(t) for t in operands(args, kwargs) if hasattr(t, "lsops_trace")), None)
+
+
+def _variable(kind: type, *args: Any, **kwargs: Any) -> Any:
+    made = type.__call__(kind, *args, **kwargs)
+    return args[0].detach().requires_grad_(made.requires_grad) if _marked(args[:1], {}) else made
 
 
 def _shown(call: Callable[..., Any]) -> Callable[..., Any]:
