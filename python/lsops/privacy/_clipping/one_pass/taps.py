@@ -103,7 +103,7 @@ class Taps:
             return
         if isinstance(hook, Exception):
             self.refuse(self.fault or hook)
-        self.part = self._open_part(self)
+        self.open()
         if self.fault is not None:
             self.refuse(self.fault)
         if _torch_compat.keeps_graph():  # a leaf may take its memory, for the next pass to add to
@@ -112,10 +112,14 @@ class Taps:
             with without_autocast(grad):
                 hook(grad if grad.shape == shape else grad.reshape(shape))
 
+    def open(self) -> None:
+        """Join the running backward pass, which may leave a ``fault``."""
+        self.part = self._open_part(self)
+
     def refuse(self, error: Exception) -> NoReturn:
         """Raise it now, and again if the script goes on to a step."""
         if self.part is None and _torch_compat.backward_id() >= 0 and _torch_compat.accumulates():
-            self.part = self._open_part(self)  # another view may have left terms there
+            self.open()  # another view may have left terms there
         if self.cure and type(error) is ValueError and self.cure not in str(error):
             error = ValueError(f"{error}. {self.cure}")
         self.fault = error

@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import distributed
 
+from .... import _torch_compat
 from ..ranks import Ranks
 
 
 class Point(enum.IntEnum):
     FORWARD = 0  # before a forward pass
-    OUTPUT = 1  # after one
+    OUTPUT = 1  # after one, within one, or where its backward pass begins
     RELEASE = 2  # in the step, with the whole batch clipped
 
 
 class Note(NamedTuple):
-    """What a rank says. The numbers from ``rounds`` on must be the same on all that give them."""
+    """What a rank says. The numbers from ``unit`` on must be the same on all that give them."""
 
     point: Point
     has_error: bool = False
@@ -30,6 +31,7 @@ class Note(NamedTuple):
     needs_probe: bool = False
     trains: bool = False  # its forward pass has gradients
     evaluates: bool = False  # its forward pass has none, and comes within a batch
+    unit: int = 0  # from 1 on, the one that it is about to gather, or -1 at the root's end
     rounds: int = 0
     is_in_batch: bool = False
     elements: int = 0
@@ -45,6 +47,11 @@ _EVALUATES = (
     "one rank called the model without gradients while another began a part of its batch, so their "
     "batches were dropped; make that call in every part, or after step()"
 )
+_OTHER_UNITS = (
+    "the ranks' batches go through different sharded layers, as when only some have images, so "
+    "FSDP cannot gather them; call fully_shard only on the layers that every batch goes through, "
+    "and leave the others to its call on the whole model"
+)
 _SETTINGS = {
     "elements": "trainable parameters",
     "multiplier": "noise_multiplier",
@@ -52,10 +59,16 @@ _SETTINGS = {
 }
 
 
+class OtherUnits(RuntimeError):
+    """Some rank has come to a unit that another has not."""
+
+
 class Lockstep:
     def __init__(self, mesh: Any) -> None:
         self.group, self.device_type = mesh.get_group(), mesh.device_type
         self.first_error = Ranks(mesh.size()).first_error
+        self._devices = torch.get_device_module(self.device_type)
+        self._stream = self._devices.Stream()  # so that a note waits for no layer's work
 
     def meet(self, note: Note) -> Note:
         """The ranks' notes as one: the earliest point, and each flag that any has raised.
@@ -65,6 +78,8 @@ class Lockstep:
         least, most = self._extremes(note)
         if most.has_error:
             raise self.first_error(None) or RuntimeError(_OUT_OF_STEP)
+        if least.unit != most.unit:
+            raise OtherUnits(_OTHER_UNITS)
         points = {least.point, most.point}
         is_apart = (least.rounds, least.is_in_batch) != (most.rounds, most.is_in_batch)
         if most.trains and most.evaluates:
@@ -91,7 +106,8 @@ class Lockstep:
 
     def _extremes(self, note: Note) -> tuple[Note, Note]:
         values = [[-float(each) for each in note], [float(each) for each in note]]
-        both = torch.tensor(values, dtype=torch.float64, device=self.device_type)
-        distributed.all_reduce(both, distributed.ReduceOp.MAX, self.group)
-        negated, most = both.tolist()
+        with _torch_compat.without_modes(), self._devices.stream(self._stream):
+            both = torch.tensor(values, dtype=torch.float64, device=self.device_type)
+            distributed.all_reduce(both, distributed.ReduceOp.MAX, self.group)
+            negated, most = both.tolist()
         return Note(*(-each for each in negated)), Note(*most)

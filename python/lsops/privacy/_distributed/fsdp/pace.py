@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from ..._clipping.one_pass.terms import without_autocast
 from ..._clipping.passes import Pace
 from . import units
-from .lockstep import Lockstep
+from .lockstep import Lockstep, Note, OtherUnits, Point
 from .recorder import ShardedRecorder
 from .sums import ShardedSum
 
@@ -33,14 +33,14 @@ class ShardedPace(Pace):
             self.recorder.remove()
 
     def any(self, flag: bool) -> bool:
-        found = torch.tensor(int(flag), device=self._lockstep.device_type)
-        distributed.all_reduce(found, distributed.ReduceOp.MAX, self._lockstep.group)
-        return bool(found)
+        return bool(self._lockstep.meet(Note(Point.OUTPUT, has_doubts=flag)).has_doubts)
 
     def first(self, error: Exception | None) -> Exception | None:
-        if not self.any(error is not None):
-            return None
-        return next(filter(None, self._lockstep.gather(error)))  # type: ignore[no-any-return]
+        try:
+            has_error = self.any(error is not None)
+        except OtherUnits:  # the error has cut this rank's pass short, and now the others' too
+            has_error = self.any(True)
+        return next(filter(None, self._lockstep.gather(error))) if has_error else None
 
     def stand_for(self, params: Sequence[Tensor]) -> dict[Tensor, Tensor]:
         wanted = set(params)

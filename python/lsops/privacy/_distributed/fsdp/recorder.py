@@ -16,6 +16,7 @@ from ..._clipping.one_pass.recorder import Outputs, Recorder, roots_of
 from ..._clipping.one_pass.recording import Recording
 from ..._clipping.one_pass.shared import Shared
 from ..._clipping.one_pass.state import Named
+from ..._clipping.one_pass.taps import Taps
 from .lockstep import Lockstep, Note, Point
 from .units import Units
 
@@ -49,14 +50,14 @@ class ShardedRecorder(Recorder):
 
     frees_params = True
     before_evaluation: Callable[[], None]
+    _taps: Taps  # of the last forward pass
 
     def __init__(self, model: nn.Module, lockstep: Lockstep) -> None:
         super().__init__(model)
         self.shard_of: dict[Tensor, Tensor] = {}
         self._lockstep = lockstep
-        self._units = Units(model, self._around_hook, self._note_whole)
+        self._units = Units(model, self._around_hook, self._note_whole, self._arrive)
         self._numbers = itertools.count()
-        self._fault: Exception | None = None  # of the last forward pass
         self._passes: tuple[int, list[_Pass]] = -1, []  # the last backward pass, and its forwards
         self._latest: _Pass | None = None  # until a backward pass starts
         named = model.named_parameters()
@@ -84,6 +85,23 @@ class ShardedRecorder(Recorder):
     def unseen_use(self, param: Tensor) -> ValueError:
         wholes = (whole for whole, shard in self.shard_of.items() if shard is param)
         return super().unseen_use(next(wholes, param))
+
+    def _arrive(self, unit: int) -> None:
+        """Ranks that gathered different units would hang, or end the process."""
+        is_training = self._running is not None or self.before_forward is None
+        if is_training and _torch_compat.backward_id() < 0:
+            self._lockstep.meet(Note(Point.OUTPUT, unit=unit))
+
+    def _agree(self, taps: Taps | None) -> None:
+        """A backward pass that one rank refuses is refused by all, before they need each other."""
+        if taps is not None:
+            taps.open()
+        fault = taps.fault if taps else None
+        if self._lockstep.meet(Note(Point.OUTPUT, has_doubts=bool(fault))).has_doubts:
+            error: Any = self._lockstep.first_error(fault)
+            if taps is not None:
+                taps.refuse(error)
+            raise error
 
     def _around_hook(self, hook: Callable[[Any], Any], values: Any, are_outputs: bool) -> Any:
         """Keep constants, and values made from parameters alone, out of FSDP's sight.
@@ -126,7 +144,7 @@ class ShardedRecorder(Recorder):
             faults.append(self._probe(recording, outputs))
         if faults:
             taps.fault = self._lockstep.first_error(taps.fault or next(filter(None, faults), None))
-        self._fault = taps.fault
+        self._taps = taps
 
     def _probe(self, recording: Recording, outputs: Outputs) -> Exception | None:
         """Zeros go back from all outputs too, so that each rank passes through the same units."""
@@ -159,11 +177,13 @@ class ShardedRecorder(Recorder):
         output = super()._record(call, args, kwargs)
         for index, tensor in enumerate(_torch_compat.tensors_in(output)):
             if tensor.grad_fn is not None:
-                tensor.register_hook(functools.partial(self._note_backward, this, index))
+                tensor.register_hook(
+                    functools.partial(self._note_backward, this, self._taps, index)
+                )
         return output
 
     @_torch_compat.outside_compiler
-    def _note_backward(self, this: _Pass, index: int, grad: Tensor) -> None:
+    def _note_backward(self, this: _Pass, taps: Taps, index: int, grad: Tensor) -> None:
         if _torch_compat.accumulates():
             self._latest = None
             if self._passes[0] != _torch_compat.backward_id():
@@ -171,6 +191,7 @@ class ShardedRecorder(Recorder):
                 self._units.finish_every_backward()
             if this not in self._passes[1]:
                 self._passes[1].append(this)
+                self._agree(taps)
             this.reached.add(index)
 
     def reshard(self) -> None:
@@ -206,10 +227,13 @@ class ShardedRecorder(Recorder):
                 between(True)
             with torch.enable_grad(), torch.autocast(*each.autocast):
                 output = super()._record(self.model, each.args, each.kwargs)
-            if self._fault is not None:
-                raise self._fault
+            if self._taps.fault is not None:
+                raise self._taps.fault
             tensors = _torch_compat.tensors_in(output)
-            ends += [tensors[index] for index in each.reached]
+            once = functools.cache(functools.partial(self._agree, None))
+            for index in each.reached:
+                ends.append(tensors[index])
+                ends[-1].register_hook(lambda grad, once=once: once())
             for _ in range(each.evaluations):
                 between(False)
                 self.evaluate()

@@ -57,10 +57,15 @@ class Units:
     """Goes around FSDP's forward hooks, and reports each whole parameter when it first appears."""
 
     def __init__(
-        self, model: nn.Module, around: Around, found: Callable[[str, Tensor, Tensor], None]
+        self,
+        model: nn.Module,
+        around: Around,
+        found: Callable[[str, Tensor, Tensor], None],
+        arrive: Callable[[int], None],
     ) -> None:
-        self._around, self._found = around, found
+        self._around, self._found, self._arrive = around, found, arrive
         self._units = reshard(model)
+        self._numbers = {unit: place + 1 for place, unit in enumerate(self._units)}
         self._slots = list(_slots(model, "", None))
         self._unknown = self._slots
         self._replaced: list[tuple[dict[int, Any], int, Any]] = []
@@ -79,6 +84,7 @@ class Units:
 
     @_torch_compat.outside_compiler
     def _before(self, hook: Any, unit: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._arrive(self._numbers[unit])
         result = self._around(lambda both: hook(unit, *both), (args, kwargs), False)
         unknown, self._unknown = self._unknown, []
         for slot in unknown:
@@ -90,6 +96,8 @@ class Units:
 
     @_torch_compat.outside_compiler
     def _after(self, hook: Any, unit: nn.Module, args: Any, output: Any) -> Any:
+        if unit is self._units[0]:
+            self._arrive(-1)
         return self._around(functools.partial(hook, unit, args), output, True)
 
     def finish_every_backward(self) -> None:
