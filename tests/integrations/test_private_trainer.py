@@ -92,6 +92,14 @@ def test_a_name_is_one_person_however_it_is_typed(tmp_path):
     assert trainer.privacy_report().sample_rate == 1
 
 
+def test_a_warning_names_the_script_s_own_collator(tmp_path):
+    def with_a_field(rows):
+        return pad(rows) | {"logits_to_keep": 0} if len(rows[0]["input_ids"]) % 2 else pad(rows)
+
+    with pytest.warns(UserWarning, match="def with_a_field"):
+        trainer_for(tmp_path, data_collator=with_a_field, arguments={"max_steps": 1}).train()
+
+
 def on_the_left(rows):
     return {
         k: v.flip(1) for k, v in pad([{k: row[k].flip(0) for k in row} for row in rows]).items()

@@ -11,6 +11,7 @@ from counting import doubts, no_warnings
 from fsdp_support import (
     EXAMPLES,
     T5,
+    Choosy,
     Language,
     Llama,
     Mixtral,
@@ -281,6 +282,9 @@ def mistakes():
     results["flagged"] = doubts(flagged.engine)
     mixing = private(shard(build(Mixing)))
     results["mixing"] = refusal(train, mixing, [sentences()[: 1 + is_last]])[0]
+    for name, options in ("layers", {}), ("cure", {"is_sharded": False}), ("count", {"counts": 1}):
+        choosy = private(shard(build(Choosy, **options)), batch=15)
+        results[name] = refusal(train, choosy, itertools.islice(choosy.loader, 1))[0]
     for name, layer in ("root", ""), ("layer", "hidden"):
         late = private(build(Vision))
         fully_shard(late.network.get_submodule(layer), mesh=mesh())

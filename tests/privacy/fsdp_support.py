@@ -90,6 +90,23 @@ class Vision(nn.Module):
         return functional.cross_entropy(output, labels[:, 0])
 
 
+class Choosy(Vision):
+    """All ranks but the first go through one more layer, or divide by a count of rows."""
+
+    def __init__(self, is_sharded=True, counts=False):
+        super().__init__()
+        self.extra, self.is_sharded, self.counts = nn.Linear(WORDS, WORDS), is_sharded, counts
+
+    def units(self):
+        return super().units() + [self.extra] * self.is_sharded
+
+    def forward(self, ids, labels):
+        out = super().forward(ids, labels)
+        if distributed.get_rank() and self.counts:
+            return out / len(out[ids[:, 0] >= 0])
+        return self.extra(out) if distributed.get_rank() else out
+
+
 class Llama(nn.Module):
     def __init__(self):
         from transformers import LlamaConfig, LlamaForCausalLM

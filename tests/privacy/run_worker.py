@@ -9,6 +9,7 @@ from pathlib import Path
 import sharpening_support
 import torch
 from fsdp_worker import launch
+from one_pass_support import Net
 from run_support import (
     Apply,
     Tagger,
@@ -177,6 +178,21 @@ def error_of(function, *args):
         return str(error)
 
 
+def other_layers(is_sharded):
+    """The first rank's batches skip a layer."""
+    model = Net(
+        lambda m, x: m.b(m.a(x)) if distributed.get_rank() else m.b(x),
+        a=nn.Linear(6, 6),
+        b=nn.Linear(6, 3),
+    ).double()
+    for layer in [model.a] * is_sharded + [model.b, model]:
+        fully_shard(layer)
+    try:
+        return len(list(start(model, steps=2)[0]))
+    except RuntimeError as error:
+        return str(error)
+
+
 def common(wrapper):
     shuffled = {"batch_size": 5, "epochs": 1, "sampling": "shuffle"}
     wrap = {"wrap": lambda model: wrapped(model, wrapper)}
@@ -223,7 +239,7 @@ def two(directory):
         errors = [error_of(run.load, directory / each[rank]) for each in paths]
         errors.append(error_of(lambda m=model: start(m, steps=5 + rank)))
         found[wrapper]["errors"] = errors, run.steps, torch.equal(before, whole(model.parameters()))
-    return found | {"half": half_precision()}
+    return found | {"half": half_precision(), "layers": list(map(other_layers, (True, False)))}
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from one_pass_support import Net, assert_exact, assert_refused, private, score
+from one_pass_support import Net, assert_exact, assert_refused, private, score, summed
 from run_support import definition, one_step
 from torch import nn
 from torch.nn import functional as F
@@ -63,18 +63,49 @@ def by_masks(m, h):
 def by_counts(m, h):
     tokens, gates, choices = routed(m, h)
     out, counts = torch.zeros_like(tokens), choices.flatten().bincount(minlength=EXPERTS).tolist()
-    for e in filter(counts.__getitem__, range(EXPERTS)):
-        rows, ranks = torch.where(choices == e)
-        out[rows] += m.experts[e](tokens[rows]) * gates[rows, ranks, None]
+    for e, count in enumerate(counts):
+        if count:
+            rows, ranks = torch.where(choices == e)
+            out[rows] += m.experts[e](tokens[rows]) * gates[rows, ranks, None]
     return out.view_as(h)
 
 
-def by_those_in_use(m, h, scale=lambda used: 1):
+def among(m, h, experts, is_skipped=lambda rows: False):
     out, choices = torch.zeros_like(h), m.router(h).argmax(-1)
-    used = list((F.one_hot(choices, EXPERTS).sum((0, 1)) > 0).nonzero().unbind())
-    for (e,) in used:
+    for e in experts:
+        if not is_skipped(rows := h[choices == e]):
+            out[choices == e] = m.experts[e](rows)
+    return out
+
+
+def by_those_in_use(m, h, is_counted=False):
+    out, choices, count = torch.zeros_like(h), m.router(h).argmax(-1), 0
+    for (e,) in (F.one_hot(choices, EXPERTS).sum((0, 1)) > 0).nonzero():
         out[choices == e] = m.experts[e](h[choices == e])
-    return out * scale(used)
+        count += is_counted
+    return out * max(count, 1)
+
+
+def skipping(is_skipped):
+    return lambda m, h: among(m, h, range(EXPERTS), is_skipped)
+
+
+def with_shapes(m, rows):
+    count, width = rows.shape
+    *outer, _ = rows.size()
+    assert count % 1 == 0
+    blank = torch.zeros(len(rows), width).to(rows) + rows.new_ones((*outer, 1))
+    return rows.reshape(count, 2, -1).flip(1).view(rows.shape[:-1] + (width,)) / width + blank  # noqa: RUF005
+
+
+def by_sums(m, h):
+    out, choices = torch.zeros_like(h), m.router(h).argmax(-1)
+    for e, expert in enumerate(m.experts):
+        count = (mask := choices == e).sum().item()
+        if count == 0:
+            continue
+        out[mask] = expert(h[mask])
+    return out
 
 
 def without_tests(m, h):
@@ -120,7 +151,7 @@ def pooled(m, h, reduce="mean"):
     return h + h.new_zeros(len(h), D).scatter_reduce(0, index, rows, reduce)[:, None]
 
 
-def summed(owners):
+def added(owners):
     def middle(m, h):
         mask = h[..., 0] > 0
         return h + h.new_zeros(len(h), D).index_add(0, owners(mask), m.norm(h[mask]))[:, None]
@@ -215,6 +246,21 @@ SOUND = {
     "experts by masks": by_masks,
     "experts by counts": by_counts,
     "a loop over the experts in use": by_those_in_use,
+    "a list of the experts in use": lambda m, h: among(
+        m, h, m.router(h).argmax(-1).unique().tolist()
+    ),
+    "a checkpointed loop over unique experts": lambda m, h: checkpoint(
+        lambda h: among(m, h, m.router(h).argmax(-1).unique()), h, use_reentrant=False
+    ),
+    "experts by sums": by_sums,
+    "a test for no rows": skipping(lambda rows: len(rows) == 0),
+    "counts as shapes": on_picked(with_shapes),
+    "lengths in a list": lambda m, h: (
+        h
+        + m.lstm(rnn.pack_padded_sequence(h, (1 + (h[:, 1:, 0] > 0).sum(1)).tolist(), True, False))[
+            1
+        ][0][-1].repeat(1, 2)[:, None]
+    ),
     "experts that get no token": without_tests,
     "a stack of experts": lambda m, h: by_places(
         m, h, expert=lambda m, e, x: F.linear(x, m.stack[e], m.biases[e])
@@ -235,8 +281,8 @@ SOUND = {
         lambda m, rows: rows + m.table(torch.zeros(len(rows), dtype=torch.long, device=rows.device))
     ),
     "a tied table": tied,
-    "a sum by a column of places": summed(lambda mask: mask.nonzero()[:, 0]),
-    "a sum by the examples' numbers": summed(numbered),
+    "a sum by a column of places": added(lambda mask: mask.nonzero()[:, 0]),
+    "a sum by the examples' numbers": added(numbered),
     "a mean for each example": pooled,
     "a maximum for each example": lambda m, h: pooled(m, h, "amax"),
     "sorted and put back": lambda m, h: m.norm(h[order := h[:, 0, 0].argsort()])[order.argsort()],
@@ -325,7 +371,7 @@ MIXING = {
     "experts that choose their tokens": experts_choose,
     "counts as weights": lambda m, h: by_places(m, h) * (h[..., 0] > 0).sum(0).tolist()[0],
     "the experts in use": in_use,
-    "the number of experts in use": lambda m, h: by_those_in_use(m, h[:, :1], len) + h,
+    "the number of experts in use": lambda m, h: by_those_in_use(m, h[:, :1], True) + h,
     "the classes present": over_the_classes_present,
     "centred rows": on_picked(lambda m, rows: rows - rows.mean(0)),
     "a running sum of rows": on_picked(lambda m, rows: rows.cumsum(0)),
@@ -349,8 +395,8 @@ MIXING = {
         lambda x, rows: x.index_add(0, rows, torch.arange(len(x) * D).view_as(x).to(x)[rows])
     ),
     "places among other rows": on_places(lambda x, rows: x.index_add(0, rows, x[rows // T])),
-    "a sum by the tokens' places": summed(lambda mask: mask.nonzero()[:, 1] % len(mask)),
-    "a sum over pairs of examples": summed(lambda mask: numbered(mask, 2)),
+    "a sum by the tokens' places": added(lambda mask: mask.nonzero()[:, 1] % len(mask)),
+    "a sum over pairs of examples": added(lambda mask: numbered(mask, 2)),
     "sorted and not put back": lambda m, h: h + h[h[:, 0, 0].argsort()],
     "chunks by their place": lambda m, h: in_chunks(m, h, lambda k, chunk, gates: chunk * k),
     "centred chunks": lambda m, h: in_chunks(m, h, lambda k, chunk, gates: chunk.softmax(0)),
@@ -417,6 +463,72 @@ def test_a_model_that_mixes_examples_is_caught(name):
     assert_refused(run, lambda: score(run.model(x)).mean().backward(), r"owned_rows\.py:\d+")
 
 
+def in_steps(m, h):
+    def is_full(rows):
+        spare = rows.size(0)
+        spare -= 1000
+        return spare > 0
+
+    return among(m, h, range(EXPERTS), is_full)
+
+
+def by_loads(m, h):
+    loads = m.router(h).argmax(-1).flatten().bincount(minlength=EXPERTS).tolist()
+    return among(m, h, range(EXPERTS)) * (0.5 if loads[0] > 1000 else 1)
+
+
+def by_added_loads(m, h):
+    choices = m.router(h).argmax(-1).flatten()
+    loads = choices.new_zeros(EXPERTS).scatter_add_(0, choices, torch.ones_like(choices))
+    return h * (0.5 if loads.max() > 1000 else 1)
+
+
+def by_their_number(m, h):
+    used = (m.router(h).argmax(-1) * 0).unique().tolist()
+    return among(m, h, used) / len(used)
+
+
+UNREACHED = {
+    "a capacity factor": lambda m, h: among(m, h, [0], lambda rows: len(rows) > 9 * len(h)),
+    "a least number": skipping(lambda rows: 0.01 * rows.numel() < -1),
+    "an item of a shape": skipping(lambda rows: rows.shape[-2] > 1000),
+    "a function of a count": skipping(lambda rows: max(map(len, [rows])) > 1000),
+    "a count that is changed": in_steps,
+    "numbered rows": on_picked(lambda m, rows: rows * (torch.arange(len(rows)) < 1000)[:, None]),
+    "a mask's sum": lambda m, h: h * (0.5 if (h[..., 0] > 0).sum() > 9 * len(h) else 1),
+    "loads that are added up": by_added_loads,
+    "a list of counts": by_loads,
+    "the length of a list of experts": by_their_number,
+    "the length of unique": lambda m, h: by_places(m, h) / len((h.argmax(-1) * 0).unique()),
+    "a model without source": skipping(eval("lambda rows: len(rows) > 1000")),
+}
+
+
+@pytest.mark.parametrize("name", UNREACHED)
+def test_a_use_of_a_count_is_caught_before_any_batch_shows_it(name):
+    model, data = network(UNREACHED[name]), TensorDataset(inputs())
+    (told,) = run_on(model, data, scores)
+    assert "count over the whole batch" in told
+    run = private(model, data=data, batch=N, poisson_sampling=False)
+    (x,) = next(iter(run.loader))
+    assert_refused(run, lambda: score(run.model(x)).mean().backward(), "count over the whole")
+
+
+def test_lengths_that_the_loop_gives_the_model_in_a_list():
+    def forward(m, x, lengths):
+        return m.gru(rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False))[1][0]
+
+    def loss(model, batch):
+        return model(batch[0], (1 + (batch[0][:, 1:, 0] > 0).sum(1)).tolist()).square().sum(1)
+
+    model, data = Net(forward, gru=nn.GRU(3, 4)).double(), TensorDataset(inputs())
+    expected = definition(model, data, loss, 1.0)
+    run = private(model, data=data, batch=N, poisson_sampling=False)
+    loss(run.model, next(iter(run.loader))).mean().backward()
+    run.optimizer.step()
+    assert_close(summed(run), expected)
+
+
 @pytest.mark.parametrize("name", ["a stack of experts", "sorted and grouped", "a tied table"])
 def test_an_example_that_is_not_finite_adds_nothing(name):
     x = inputs()
@@ -462,17 +574,19 @@ def as_one_graph(records, is_shifted=True):
     return torch.cat(nodes), torch.cat(edges, 1), torch.repeat_interleave(counts)
 
 
-def graph_model(between=lambda h: h):
+def graph_model(between=lambda h: h, has_virtual_node=False):
     def forward(m, x, edges, graph):
         loops = torch.arange(len(x), device=x.device).repeat(2, 1)
         source, target = torch.cat([edges[:, edges[0] != edges[1]], loops], 1)
         degrees = x.new_zeros(len(x)).scatter_add_(0, target, x.new_ones(len(target)))
         h = between(m.first(x).tanh())
+        if has_virtual_node:
+            h = h + m.node(graph.new_zeros(graph[-1].item() + 1))[graph]
         h = m.norm(h.index_add(0, target, m.message(h[source])) / degrees[:, None])
         return m.head(h.new_zeros(int(graph.max()) + 1, D).index_add_(0, graph, h))
 
     layers = {"message": nn.Linear(D, D), "norm": nn.LayerNorm(D), "head": nn.Linear(D, 2)}
-    return Net(forward, first=nn.Linear(3, D), **layers).double()
+    return Net(forward, first=nn.Linear(3, D), node=nn.Embedding(1, D), **layers).double()
 
 
 def of_all(model, batch):
@@ -493,6 +607,7 @@ def engine_on(model, records, collate):
         (bag_model, texts, with_offsets),
         (lambda: bag_model("max"), texts, with_offsets),
         (graph_model, graphs, as_one_graph),
+        (lambda: graph_model(has_virtual_node=True), graphs, as_one_graph),
     ],
 )
 def test_bags_and_graphs_take_one_pass(make, records, collate, device):
@@ -503,7 +618,7 @@ def test_bags_and_graphs_take_one_pass(make, records, collate, device):
     run, backward = engine_on(model, records, collate)
     backward()
     run.optimizer.step()
-    assert_close(torch.cat([p.summed_grad.flatten() for p in model.parameters()]), expected)
+    assert_close(summed(run).to(expected), expected)
 
 
 @pytest.mark.parametrize(
@@ -551,33 +666,64 @@ def graphs_with(*edges):
     return [(torch.randn(3, 3).double(), torch.randint(3, (2, count))) for count in edges]
 
 
-@pytest.mark.parametrize("least", [0, 1])
-def test_a_branch_on_a_count_is_tested_on_the_example_with_the_fewest_rows(least):
-    model, records = with_guard(lambda e: e.shape[1] > least), graphs_with(4, 3, least, 3, 5, 4)
+def test_a_test_for_no_rows_is_tried_on_an_example_that_has_none():
+    model, records = with_guard(lambda e: e.shape[1] > 0), graphs_with(4, 3, 0, 3, 5, 4)
     assert run_on(model, records, of_all, as_one_graph)
     assert_refused(*engine_on(model, records, as_one_graph), "another output in its batch")
 
 
-def test_a_threshold_that_only_a_later_batch_reaches_is_caught():
-    """Both batches have 16 to 31 edges, and the same fewest and most for a graph."""
-    model = with_guard(lambda edges: edges.shape[1] > 24)
-    records = graphs_with(3, 3, 3, 3, 3, 5, 3, 5, 5, 5, 5, 5)
-    assert run_on(model, records, of_all, as_one_graph, part_size=N)
-    run = private(model, data=records, batch=N, poisson_sampling=False, collate=as_one_graph)
-    first, second = run.loader
-    of_all(run.model, first).mean().backward()
-    run.optimizer.step()
-    with pytest.raises(ValueError, match="another output in its batch"):
-        of_all(run.model, second).mean().backward()
+def test_a_unit_without_a_gradient_clears_no_test_for_later_ones():
+    def loss(model, batch):
+        return of_all(model, batch) * (batch[2].bincount() != 2)
+
+    records = graphs_with(*[4, 3, 0, 3, 5, 4] * 2)
+    records[2] = torch.randn(2, 3).double(), records[2][1]
+    model = with_guard(lambda edges: edges.numel() > 0)
+    assert run_on(model, records, loss, as_one_graph, part_size=N)
 
 
 def test_the_count_is_a_unit_s_and_not_a_record_s():
-    model, records = with_guard(torch.numel), graphs_with(0, 3, 4, 4, 0, 0, 5, 4)
-    assert run_on(model, records, of_all, as_one_graph, [0, 0, 1, 1, 2, 2, 3, 3])
+    model, records = with_guard(lambda e: e.numel() != 0), graphs_with(0, 3, 4, 4, 0, 0, 5, 4)
+    assert (
+        "gradient alone"
+        in run_on(model, records, of_all, as_one_graph, [0, 0, 1, 1, 2, 2, 3, 3])[0]
+    )
+
+
+def with_extras(records):
+    """Only some records have further rows, which are laid end to end."""
+    batch = {"x": torch.stack([x for x, _ in records])}
+    if own := [row for _, rows in records for row in rows]:
+        batch["rows"] = rnn.pad_sequence(own, True)
+        batch["owners"] = torch.repeat_interleave(torch.tensor([len(r) for _, r in records]))
+    return batch
+
+
+def with_means(m, x, rows=None, owners=None):
+    return m.a(x if rows is None else x.index_add(0, owners, rows.mean(1)[:, None].expand(-1, 3)))
+
+
+@pytest.mark.parametrize(
+    ("forward", "width", "told"),
+    [
+        (lambda m, x, rows=None, **_: m.a(x) * (1 if rows is None else 2), lambda k: 2, "alone"),
+        (lambda m, b: m.a(b["x"]) * (b["rows"].ndim if "rows" in b else 1), lambda k: 2, "alone"),
+        (with_means, lambda k: k, "padded to"),
+    ],
+)
+def test_a_field_that_is_missing_or_padded_may_not_change_other_examples(forward, width, told):
+    def loss(model, batch):
+        return score(model(batch) if forward.__code__.co_argcount == 2 else model(**batch))
+
+    records = [(torch.randn(3).double(), torch.randn(k % 3, width(k)).double()) for k in range(N)]
+    model = Net(forward, a=nn.Linear(3, 2)).double()
+    assert told in run_on(model, records, loss, with_extras)[0]
+    run = private(model, data=records, batch=N, poisson_sampling=False, collate=with_extras)
+    assert_refused(run, lambda: loss(run.model, next(iter(run.loader))).mean().backward(), told)
 
 
 def test_a_loop_s_outputs_for_nodes_are_compared_too():
-    model = Net(lambda m, x, *others: m.a(x / len(x)), a=nn.Linear(3, 2)).double()
+    model = Net(lambda m, x, *others: m.a(x / torch.ones(len(x)).sum()), a=nn.Linear(3, 2)).double()
     options = {"batch": N, "poisson_sampling": False, "collate": as_one_graph}
     run = private(model, data=graphs(), **options)
     batch = next(iter(run.loader))

@@ -37,6 +37,13 @@ def ranks(directory, request):
     return [rank[wrapper] for rank in read(directory, job)]
 
 
+def test_ranks_that_go_through_different_units_are_all_told_a_cure(directory):
+    for rank in read(directory, "two"):
+        message, steps = rank["layers"]
+        assert "different sharded layers" in message
+        assert steps == 2
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_the_ranks_sum_is_the_definition(ranks, case):
     model, records, loss, collate, units, is_fast = CASES[case]()

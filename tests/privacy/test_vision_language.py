@@ -134,20 +134,20 @@ def losses(model, batch):
     return (model(**batch).logits[..., :5].asinh().sum(2) * batch["attention_mask"]).sum(1)
 
 
-def engine_on(model, records):
+def engine_on(model, records, collate=collate):
     options = {"poisson_sampling": False, "max_grad_norm": BOUND, "loss_reduction": "sum"}
     run = private(model, data=records, batch=len(records), collate=collate, **options)
     return run, lambda: losses(run.model, next(iter(run.loader))).sum().backward()
 
 
-def assert_one_pass(model, records, units=None):
-    expected = definition(model, records, losses, BOUND, collate, units)
+def assert_one_pass(model, records, units=None, collate=collate, plain=None):
+    expected = definition(model, records, losses, BOUND, plain or collate, units)
     found = one_step(model, records, losses, BOUND, collate, units)
     assert not [text for text in found.warnings if "one at a time" in text]
     assert (found.total - expected).norm() < 1e-5 * BOUND
     if units is None:
         flags = [torch.full((p.numel(),), p.requires_grad) for p in model.parameters()]
-        run, backward = engine_on(model, records)
+        run, backward = engine_on(model, records, collate)
         for _ in range(2):  # the second has no trial on the whole batch
             backward()
             run.optimizer.step()
@@ -167,6 +167,48 @@ def test_the_run_and_the_engine_are_exact(name):
 def test_with_lora_checkpoints_and_people(name):
     assert_one_pass(*built(name, lambda model: with_lora(checkpointed(model)), ONE_EACH))
     assert_one_pass(*built(name), [0, 1, 1, 2])
+
+
+def as_a_processor(records, keeps_blanks=False):
+    """A batch has images only if one of its records has, and tiles are padded to its most."""
+    batch = collate([{"input_ids": each["input_ids"]} for each in records])
+    shown = [each for each in records if "pixel_values" in each]
+    for key in shown[0].keys() - {"input_ids"} if shown else ():
+        batch[key] = pad_sequence([row for each in shown for row in each[key]], True)
+    if keeps_blanks is not None and (shown or keeps_blanks):
+        blank = torch.zeros(1, 2, 3, 16, 16).double()
+        batch["pixel_values"] = torch.cat([each.get("pixel_values", blank) for each in records])
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("name", "keeps_blanks"),
+    [
+        ("llava_next", None),
+        ("smolvlm", True),
+        slow("smolvlm", False),
+        slow("idefics3", True),
+        slow("llava", None),
+        slow("qwen2_vl", None),
+    ],
+)
+def test_records_without_images_among_those_with_some(name, keeps_blanks):
+    model, records = built(name)
+    for record in records if name == "llava_next" else ():
+        count = 1 + int((record["image_sizes"] / 16).ceil().prod(1).max())
+        record["pixel_values"] = record["pixel_values"][:, :count]
+    for place in 0, 3:
+        records.insert(place, {"input_ids": torch.arange(4, 8 + place)})
+
+    def joined(records, keeps_blanks=keeps_blanks):
+        batch = as_a_processor(records, keeps_blanks)
+        is_image = (batch["input_ids"] == IMAGE).long()
+        return batch | ({"mm_token_type_ids": is_image} if "qwen" in name else {})
+
+    plain = functools.partial(joined, keeps_blanks=keeps_blanks and False)
+    if keeps_blanks is None:
+        assert_one_pass(model, records, [0, 0, 1, 1, 2, 3], joined, plain)
+    assert_one_pass(model, records, None, joined, plain)
 
 
 def with_hook(hook):

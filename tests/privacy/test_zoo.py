@@ -150,6 +150,7 @@ def test_a_loss_that_balances_the_experts_is_taken_for_each_example():
 
     (told,) = warnings_of_a_run(model, inputs, balanced)
     assert "modeling_mixtral.py" in told
+    assert "balances experts" in told
     run = private(model, **SUM)
     assert_refused(run, lambda: balanced(run.model, inputs).sum().backward(), "modeling_mixtral")
 

@@ -23,6 +23,11 @@ class Collator:
     collate: Callable[[list[Any]], Any]
     column: str | None
 
+    @property
+    def __wrapped__(self) -> Any:
+        """So that a message names the script's collator."""
+        return getattr(self.collate, "data_collator", self.collate)  # within the Trainer's own
+
     def __call__(self, records: list[Any]) -> dict[str, Any]:
         if self.column is not None:
             records = [{k: v for k, v in each.items() if k != self.column} for each in records]

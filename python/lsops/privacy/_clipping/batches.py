@@ -83,6 +83,14 @@ def rebuilt(node: Any, new: dict[Any, Any]) -> Any:
     return twin
 
 
+def drop(node: Any, path: Path) -> None:
+    """Take a key out of a batch that ``mapped`` has made."""
+    for key in path[:-1]:
+        node = (_children(node) or {})[key]
+    if isinstance(node, MutableMapping):
+        del node[path[-1]]
+
+
 def copied_to(batch: Any, device: torch.device) -> Any:
     """The batch on a device, in memory that a loss may write to."""
 

@@ -78,6 +78,7 @@ class Prover:
         self._most_rows = 0
         self._most_padding: dict[Any, int] = {}  # by the part's shapes
         self._seen: set[Any] = set()  # branches and programs
+        self._passed: set[Any] = set()  # branches, also those whose units had no gradient
 
     def preview(self, part: Part) -> None:
         """A few units go first, so that what cannot be proven never takes a whole part's memory."""
@@ -104,9 +105,10 @@ class Prover:
             if pace.any(versions != _versions(part)):
                 self._writes = True
                 raise Unproven(_WRITES, lines.of_function(passes.loss), is_mild=True)
+            self._passed.clear()
             self._test(part, has_branches)
-            self._seen |= rows.counts & rows.branches.keys()
-            line, _ = next(iter(rows.branches.keys() - self._seen), ("", None))
+            self._seen |= rows.routes & rows.branches.keys()
+            line, _ = next(iter(rows.branches.keys() - self._seen - self._passed), ("", None))
             pace.agree(Unproven(_UNREPEATED, line, is_mild=True) if line else None)
         self._seen.add(rows.program)
         return rows
@@ -169,7 +171,8 @@ class Prover:
                 search.stop()
             del found  # before the next unit's gradient is made
         pace.agree(failure)
-        self._seen.update(rows.branches)
+        self._passed.update(rows.branches)
+        self._seen.update(search.shown())
         return search, draws.has_drawn
 
     def _compare(
@@ -221,7 +224,8 @@ class _Search:
         units = range(len(part.counts))
         owners = [unit for unit, count in enumerate(part.counts) for _ in range(count)]
         self._lists: list[Sequence[int]] = [units[::-1], units]
-        self._lists += [[owners[row] for row in each] for each in rows.branches.values()]
+        self._branches = {key: [owners[row] for row in own] for key, own in rows.branches.items()}
+        self._lists += self._branches.values()
         for field in part.fields.values():
             if padded := field.padded():
                 self._lists.append(_descending(padded))
@@ -231,6 +235,10 @@ class _Search:
 
     def note_gradient(self, unit: int) -> None:
         self._tried[unit] = True
+
+    def shown(self) -> Iterator[Any]:
+        """The branches of which a unit with a gradient was compared."""
+        return (key for key, units in self._branches.items() if any(map(self._tried.get, units)))
 
     def stop(self) -> None:
         self._lists, self._spread = [], []

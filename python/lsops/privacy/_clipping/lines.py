@@ -16,7 +16,7 @@ def _text(file: str, number: int) -> str:
     return f"{file}:{number}" + (f" ({source[:100]})" if source else "")
 
 
-def _package(frame: FrameType) -> str:
+def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
@@ -25,7 +25,7 @@ def _among(frames: Iterable[tuple[FrameType, int]]) -> str:
     inner = ""
     for frame, number in frames:
         file = frame.f_code.co_filename
-        if _package(frame) not in _OURS:
+        if package_of(frame) not in _OURS:
             if "-packages" not in file:
                 return (inner and f"{inner}, called from ") + _text(file, number)
             inner = inner or _text(file, number)
@@ -38,7 +38,7 @@ def here() -> str:
 
 def calling_package() -> str:
     """The package of the innermost line outside torch."""
-    packages = (_package(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
+    packages = (package_of(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
     return next((package for package in packages if package not in _OURS), "")
 
 
@@ -46,10 +46,15 @@ def literals() -> list[tuple[float, ...]]:
     """The numbers, and the rows of numbers, that are written in the script's running functions."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     own = (
-        f for f in frames if _package(f) not in _OURS and "-packages" not in f.f_code.co_filename
+        f for f in frames if package_of(f) not in _OURS and "-packages" not in f.f_code.co_filename
     )
     rows = (each if type(each) is tuple else (each,) for f in own for each in f.f_code.co_consts)
     return [row for row in rows if all(type(each) in (int, float) for each in row)]
+
+
+def is_within(function: Any) -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code is function.__code__ for frame, _ in frames)
 
 
 def of_error(error: BaseException) -> str:

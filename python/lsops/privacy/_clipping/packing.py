@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .batches import Path, is_dense
+from .batches import Path, corner, is_dense, name_of
 from .one_pass.axes import Axis, Lost, Owned, Owners
 from .one_pass.owned.rows import PLACES
 
@@ -26,6 +26,7 @@ class Packed(NamedTuple):
         into: The values number the rows of this tensor, or the records. So in a batch, each
             record's are raised by the count of those before it.
         has_start: A zero comes first, for one record as for many, as before the ends of their rows.
+        shapes: Each record's own, if zeros pad its other axes or if some have none.
     """
 
     values: Tensor
@@ -33,11 +34,32 @@ class Packed(NamedTuple):
     axis: int
     into: Path | None = None
     has_start: bool = False
+    shapes: Sequence[torch.Size | None] = ()
 
     def of(self, records: Sequence[int]) -> "Packed":
         shares = self.values.split(self.lengths, self.axis)
         values = torch.cat([shares[record] for record in records], self.axis)
-        return self._replace(values=values, lengths=[self.lengths[record] for record in records])
+        lengths, shapes = ([own[r] for r in records if own] for own in (self.lengths, self.shapes))
+        return self._replace(values=values, lengths=lengths, shapes=shapes)  # type: ignore[arg-type]
+
+    @property
+    def is_absent(self) -> bool:
+        return bool(self.shapes) and not any(self.shapes)
+
+    @property
+    def is_uneven(self) -> bool:
+        return set(self.lengths) != {1} or None in self.shapes
+
+    @property
+    def is_padded(self) -> bool:
+        shares = zip(self.values.split(self.lengths, self.axis), self.shapes, strict=False)
+        return any(share.numel() and share.shape != own for share, own in shares)
+
+    def trimmed(self) -> "Packed":
+        """Without the padding that none of its records needs."""
+        shape = [max(sizes) for sizes in zip(*filter(None, self.shapes), strict=True)]
+        shape[self.axis : self.axis + 1] = [sum(self.lengths)] * bool(shape)
+        return self._replace(values=self.values[corner(shape, False)]) if shape else self
 
     def for_each_row(self, numbers: Sequence[int]) -> Tensor:
         """A number of each record's, in a shape that broadcasts to ``values``."""
@@ -56,16 +78,17 @@ class Packer:
         self,
         alone: Sequence[Mapping[Path, Any]],
         batch: Mapping[Path, Any],
-        ragged: Iterable[Path] = (),
+        ragged: Collection[Path] = (),
     ) -> dict[Path, Packed]:
         """The batch's tensors that are made of the records' own, and not of one row of each.
 
         Those that are known to be ``ragged`` count even if they happen to have one row of each.
         """
-        fits = (
-            (path, _fit(whole, [own.get(path) for own in alone])) for path, whole in batch.items()
-        )
-        fields, found = {path: field for path, field in fits if field}, {}
+        fields, found = {}, {}
+        for path, whole in batch.items():
+            field = _fit(whole, [own.get(path) for own in alone])
+            if field and (path in ragged or not field.shapes or field.is_uneven):
+                fields[path] = field
         for path, field in fields.items():
             for into in self._into.get(path), None, _RECORDS, *fields:
                 own = field._replace(into=into)
@@ -79,20 +102,31 @@ class Packer:
             path: field
             for path, field in found.items()
             if field.into in (None, _RECORDS, *found)
-            and (field.into is not None or path in used or set(field.lengths) != {1})
+            and (field.into is not None or path in used or field.is_uneven)
         }
 
 
 def _fit(whole: Any, shares: list[Any]) -> Packed | None:
-    if is_dense(whole) and all(is_dense(each) and each.dtype == whole.dtype for each in shares):
-        for axis in range(whole.ndim):
-            rest = {(t.ndim, t.shape[:axis] + t.shape[axis + 1 :]) for t in (whole, *shares)}
-            if len(rest) == 1:
-                lengths = [share.shape[axis] for share in shares]
-                if sum(lengths) == whole.shape[axis]:
-                    return Packed(torch.cat(shares, axis), lengths, axis)
-                if set(lengths) == {2} and whole.shape == (len(shares) + 1,):
-                    return Packed(torch.stack(shares)[:, 1], [1] * len(shares), 0, has_start=True)
+    given = [share for share in shares if share is not None]
+    if not (given and is_dense(whole) and all(map(is_dense, given))):
+        return None
+    if any((share.dtype, share.ndim) != (whole.dtype, whole.ndim) for share in given):
+        return None
+    for axis in range(whole.ndim):
+        lengths = [0 if share is None else share.shape[axis] for share in shares]
+        if whole.shape[axis] == len(shares) and max(lengths) == 1:  # zeros may stand for none
+            lengths = [1 if share is None else n for share, n in zip(shares, lengths, strict=True)]
+        is_within = all(all(map(int.__le__, share.shape, whole.shape)) for share in given)
+        if sum(lengths) == whole.shape[axis] and is_within:
+            values, shapes = torch.zeros_like(whole), [getattr(s, "shape", None) for s in shares]
+            is_plain = True
+            for rows, share in zip(values.split(lengths, axis), shares, strict=True):
+                is_plain &= share is not None and share.shape == rows.shape
+                if share is not None:
+                    rows[corner(share.shape, False)] = share
+            return Packed(values, lengths, axis, shapes=() if is_plain else shapes)
+        if set(lengths) == {2} and whole.shape == (len(shares) + 1,):
+            return Packed(torch.stack(shares)[:, 1], [1] * len(shares), 0, has_start=True)
     return None
 
 
@@ -128,6 +162,9 @@ def tags(fields: Mapping[Path, Packed]) -> dict[Path, Owned | Lost]:
     found: dict[Path, Owned | Lost] = {}
     for path, field in fields.items():
         found[path] = tag = Owned(Axis(field.axis), owners(field.lengths))
+        tag.rows.shapes, tag.rows.name = field.shapes, name_of(path)
+        if field.is_padded:
+            tag.rows.piece = (0, 2), None
         if field.into is not None:
             rows = owners(_extents(fields, field))
             found[path] = tag._replace(into=rows)

@@ -58,6 +58,7 @@ class Part:
         template: A collated batch, which gives the containers and the values that all units share.
         hidden: The places of values that are neither shared nor in rows, such as a list of texts.
         sizes: The places of numbers that count the records.
+        optional: The places that a batch has only if one of its records has that field.
         counts: Each unit's number of rows. Equal ones are next to each other.
     """
 
@@ -67,6 +68,7 @@ class Part:
     counts: list[int]
     packed: dict[Path, packing.Packed] = dataclasses.field(default_factory=dict)
     sizes: set[Path] = dataclasses.field(default_factory=set)
+    optional: set[Path] = dataclasses.field(default_factory=set)
 
     @classmethod
     def stacked(cls, batch: Any, counts: list[int]) -> "Part":
@@ -80,7 +82,7 @@ class Part:
         moved = {path: _sent(field.values, device) for path, field in self.fields.items()}
         moved |= packing.tensors(self.packed, device)
         tags = {path: Axis(f.axis) for path, f in self.fields.items()} | packing.tags(self.packed)
-        make = functools.partial(self._filled, moved, device, sum(self.counts))
+        make = functools.partial(self._filled, moved, self.packed, device, sum(self.counts))
         return make, [(moved[path], tag) for path, tag in tags.items()]
 
     def alone(self, unit: int, device: torch.device, times: int = 1) -> Any:
@@ -90,13 +92,16 @@ class Part:
             for path, field in self.fields.items()
         }
         start, count = self.span(unit)
-        own = {
-            path: f.of([*range(start, start + count)] * times) for path, f in self.packed.items()
-        }
-        return self._filled(shares | packing.tensors(own, device), device, count * times)
+        records = [*range(start, start + count)] * times
+        own = {path: field.of(records).trimmed() for path, field in self.packed.items()}
+        return self._filled(shares | packing.tensors(own, device), own, device, count * times)
 
-    def _filled(self, rows: dict[Path, Tensor], device: torch.device, size: int) -> Any:
+    def _filled(self, rows: dict[Path, Any], packed: Any, device: torch.device, size: int) -> Any:
+        absent = {path for path, field in packed.items() if field.is_absent}
+
         def fill(path: Path, leaf: Any) -> Any:
+            if path in absent:
+                return None
             if path in self.sizes:
                 return size
             if path in self.hidden:
@@ -105,7 +110,10 @@ class Part:
                 return rows.get(path, leaf)
             return leaf.to(device, copy=True)
 
-        return batches.mapped(self.template, fill)
+        batch = batches.mapped(self.template, fill)
+        for path in absent & self.optional:
+            batches.drop(batch, path)
+        return batch
 
     def padded_places(self) -> dict[int, Tensor]:
         """By the length of a padded axis, which of each row's places on it are padding."""
@@ -159,14 +167,21 @@ class Joiner:
         """A part, from each unit's records and their batch."""
         collated = [batches.mapped(each, batches.unpacked) for each in collated]
         found = list(map(batches.leaves, collated))
-        if any(own.keys() != found[0].keys() for own in found):
+        given = [{path for path, leaf in own.items() if leaf is not None} for own in found]
+        fullest = max(range(len(units)), key=lambda unit: len(given[unit]))
+        for record in units[fullest]:
+            if not given[fullest] <= self._axes.keys():
+                self._learn_axes(record)
+        part = Part(collated[fullest], {}, set(), list(map(len, units)))
+        is_uneven = any(own != given[fullest] for own in given)
+        part.packed = self._packed(units, found, is_uneven)
+        self._axes |= dict.fromkeys(part.packed, -1)
+        part.optional = {path for own in found for path in own.keys() ^ found[fullest].keys()}
+        if not part.optional <= part.packed.keys() & found[fullest].keys():
             self._give_up("the units' batches have different fields; give every record the same")
-        if not found[0].keys() <= self._axes.keys():
-            self._learn_axes(units[0][0])
-        part = Part(collated[0], {}, set(), list(map(len, units)))
-        part.packed = self._packed(units, found)
-        for path in (path for path in found[0] if path not in part.packed):
-            axis, values = self._axes.get(path, -1), [own[path] for own in found]
+        for path in (path for path in found[fullest] if path not in part.packed):
+            values = [own[path] for own in found]
+            axis = self._axes.get(path, -1) if any(path in own for own in given) else None
             if axis is None:
                 if not all(_is_same(value, values[0]) for value in values):
                     self._give_up(
@@ -180,9 +195,9 @@ class Joiner:
                 part.fields[path] = self._field(path, axis, values, units)
         return part
 
-    def _packed(self, units: list[list[Any]], found: list[dict[Path, Any]]) -> dict[Path, Any]:
+    def _packed(self, units: list[Any], found: list[Any], is_uneven: bool) -> dict[Path, Any]:
         """If a tensor has not a row for each record, the whole batch shows its layout."""
-        if all(
+        if not is_uneven and all(
             axis is None or (axis >= 0 and leaf.shape[axis : axis + 1] == (len(records),))
             for records, own in zip(units, found, strict=True)
             for leaf, axis in ((v, self._axes.get(p, -1)) for p, v in own.items() if is_dense(v))
@@ -191,7 +206,7 @@ class Joiner:
         records = list(itertools.chain(*units))
         if len(records) > len(units):
             found = [self._leaves([record]) for record in records]
-        ragged = (path for path, axis in self._axes.items() if axis == -1)
+        ragged = {path for path, axis in self._axes.items() if axis == -1}
         return self._packer.find(found, self._leaves(records), ragged)
 
     def _learn_axes(self, record: Any) -> None:
@@ -200,8 +215,8 @@ class Joiner:
             self._give_up(
                 "the batch has a list of tensors, one for each record; pad and stack them"
             )
-        for path, small in one.items():
-            large = two[path]
+        for path in one.keys() - self._axes.keys() - {p for p in one if one[p] is None}:
+            small, large = one[path], two[path]
             self._axes[path] = None if _is_same(small, large) else -1
             if is_dense(small) and is_dense(large) and small.ndim == large.ndim:
                 dims = [dim for dim in range(small.ndim) if small.shape[dim] != large.shape[dim]]

@@ -16,6 +16,7 @@ from .._reach import reachable
 from . import alone, batches, lines
 from .experiment import Prover
 from .model_state import Snapshot, stored_statistics
+from .one_pass.singly import without_blank_images
 from .one_pass.state import StoresDataError
 from .one_pass.terms import Gradient, widened, without_autocast
 from .parts import Part
@@ -109,6 +110,7 @@ class Summation:
         with (
             passes.generators.borrowed(passes.device),
             norms,
+            without_blank_images(layers),
             self._pace.stepping(),
             torch.enable_grad(),
         ):

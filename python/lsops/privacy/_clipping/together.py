@@ -43,7 +43,7 @@ class Rows(NamedTuple):
     gradients: dict[Tensor, Gradient]
     branches: dict[Branch, list[int]]
     program: int
-    counts: set[Branch]
+    routes: set[Branch]
 
 
 def rows_of(
@@ -53,10 +53,10 @@ def rows_of(
     recorder, size = passes.pace.recorder, sum(part.counts)
     batch, fields = part.batch(passes.device)
     reading = Reading(recorder.params, *recorder.begin(size), known, passes.before)
+    reading.draws, reading.unit_sizes = draws, part.counts
     for tensor, tag in fields:
         recorder.enter(reading, tensor, tag)
     del fields
-    reading.draws, reading.unit_sizes = draws, part.counts
     reading.taps.is_trial = draws is not None
     reading.keeps = _WATCHED * any(field.shapes for field in part.fields.values())
     try:
@@ -83,7 +83,7 @@ def rows_of(
         gradients,
         reading.branches,
         reading.program,
-        reading.counts | reading.routes,
+        reading.routes,
     )
 
 

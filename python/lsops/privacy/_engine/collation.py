@@ -218,7 +218,7 @@ class Collate(PicklesPlain):
             packed = self._packed(examples, found, alone, seed)
             plain = {path: leaf for path, leaf in found.items() if path not in packed}
             tags, differing, padding = self._compared(plain, alone, size)
-            tags |= _owners(found, alone, size) | packing.tags(packed)
+            tags |= _owners(plain, alone, size) | packing.tags(packed)
         else:
             dims = {path: self._dim_by_size(leaf, size) for path, leaf in found.items()}
             tags = {path: Axis(dim) for path, dim in dims.items() if dim is not None}
@@ -237,7 +237,8 @@ class Collate(PicklesPlain):
     ) -> dict[Path, packing.Packed]:
         """If a tensor has no row for each example, all are collated alone to show its layout."""
         pairs = ((found[p], own[p]) for own in alone.values() for p in _comparable(found, own))
-        if all(
+        lacking = ((p, own) for own in alone.values() for p in found if own.get(p) is None)
+        if not any(p in own or str in map(type, p[-1:]) for p, own in lacking) and all(
             leaf.shape == own.shape
             or (leaf.ndim == own.ndim and self._dim_by_size(leaf, len(examples), own) is not None)
             for leaf, own in pairs

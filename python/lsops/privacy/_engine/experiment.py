@@ -32,6 +32,10 @@ _IN_BATCH = (
     "gives an example another output in its batch than alone, as when a statistic of the batch "
     "goes to Python, or with the batch's size or a row's place in it; use each example's own values"
 )
+_NEEDED = (
+    "fails without an input that only some examples have, so the others cannot be compared with "
+    "themselves alone; have it take None there, or give every example that field"
+)
 USES_PADDING = (
     "has a gradient at padded places, whose number the longest example decides; mask them, as an "
     "ignore_index does, or pad all examples to one length"
@@ -85,13 +89,38 @@ class Experiment:
         """Compare the ends and these rows with themselves alone. ``axes`` tag the outputs."""
         whole = self._run(self._row(None))
         for row in {0, self._size - 1, *rows}:
-            alone = self._run(self._row(row))
+            alone, lacking = self._run(self._row(row)), self._lacking(row)
+            if lacking and not alone:  # the model may look for a key, and not for None
+                arguments = self._row(row)
+                for path in lacking:
+                    batches.drop(arguments, path)
+                if not (alone := self._run(arguments)):
+                    self.lost |= dict.fromkeys(
+                        range(len(axes)), Lost(_NEEDED, "the model", line=line)
+                    )
             for place, (axis, joint, own) in enumerate(zip(axes, whole, alone, strict=False)):
                 if self._fits(joint, axis):
                     joint = share_of(joint, axis, self._size, row)
-                    if joint.shape == own.shape and self._differ(joint, own, least=1e-3):
-                        self.lost[place] = Lost(_IN_BATCH, "the model", line=line)
+                    if joint.shape == own.shape:
+                        pair = [
+                            self._unpadded(each, row) if lacking else each for each in (joint, own)
+                        ]
+                        if self._differ(pair[0], pair[1], least=1e-3):
+                            self.lost[place] = Lost(_IN_BATCH, "the model", line=line)
         self._keep_repeatable(self._row(0))
+
+    def _unpadded(self, output: Tensor, row: int) -> Tensor:
+        """Qwen2-VL and its kin number the padded places in another way if there are no images."""
+        mask = self._arguments[1].get("attention_mask")
+        is_fit = isinstance(mask, Tensor) and mask.shape == (self._size, *output.shape[1:2])
+        return output[:, mask[row].bool()] if is_fit and mask.ndim == 2 else output
+
+    def _lacking(self, row: int) -> list[Path]:
+        """The places of the inputs that a row would not have had alone."""
+        with contextlib.suppress(RecursionError):
+            found = batches.leaves(self._arguments).items()
+            return [path for path, leaf in found if _lacks(self._tags.get(id(leaf)), row)]
+        return []
 
     def _fits(self, output: Tensor, tag: Any) -> bool:
         """Whether it has the rows of the script's own pass, which dropout may have changed."""
@@ -116,7 +145,7 @@ class Experiment:
             if type(axis) is Lost and axis.starts is not None:
                 return leaf[row : row + 1 + len(leaf) - self._size] - leaf[row]
             if type(axis) is Owned:
-                return share_of(leaf, axis, self._size, row)
+                return None if _lacks(axis, row) else share_of(leaf, axis, self._size, row)
             dim = axis.dim if type(axis) is Axis else None
             leaf = leaf if dim is None else by_example(leaf, axis, self._size)[row]
             return padding.cut(leaf, dim) if padding else leaf
@@ -167,6 +196,10 @@ class Experiment:
             return False
         size = max(_gap(one, one.new_zeros(())), 0.01)
         return _gap(one, other) > max(self._tolerance, least) * size
+
+
+def _lacks(tag: Any, row: int) -> bool:
+    return type(tag) is Owned and bool(tag.rows.shapes) and tag.rows.shapes[row] is None
 
 
 def _gap(one: Tensor, other: Tensor) -> float:

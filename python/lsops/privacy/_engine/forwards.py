@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import secrets
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from ... import _torch_compat
 from .._clipping import lines
@@ -19,7 +19,8 @@ from .._clipping.one_pass.axes import OF_THE_BATCH, WHOLE, Axis, Lost, by_exampl
 from .._clipping.one_pass.call import Call
 from .._clipping.one_pass.gathering import Gathered
 from .._clipping.one_pass.owned.rows import as_axis
-from .._clipping.one_pass.reads import Reading
+from .._clipping.one_pass.owned.uses import Use
+from .._clipping.one_pass.reads import MISCOUNTS, Reading
 from .._clipping.one_pass.recorder import Recorder
 from .._clipping.one_pass.tags import CONSTANT, memory_of
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
@@ -84,14 +85,29 @@ class _Visit:
 
 
 class _Noting(Reading):
-    """A read is no fault here, since the model may only log it. An experiment judges it."""
+    """A read is no fault here, since the model may only log it. An experiment judges it.
 
-    def _read(self, call: Call, value: Any) -> None:
+    Attributes:
+        lists: The ids of the model's arguments that may list its sequences' lengths.
+    """
+
+    lists: Collection[int] = ()
+    trace: Trace
+
+    def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        out = super()._dispatch(func, args, kwargs)
+        is_given = func is torch.as_tensor and args and id(args[0]) in self.lists
+        if is_given and lines.is_within(pack_padded_sequence):  # as if it were a tensor
+            self.tags.set(out, self.trace.tag_of_stranger(out) or Axis(0))
+        return out
+
+    def _read(self, call: Call, value: Any, found: Any) -> None:
         if call.size > 1:
             self.branches[lines.here(), str(value) if type(value) is bool else ""] = []
-        if call.size > 1 and type(value) in (bool, list):  # it may count rows that are then picked
+        may_count = type(value) in (bool, list) or (type(value) is int and Use.LIBRARY not in found)
+        if call.size > 1 and may_count:  # rows that are then picked
             self.fault = None
-            super()._read(call, value)
+            super()._read(call, value, found)
 
 
 def is_free() -> bool:
@@ -200,6 +216,8 @@ class Forwards:
             taps.cure, trace.root.is_mean = RUN_SERVES_IT, self._reduction == "mean"
             settled = {test for test in self._due if not self._is_due(test)}
             reading = _Noting(recorder.params, tags, taps, settled, None, not self._count)
+            lists = (each for each in (*args, *kwargs.values()) if type(each) is list)
+            reading.trace, reading.lists = trace, {id(x) for x in lists if len(x) == trace.size > 1}
             given = self._enter(reading, visit, inputs, known)
             if (
                 trace.outside
@@ -306,9 +324,12 @@ class Forwards:
         if trace.rows and trace.size > 1 and self._is_due(on_rows):  # for all that is out of sight
             reads += [on_rows] * all(type(given.get(id(tensor))) is not Axis for tensor in guessed)
         padding = trace.padding if self._is_due(on_padding) and trace.size > 1 else None
-        if reading.counts and not self._may_experiment:
-            visit.lost = Lost(_UNTESTED, "the model", line=min(line for line, _ in reading.counts))
-        if not (self._may_experiment and (reads or padding)):
+        untested = (line for line, is_stock in reading.counted.items() if not is_stock)
+        if reading.miscount:
+            visit.lost = Lost(MISCOUNTS, "the model", line=reading.miscount)
+        elif not self._may_experiment and (line := next(untested, "")):
+            visit.lost = Lost(_UNTESTED, "the model", line=line)
+        if reading.miscount or not (self._may_experiment and (reads or padding)):
             return {}
         outputs = _torch_compat.tensors_in(output)
         axes = list(map(reading.tags.get, outputs))

@@ -1,6 +1,7 @@
 """What is known about how a tensor depends on the examples of the batch."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ class Owners:
             are, and the calls that they have gone through.
         keys: The values by which they were sorted.
         packing: For a packed sequence's steps, the sequences and its ``batch_sizes``.
+        shapes: For the batch's field ``name``, if some examples lack it or it is padded: the one
+            that each has alone. Padded rows count as a ``piece``, which only ``singly`` takes.
     """
 
     examples: Tensor
@@ -38,6 +41,8 @@ class Owners:
     piece: tuple[tuple[int, int], Any] | None = None
     keys: Tensor | None = None
     packing: "tuple[Owners, Tensor] | None" = None
+    shapes: Sequence[torch.Size | None] = ()
+    name: str = ""
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -128,6 +133,8 @@ def share_of(tensor: Tensor, tag: Axis | Owned, size: int, example: int) -> Tens
         return by_example(tensor, tag, size)[example]
     dim, rows = owners_of(tensor, tag, size)
     own = tensor.index_select(dim, (rows.examples == example).nonzero()[:, 0].to(tensor.device))
+    if rows.piece and rows.shapes:
+        return own[tuple(map(slice, rows.shapes[example] or [0]))]
     if tag.into is None:
         return own
     before = torch.nn.functional.pad((tag.into.examples == example).cumsum(0), (1, 0))

@@ -14,8 +14,8 @@ from .... import _torch_compat
 from . import indexing, shared
 from .axes import MIXES, WHOLE, Axis, Lost, Owned, Owners, by_example, locate
 from .call import Call
+from .owned import following, segments
 from .owned import rows as owned
-from .owned import segments
 from .rules import RULES, linear
 from .rules.site import Site
 from .shared import Shared, Source
@@ -134,6 +134,8 @@ class Meeting:
         """``with_batch``, for a call with owned rows."""
         if any(map(call.axis, call.tensors)) and (plain := owned.regular(call)):
             return self.with_batch(plain)
+        if call.name in ("__getitem__", "index_select") and (found := self._by_owner(call)):
+            return found
         if any(owned.target_of(call, tensor) is not None for tensor in call.tensors):
             raise Unsupported(owned.PLACES)
         if (found := owned.as_examples(call)) is None:
@@ -141,6 +143,18 @@ class Meeting:
         each, rows = found
         out, tag = Meeting(self._tags, self._taps, rows).with_batch(each)
         return out, owned.lifted(each, out, tag, rows)
+
+    def _by_owner(self, call: Call) -> tuple[Any, Any] | None:
+        """For ``values[batch]``, where a shared value has a row for each graph."""
+        values, index = call.tensors[0], call.tensors[-1]
+        tag, into = _shared(call, values), owned.target_of(call, index)
+        if not tag or into is None or into.inner != 1 or values.shape[:1] != (call.size,):
+            return None
+        each = call.assuming(values, Axis(0))
+        if type(own := following.made(each, call.run(detached(call)), {Axis})) is not Owned:
+            return None
+        rows = self._with_rows(values, tag, Axis(-values.ndim), call.size, call.name)
+        return call.run({id(values): rows}), own
 
     def grouped(self, call: Call) -> tuple[Any, Any]:
         """A product of each run of rows with its own matrix."""

@@ -1,10 +1,10 @@
 """A recording with the loss inside, which also sees values leave torch for Python."""
 
 import contextlib
-import functools
+import dataclasses
+import itertools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -16,8 +16,9 @@ from ..steady import FixedDraws
 from ..unproven import Unproven
 from .axes import IN_ROWS, OF_THE_BATCH, TOTAL, Axis, Lost, Owned, Owners, Total, share_of
 from .call import Call
-from .owned import segments
+from .owned import places, segments, uses
 from .owned.counting import Suspect
+from .owned.uses import Use
 from .recording import Recording
 from .shared import Shared
 from .tags import Tags
@@ -32,7 +33,10 @@ READS = set(_NAMES.split())
 SIZES = {Tensor.size, Tensor.numel, Tensor.__len__, torch.numel, Tensor.shape.__get__}  # type: ignore[attr-defined]
 _VARY_IN_SIZE = {"masked_select", "nonzero", "argwhere", "unique", "unique_consecutive", "bincount"}
 _HOLDS_FOR_EACH = {("all", True), ("is_all_true", True), ("any", False), ("is_any_true", False)}
-_FEW = 8  # rows of a unit, up to which each number is tested, and then each power of two
+_COUNTING = {"sum", "mean", "bincount", "count_nonzero", "histc"}
+_KEEP_A_LIST = {"flatten", "view", "reshape", "squeeze", "cpu", "to"}
+_EMPTINESS = {"gt": 0, "greater": 0, "le": 0, "lt": 1, "less": 1, "ge": 1}
+_HARMLESS = {Use.LIBRARY, Use.SHAPE, Use.EMPTINESS}
 _ARITHMETIC = {"mul", "rmul", "imul", "div", "truediv", "itruediv", "rdiv", "pow", "lerp"}
 _BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _GOES_BACK = (
@@ -42,6 +46,11 @@ _GOES_BACK = (
 _LEAVES = (
     "a value of the whole batch goes to Python, where it could change every unit's gradient; keep "
     "it a tensor with a row for each record, and branch with torch.where"
+)
+MISCOUNTS = (
+    "uses a count over the whole batch, such as that of the picked rows, so one example could "
+    "change every other's gradient; only test it for zero or give it to torch as a shape, in the "
+    "function that reads it and in a source file, and keep it a tensor for a log"
 )
 _COUNTED = Lost(
     "sums over the batch in a pass that uses the batch's number of picked rows, or its longest "
@@ -66,8 +75,9 @@ class Reading(Recording):
         branches: For each branch that is not known, the rows that alone would have gone otherwise.
         layers: The results of the first ``keeps`` layers that have more than features in a row.
         summed_at: The line of the last sum or mean over the batch.
-        counts: The branches that stand for a number of owned rows, which dropout may change.
-        routes: Other branches that it may change.
+        routes: The branches of libraries and shapes that dropout may change.
+        counted: The lines that have used a count harmlessly, if an experiment agrees, and for each
+            whether it is in Hugging Face's models.
         unit_sizes: How many examples each unit has, if that may be more than one.
         draws: Those of an experiment, which are told when the rows are not the examples.
     """
@@ -89,9 +99,11 @@ class Reading(Recording):
         self.branches: dict[Branch, list[int]] = {}
         self.summed_at = ""
         self.unit_sizes: Sequence[int] = ()
-        self.counts: set[Branch] = set()
+        self.counted: dict[str, bool] = {}
+        self._miscounts: dict[bool, str] = {}  # by whether it is one even without picked rows
         self.routes: set[Branch] = set()
         self._suspects: list[Suspect] = []
+        self._lists: set[str] = set()  # the lines that have listed the experts in use
         self.draws: FixedDraws | None = None
         self._steps: list[Any] = []
         self._repeated: set[Any] = set()
@@ -105,17 +117,15 @@ class Reading(Recording):
         """
         return hash((tuple(self._steps), frozenset(self._repeated)))
 
-    @functools.cached_property
-    def _tested(self) -> dict[tuple[str, bool], int]:
-        """By line, for units with rows and without, a bit for each threshold that has passed."""
-        found: dict[tuple[str, bool], int] = defaultdict(int)
-        for branch in self._known:
-            if type(branch) is tuple and type(span := branch[1]) is range:
-                found[branch[0], span.start > 0] |= (1 << span.stop) - (1 << span.start)
-        return found
+    @property
+    def miscount(self) -> str:
+        """A line that uses a count in a way that no experiment could clear."""
+        return self._miscounts.get(True) or self._miscounts.get(not self.tags.has_rows, "")
 
     def forget(self) -> None:
         """Free what was kept for reads, once the forward pass is over."""
+        if self.miscount:
+            self.fault = Unproven(f"the model {MISCOUNTS}", self.miscount)
         self.fault = self.fault or next((each.fault for each in self._suspects), None)
         self._suspects = []
         self._recipes, self._sized, self.keeps, self.layers = {}, {}, 0, []
@@ -124,24 +134,39 @@ class Reading(Recording):
         if self._before is not None:
             self._before(func, args, kwargs)
         if func in SIZES and args:
-            self._read_size(*args[:2])
+            self._read_size(func, args[0], args[1] if len(args) > 1 else kwargs.get("dim"))
+        elif func is Tensor.tolist and type(self.tags.get(args[0])) in IN_ROWS:
+            if uses.of_read() == {Use.PACKING}:  # which takes a tensor as well
+                func = Tensor.cpu
         elif func is Tensor.data_ptr and type(self.tags.get(args[0])) in OF_THE_BATCH:
-            self._assume(range(self.taps.size))  # a kernel that torch does not see may work on it
+            self.assume(range(self.taps.size), (lines.here(), None))  # for a kernel out of sight
         elif func is Tensor.__getitem__ or func is Tensor.__setitem__:
             self._read_slices(args[1])
         elif func in _BACKWARD:
             self.fault = self.fault or Unproven(_GOES_BACK, lines.here())
         return super()._dispatch(func, args, kwargs)
 
+    def note_input(self, tag: Any, is_stock: bool) -> None:
+        """A field that some examples lack is a test for emptiness that no function shows."""
+        shapes = tag.rows.shapes if type(tag) is Owned and tag.rows.shapes else ()
+        if lacking := [row for row, shape in enumerate(shapes) if shape is None]:
+            self.counted[lines.here()] = is_stock
+            sizes = self.unit_sizes or [1] * len(shapes)
+            ends = zip(itertools.accumulate(sizes), sizes, strict=True)
+            bare = [end - 1 for end, size in ends if {*range(end - size, end)} <= {*lacking}]
+            self.assume(bare, (lines.here(), tag.rows.name))
+
     def attempt(self, call: Callable[[], Any]) -> tuple[Any, bool]:
         """A call's result, and whether it has kept the examples apart. If not, it is forgotten."""
-        kept = self.fault, [*self._suspects], {**self.branches}, {*self.counts}
+        kept = self.fault, [*self._suspects], {**self.branches}
+        counts = {**self.counted}, {**self._miscounts}
         out = call()
         with _torch_compat.without_modes():
             kinds = {type(self.tags.get(each)) for each in _torch_compat.tensors_in(out)}
-        if kinds.issubset(IN_ROWS) and (self.fault, self._suspects) == kept[:2]:
+        is_clean = (self.fault, self._suspects) == kept[:2] and self._miscounts == counts[1]
+        if kinds.issubset(IN_ROWS) and is_clean:
             return out, True
-        self.fault, self._suspects, self.branches, self.counts = kept
+        (self.fault, self._suspects, self.branches), (self.counted, self._miscounts) = kept, counts
         return out, False
 
     @contextlib.contextmanager
@@ -154,45 +179,40 @@ class Reading(Recording):
         finally:
             self._only = None
 
-    def _read_size(self, tensor: Tensor, dim: Any = None) -> None:
+    def _read_size(self, func: Any, tensor: Tensor, dim: Any) -> None:
         if id(tensor) in self._sized:
             self._end(getattr(self.tags.get(tensor), "line", ""))  # where the examples were mixed
+            self._judge(uses.of_read(), {Use.LIBRARY}, is_certain=False)
         elif self.tags.has_rows and type(tag := self.tags.get(tensor)) is Owned:
             is_other = type(dim) is int and tensor.ndim and dim % tensor.ndim != tag.axis.dim
-            if tag.rows.is_ragged and not is_other:
-                self._count(tag.rows)
+            if tag.rows.is_ragged and not is_other and not self.taps.is_replay:
+                is_shape = func.__name__ in ("size", "__get__") and dim is None
+                found = uses.of_read((tag.axis.dim, tensor.ndim) if is_shape else None)
+                if found and self._judge(found, _HARMLESS):
+                    self._count(tag.rows, lines.here(), Use.EMPTINESS in found)
 
-    def _count(self, rows: Owners) -> None:
-        """A threshold shows in the units with none, the fewest and the most of such rows.
+    def _judge(self, found: Set[Use], harmless: Set[Use], is_certain: bool = True) -> bool:
+        if not found <= harmless:
+            self._miscounts.setdefault(is_certain, lines.here())
+        return found <= harmless
 
-        Each number between a unit's and the batch's is tested once. Other uses are only sampled.
-        """
+    def _count(self, rows: Owners, line: str, is_script_s: bool) -> None:
+        """Have the units with none of these rows compared, and those with the fewest."""
         if self.taps.is_replay:
             return
-        line = lines.here()
+        self.counted[line] = lines.calling_package() in ("transformers", "peft")
         unit_sizes = torch.tensor(self.unit_sizes or [1] * self.taps.size, device="cpu")
         units = torch.repeat_interleave(unit_sizes)
         own = units[rows.examples].bincount(minlength=len(units))[units].tolist()
-        is_shared = len(rows) > max(own)
-        for count in {min(own), min(filter(None, own), default=0), max(own)}:
-            some = [row for row, each in enumerate(own) if each == count]
-            sizes = len(rows).bit_length(), count.bit_length(), min(count, _FEW)
-            self._assume(some, (is_shared, *sizes), line)
-            between = (1 << len(rows)) - (1 << count)
-            if between & ~self._tested[line, count > 0]:
-                self._assume(some, range(count, len(rows)), line)
+        for count in {min(own), min(filter(None, own), default=0)} - {len(rows)}:
+            branch = line, min(count, 2)
+            self.assume([row for row, each in enumerate(own) if each == count], branch)
+            self.routes |= {branch} if count or not is_script_s else set()
 
-    def _assume(self, rows: Sequence[int], count: Hashable = None, line: str = "") -> None:
-        """The running line is sound only if these rows are as they would be alone.
-
-        ``count`` stands for a size that the whole batch has decided, if the line uses one.
-        """
-        if rows and not self.taps.is_replay:
-            branch = line or lines.here(), count
-            if count is not None:
-                self.counts.add(branch)
-            if branch not in self._known:
-                self.branches[branch] = list(rows)
+    def assume(self, rows: Sequence[int], branch: Branch) -> None:
+        """The branch is sound only if these rows are as they would be alone."""
+        if rows and not self.taps.is_replay and branch not in self._known:
+            self.branches[branch] = list(rows)
 
     def _for_any_rows(self) -> contextlib.AbstractContextManager[Any]:
         return super()._for_any_rows() if self.draws is None else self.draws.for_any_rows()
@@ -204,29 +224,31 @@ class Reading(Recording):
                     self._dispatch(Tensor.item, (end,), {})
 
     def _tagged(self, call: Call, out: Any, tag: Any) -> Any:
-        if tag is TOTAL and self.counts and out.requires_grad:
+        if tag is TOTAL and self.counted and out.requires_grad:
             tag = _COUNTED
-        elif call.name == "unbind" and _lists_experts(call, tag):
-            if not self.taps.is_replay:
-                self._loop(call)
+        elif call.name == "unbind" and self._loops_over_experts(call):
             return tuple(each.clone() for each in out)  # as constants
         elif type(tag) is list and call.name.lstrip("_") == "pad_packed_sequence":
-            self._assume(segments.shorter(call), "the longest")
+            shorter, line = segments.shorter(call), lines.here()
+            self.counted |= {line: False} if shorter and not self.taps.is_replay else {}
+            self.assume(shorter, (line, "the longest"))
+            self.routes.add((line, "the longest"))
         tags = tag if type(tag) is list else (tag,)
         made = [] if type(tag) is Axis else [each for each in tags if type(each) is Owned]
         for suspect in tuple(self._suspects):
             if suspect.is_cleared_by(call, out, made):
                 self._suspects.remove(suspect)
                 if not suspect.is_loop:
-                    self._count(made[0].rows)
+                    self._count(made[0].rows, suspect.fault.line, suspect.is_script_s)
         if self._only and call.name in READS and call.tensors[0].is_floating_point():
             self._end()  # it is no image's size, and might be kept for the next example
             self.taps.fault = ValueError(str(self.fault))
         elif call.size > 1 and not self.taps.is_replay:
-            if call.name in READS:
-                self._read(call, out)
-            elif type(tag) in (Lost, Total):
-                self._note(call, out, tag)
+            if call.name not in READS:
+                if type(tag) in (Lost, Total):
+                    self._note(call, out, tag)
+            elif call.name != "tolist" or not self._loops_over_experts(call):
+                self._read(call, out, self._uses_of(call, out))
         if len(self.layers) < self.keeps and type(tag) is Axis and getattr(out, "ndim", 0) > 2:
             self.layers += [(out, tag)] * any(type(each) is Shared for each in call.tags.values())
         steps: list[Any] = [call.name]
@@ -251,7 +273,27 @@ class Reading(Recording):
             results = out if isinstance(out, tuple) else (out,)
             self._sized.update((id(each), each) for each in results if isinstance(each, Tensor))
 
-    def _read(self, call: Call, value: Any) -> None:
+    def _behind(self, call: Call) -> list[Call]:
+        """The calls on the whole batch that have led to this one, the latest first."""
+        found = {id(call): call}
+        for each in (queue := [call]):
+            made = (self._recipes[id(t)][1] for t in each.tensors if id(t) in self._recipes)
+            queue += [found.setdefault(id(own), own) for own in made if id(own) not in found]
+        return queue[1:]
+
+    def _uses_of(self, call: Call, value: Any) -> Set[Use]:
+        """Those of a value that is read. A count's are judged."""
+        found, behind = uses.of_read(), self._behind(call)
+        names = {each.name for each in behind if _counts(each)}
+        if getattr(call.tag(call.tensors[0]), "reason", "") == places.POOLED.reason:
+            names.add("scatter_add")  # which may have been in place, and so left no recipe
+        if type(value) is bool and names and any(map(_is_threshold, behind)):
+            self._judge(found or {Use.OTHER}, {Use.LIBRARY})
+        elif type(value) not in (bool, str) and names - {"mean"}:
+            self._judge(found, _HARMLESS, is_certain=False)
+        return found
+
+    def _read(self, call: Call, value: Any, found: Set[Use]) -> None:
         if self.fault or self._holds_for_each(call, value):
             return
         is_trusted = lines.calling_package() == "transformers"
@@ -265,21 +307,37 @@ class Reading(Recording):
         except (KeyError, IndexError, RuntimeError, TypeError, ValueError):
             self._end()
             return
+        suspect = Suspect(Unproven(_LEAVES, lines.here()), is_script_s=Use.LIBRARY not in found)
+        is_harmless = type(value) is bool or found <= _HARMLESS
         if rows and branch and is_trusted:
             self.branches[branch] = rows
-        elif rows and type(value) is bool and (mask := self._mask_behind(call)) is not None:
-            self._suspects.append(Suspect(Unproven(_LEAVES, lines.here()), [mask]))
-        elif type(value) is list and all(type(each) is int for each in value):
-            is_own = type(call.tag(call.tensors[0])) in IN_ROWS
-            self._suspects.append(
-                Suspect(Unproven(_LEAVES, lines.here()), [], {*value} - {0}, is_own)
-            )
+        elif rows and branch and is_harmless and (mask := self._mask_behind(call, value, rows)):
+            self._suspects.append(dataclasses.replace(suspect, masks=mask))
+        elif is_harmless and type(value) is list and all(type(each) is int for each in value):
+            suspect.lengths = {*value} - {0}
+            suspect.needs_split = type(call.tag(call.tensors[0])) in IN_ROWS
+            self._suspects.append(suspect)
         elif rows:
             self._end()
 
-    def _loop(self, call: Call) -> None:
-        """Over the experts in use. It is tested on the rows that alone would use fewer."""
-        line, experts = lines.here(), call.tensors[0]
+    def _loops_over_experts(self, call: Call) -> bool:
+        """Over those in use, which is as ``if mask.any():`` for each.
+
+        It is tested on the rows that alone would use fewer.
+        """
+        experts, tag = call.tensors[0], call.tag(call.tensors[0])
+        if type(tag) is not Lost or tag.only or experts.dtype is not torch.int64:
+            return False
+        names = [each.name for each in self._behind(call) if each.name not in _KEEP_A_LIST]
+        is_listed = names == ["unique"] or (names[:1] == ["nonzero"] and names[-1] in _COUNTING)
+        if self.taps.is_replay:  # which has kept no recipes
+            return tag.reason == IN_USE.reason or tag.line in self._lists
+        if not (is_listed or tag.reason == IN_USE.reason):
+            return False
+        line, found = lines.here(), uses.of_read(are_counts=False)
+        if not (found and self._judge(found, {Use.LIBRARY, Use.LOOP}, is_certain=False)):
+            return False
+        self._lists.add(tag.line)
         self._suspects.append(Suspect(Unproven(_LEAVES, line), is_loop=True))
         if (branch := (line, "fewer")) not in self._known:
             try:
@@ -287,15 +345,26 @@ class Reading(Recording):
                 rows = [r for r in range(call.size) if self._alone(made, r).shape != experts.shape]
             except (KeyError, IndexError, RuntimeError):
                 rows = list(range(call.size))
-            self.branches |= {branch: rows} if rows else {}
+            self.assume(rows, branch)
+        if Use.LOOP in found:
+            self.counted[line] = False
+        else:
             self.routes.add(branch)
+        return True
 
-    def _mask_behind(self, call: Call) -> Tensor | None:
-        """For ``if mask.any():``, which reads the number of the rows that the mask then picks."""
-        (tensor, *others), tag = call.tensors, call.tag(call.tensors[0])
-        if type(tag) in IN_ROWS or others:
-            return tensor if tensor.dtype == torch.bool and not others else None
-        return self._mask_behind(self._recipes[id(tensor)][1])
+    def _mask_behind(self, call: Call, value: int, rows: list[int]) -> list[Tensor]:
+        """For ``if mask.any():``, which reads the number of the rows that the mask then picks.
+
+        Only the rows that have none may go another way alone.
+        """
+        chain = [call, *self._behind(call)]
+        mask, tag = chain[-1].tensors[0], chain[-1].tag(chain[-1].tensors[0])
+        is_plain = all(len(each.tensors) == 1 for each in chain) and type(tag) in IN_ROWS
+        if not is_plain or mask.dtype != torch.bool:
+            return []
+        if type(value) is not bool:
+            return [mask] * bool(value == mask.sum())
+        return [mask] * (not any(share_of(mask, tag, call.size, row).any() for row in rows))
 
     def _holds_for_each(self, call: Call, value: Any) -> bool:
         """Whether it reads a true ``all`` or a false ``any`` of the rows."""
@@ -320,10 +389,19 @@ class Reading(Recording):
         self.fault = self.fault or Unproven(_LEAVES, line or lines.here())
 
 
-def _lists_experts(call: Call, tag: Any) -> bool:
-    """For a loop over those that have got a token, which is as ``if mask.any():`` for each."""
-    is_in_use = type(tag) is Lost and tag.reason == IN_USE.reason
-    return is_in_use and call.tensors[0].dtype is torch.int64
+def _counts(call: Call) -> bool:
+    """Whether it adds up whole numbers from the rows."""
+    first = call.tensors[0]
+    is_over_rows = call.name in _COUNTING and type(call.tag(first)) in IN_ROWS
+    return is_over_rows and not (first.is_floating_point() and first.frac().any())
+
+
+def _is_threshold(call: Call) -> bool:
+    """Its constant may come from the batch's size, so a row alone would have had another."""
+    name, others = call.name.strip("_"), call.args[1:]
+    if name in _EMPTINESS:
+        return not (others and type(others[0]) in (int, float) and others[0] == _EMPTINESS[name])
+    return name in ("sub", "rsub")
 
 
 def _magnitude(value: Any) -> int | None:

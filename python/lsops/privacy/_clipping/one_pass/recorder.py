@@ -13,6 +13,7 @@ from . import replay
 from .axes import IN_ROWS, WHOLE, Axis, Lost, Owned
 from .gathering import Gathered
 from .probe import REENTRANT, probe, users_of_leaves
+from .reads import Reading
 from .recording import Recording
 from .shared import Shared
 from .singly import Singly
@@ -100,10 +101,11 @@ class Recorder:
     def _record(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         return self.record(call, args, kwargs)
 
-    def enter(self, recording: Recording, tensor: Tensor, tag: Any) -> None:
+    def enter(self, recording: Reading, tensor: Tensor, tag: Any) -> None:
         """Give an input its tag."""
         memory = memory_of(tensor)
         recording.tags.set(tensor, WHOLE if type(tag) is Owned and recording.taps.size < 2 else tag)
+        recording.note_input(tag, bool(self._singly.methods))
         if tag is not CONSTANT:
             recording.tags.note_memory(memory)
         self._earlier.pop(id(memory), None)  # it may only have had the batch's size

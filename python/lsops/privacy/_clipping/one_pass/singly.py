@@ -8,7 +8,7 @@ results, and takes the batch as a whole.
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,19 +29,42 @@ def _names(kind: Any) -> list[str]:
     return [name for name, f in methods if getattr(f, "__module__", "").startswith("transformers")]
 
 
+def _pads_with_images(layer: nn.Module) -> bool:
+    """Whether it drops images of zeros."""
+    return type(layer).__name__.startswith(("SmolVLM", "Idefics2", "Idefics3"))
+
+
+@contextlib.contextmanager
+def without_blank_images(layers: Iterable[nn.Module]) -> Iterator[None]:
+    """Those models fail on a batch that has only such padding, as one unit's may."""
+
+    def hook(layer: Any, args: Any, kwargs: Any) -> Any:
+        images, ids = kwargs.get("pixel_values"), kwargs.get("input_ids")
+        with _torch_compat.without_modes():
+            if images is None or ids is None or (ids == layer.config.image_token_id).any():
+                return None
+            return None if images.any() else (args, kwargs | {"pixel_values": None})
+
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            if _pads_with_images(layer) and hasattr(layer, "get_image_features"):
+                stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+        yield
+
+
 class Singly:
     """Knows which of a model's methods cannot be followed on a batch, and how to join results."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._methods = [(layer, name) for layer in model.modules() for name in _names(type(layer))]
+        self.methods = [(layer, name) for layer in model.modules() for name in _names(type(layer))]
         self._layouts: dict[Any, Layout] = {}
 
     @contextlib.contextmanager
     def installed(self, recording: Any) -> Iterator[None]:
         """Under FSDP, the ranks must call each layer equally often."""
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack, without_blank_images(dict(self.methods)):
             is_wanted = recording.taps.size > 1 and not recording.taps.frees_params
-            for key, (layer, name) in enumerate(self._methods if is_wanted else ()):
+            for key, (layer, name) in enumerate(self.methods if is_wanted else ()):
                 if name not in vars(layer):
                     method = getattr(layer, name)
                     own = functools.partial(self._call, recording, key, method)
@@ -85,7 +108,7 @@ def _tags_of(recording: Any, arguments: Any, config: Any) -> dict[Path, Any]:
 
 
 def _for_one(
-    recording: Any, example: int, method: Callable[..., Any], arguments: Any, tags: dict[Path, Any]
+    recording: Any, example: int, method: Any, arguments: Any, tags: dict[Path, Any]
 ) -> list[Any]:
     """The method's result on copies of an example's rows, if it has any."""
     only = Owners(torch.tensor([example], device="cpu"))
@@ -99,7 +122,9 @@ def _for_one(
 
     with _torch_compat.without_modes():
         args, kwargs = mapped(arguments, own)
-        if not any(map(Tensor.numel, _torch_compat.tensors_in((args, kwargs)))):
+        given = _torch_compat.tensors_in((args, kwargs))
+        is_blank = _pads_with_images(method.__self__) and not given[0].any()
+        if is_blank or not any(map(Tensor.numel, given)):
             return []
     with recording.within(only):
         result, tags = method(*args, **kwargs), {}
@@ -121,8 +146,10 @@ def _join(parts: Sequence[Any], whole: Any, layout: Layout, path: Path) -> Any:
         return first if dim is None or len(rests) > 1 else torch.cat(list(parts), dim)
     if not isinstance(first, (Mapping, list, tuple)):
         return first
-    if whole is not None and len(whole) == sum(map(len, parts)) and not isinstance(first, Mapping):
-        layout[path] = 0
+    if whole is not None and not isinstance(first, Mapping):
+        with _torch_compat.without_modes():  # an example without images may have an empty item
+            count = sum(not isinstance(item, Tensor) or item.numel() > 0 for item in whole)
+        layout |= {path: 0} if count == sum(map(len, parts)) else {}
     if path in layout:  # an item for each image
         return type(first)(item for part in parts for item in part)
     new = {

@@ -20,6 +20,7 @@ class Suspect:
         lengths: The numbers that it has read, and that no rows have had yet.
         needs_split: They are the examples' own, and so may be labels that only equal some counts.
         is_loop: It has listed the experts that get rows, so the next pick will do.
+        is_script_s: No library has made it.
     """
 
     fault: Unproven
@@ -27,6 +28,7 @@ class Suspect:
     lengths: set[int] = field(default_factory=set)
     needs_split: bool = False
     is_loop: bool = False
+    is_script_s: bool = True
 
     def is_cleared_by(self, call: Call, out: Any, made: list[Owned]) -> bool:
         """For a call whose results have these owned rows."""

@@ -24,6 +24,7 @@ _BY_PLACES = _table(
     ("sort argsort", places.sort),
     ("floordiv floor_divide div mod remainder", places.divide),
     ("bincount", places.bincount),
+    ("histc", lambda call, out: places.POOLED),
     ("max", places.last_example),
     ("getitem masked_select", places.get_item),
     ("index_select gather", places.select),

@@ -9,9 +9,14 @@ from typing import Any
 
 from ..axes import MIXES, Axis, Lost, Owned, Owners
 from ..call import Call, swapped
+from ..tracking.table import CASTS
 from .rows import joined, row_by_row, rows_along, target_of
 
 CUT = Lost(MIXES.reason, "a cut along the examples")
+_PADDED = Lost(
+    "uses rows that are both laid end to end and padded to the batch's largest; pad them all to "
+    "one size, or give each example one padded row"
+)
 
 
 def cut(call: Call, out: Any) -> Any:
@@ -32,6 +37,8 @@ def follow(call: Call, out: Any) -> Any:
     """The tag from a call of which an operand is a piece."""
     tags = list(map(call.tag, call.tensors))
     found = [tag.rows.piece for tag in tags if type(tag) is Owned and tag.rows.piece]
+    if any(type(tag) is Owned and tag.rows.piece and tag.rows.shapes for tag in tags):
+        return tags[0] if call.name in CASTS and len(tags) == 1 else _PADDED
     if len(found) < len(tags) or call.is_in_place or "out" in call.kwargs:
         return CUT
     places, calls = zip(*found, strict=True)

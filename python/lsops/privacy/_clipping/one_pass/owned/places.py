@@ -28,6 +28,10 @@ _UNEVEN = Lost(
     "moves values from one example into another's places; give each example as many true places "
     "in the mask as it has values, such as one token for each patch of its images"
 )
+POOLED = Lost(
+    "adds up entries from all the examples, as a loss that balances experts does; leave that out, "
+    "or count within each example"
+)
 
 
 class Pick(NamedTuple):
@@ -102,7 +106,7 @@ def divide(call: Call, out: Any) -> Any:
 
 
 def last_example(call: Call, out: Any) -> Any:
-    """For ``batch.max()``, from which a model of graphs has the batch's size."""
+    """For ``batch.max()`` or ``batch[-1]``, from which a model of graphs has the batch's size."""
     into = target_of(call, call.tensors[0])
     is_size = into is not None and into.inner == 1 and isinstance(out, Tensor) and not out.ndim
     return CONSTANT if is_size and len(call.tensors) == 1 and int(out) == call.size - 1 else None
@@ -173,6 +177,8 @@ def _read(call: Call, source: Tensor, pick: Pick, axis: Axis) -> Any:
 
 def get_item(call: Call, out: Any) -> Any:
     source, index = call.args if call.name == "__getitem__" else call.tensors[:2]
+    if type(index) is int and index == -1:
+        return last_example(call, out)
     is_broadcast = call.name == "masked_select" and source.shape != index.shape
     found = None if len(call.tensors) < 2 or is_broadcast else _indexed(call, source, index)
     return found and _read(call, source, *found[:2])
@@ -232,6 +238,8 @@ def scatter(call: Call, out: Any) -> Any:
     """``index_add``, ``scatter`` and their kin."""
     name, value = call.name.strip("_"), call.argument(3, ("source", "src", "tensor", "value"))
     pick = _along(call, "scatter" in name)
+    if pick is None and "add" in name and out.ndim == 1 and not call.tag(call.tensors[0]):
+        return POOLED
     if pick is None or len(call.tensors) > 2 + isinstance(value, Tensor):
         return None
     is_plain = name == "scatter" and out.ndim == 1 and "reduce" not in call.kwargs

@@ -172,7 +172,7 @@ def stack(call: Call, out: Any) -> Result:
 
 def repeat_interleave(call: Call, out: Any) -> Result:
     axis, repeats = call.axis(call.tensors[0]), call.argument(1, ("repeats",))
-    dim = call.argument(2, ("dim",))
+    dim = 0 if call.tensors[0].ndim == 1 else call.argument(2, ("dim",))
     if axis is None or dim is None or any(map(call.axis, call.tensors[1:])):
         return MIXES
     if dim % out.ndim != axis.dim:
