@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import sharpening_support
+import test_vision_language as vlm
 import torch
 from fsdp_worker import launch
 from one_pass_support import Net
@@ -15,6 +16,7 @@ from run_support import (
     Tagger,
     classify,
     counting,
+    definition,
     mlp,
     pad_left,
     pad_right,
@@ -193,6 +195,21 @@ def other_layers(is_sharded):
         return str(error)
 
 
+def with_images():
+    """Qwen2-VL's images are worked singly, so only its language model's layers are units."""
+    torch.manual_seed(0)
+    model, records = vlm.built("qwen2_vl")
+    expected = definition(model, records, vlm.losses, vlm.BOUND, vlm.collate)
+    for layer in *model.model.language_model.layers, model:
+        fully_shard(layer)
+    plan = Plan(noise_multiplier=0, delta=1e-5, batch_size=4, steps=1, max_grad_norm=vlm.BOUND)
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "units are worked one at a time")
+        list(PrivateRun(model, optimizer, records, vlm.losses, plan, collate_fn=vlm.collate))
+    return float((whole(param.grad for param in model.parameters()) * 4 - expected).norm())
+
+
 def common(wrapper):
     shuffled = {"batch_size": 5, "epochs": 1, "sampling": "shuffle"}
     wrap = {"wrap": lambda model: wrapped(model, wrapper)}
@@ -239,6 +256,7 @@ def two(directory):
         errors = [error_of(run.load, directory / each[rank]) for each in paths]
         errors.append(error_of(lambda m=model: start(m, steps=5 + rank)))
         found[wrapper]["errors"] = errors, run.steps, torch.equal(before, whole(model.parameters()))
+    found["images"] = with_images()
     return found | {"half": half_precision(), "layers": list(map(other_layers, (True, False)))}
 
 

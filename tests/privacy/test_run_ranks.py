@@ -37,6 +37,10 @@ def ranks(directory, request):
     return [rank[wrapper] for rank in read(directory, job)]
 
 
+def test_a_model_that_works_images_singly_takes_one_pass_under_fsdp(directory):
+    assert all(rank["images"] < 1e-6 for rank in read(directory, "two"))
+
+
 def test_ranks_that_go_through_different_units_are_all_told_a_cure(directory):
     for rank in read(directory, "two"):
         message, steps = rank["layers"]

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import secrets
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.nn.utils.rnn import PackedSequence
 
 from ... import _torch_compat
 from .._clipping import lines
@@ -85,21 +85,7 @@ class _Visit:
 
 
 class _Noting(Reading):
-    """A read is no fault here, since the model may only log it. An experiment judges it.
-
-    Attributes:
-        lists: The ids of the model's arguments that may list its sequences' lengths.
-    """
-
-    lists: Collection[int] = ()
-    trace: Trace
-
-    def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        out = super()._dispatch(func, args, kwargs)
-        is_given = func is torch.as_tensor and args and id(args[0]) in self.lists
-        if is_given and lines.is_within(pack_padded_sequence):  # as if it were a tensor
-            self.tags.set(out, self.trace.tag_of_stranger(out) or Axis(0))
-        return out
+    """A read is no fault here, since the model may only log it. An experiment judges it."""
 
     def _read(self, call: Call, value: Any, found: Any) -> None:
         if call.size > 1:
@@ -216,8 +202,9 @@ class Forwards:
             taps.cure, trace.root.is_mean = RUN_SERVES_IT, self._reduction == "mean"
             settled = {test for test in self._due if not self._is_due(test)}
             reading = _Noting(recorder.params, tags, taps, settled, None, not self._count)
-            lists = (each for each in (*args, *kwargs.values()) if type(each) is list)
-            reading.trace, reading.lists = trace, {id(x) for x in lists if len(x) == trace.size > 1}
+            for each in (*args, *kwargs.values()) if trace.size > 1 else ():
+                if type(each) is list and len(each) == trace.size and all(map(_is_length, each)):
+                    reading.lists[id(each)] = trace.tag_of_stranger(torch.tensor(each)) or Axis(0)
             given = self._enter(reading, visit, inputs, known)
             if (
                 trace.outside
@@ -445,6 +432,10 @@ _EARLIER = Lost(
 def _described(lost: Lost) -> str:
     where = f"at {lost.line}, " if lost.line else ""
     return f"{where}clipping cannot bound an example's influence: {lost.function} {lost.reason}"
+
+
+def _is_length(value: Any) -> bool:
+    return type(value) is int and 0 < value < 1 << 31
 
 
 def _same(one: Rows, other: Rows) -> bool:

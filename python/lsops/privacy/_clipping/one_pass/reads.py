@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from .... import _torch_compat
 from .. import lines
@@ -78,6 +79,7 @@ class Reading(Recording):
         routes: The branches of libraries and shapes that dropout may change.
         counted: The lines that have used a count harmlessly, if an experiment agrees, and for each
             whether it is in Hugging Face's models.
+        lists: By their ids, the tags of the inputs that may list the sequences' lengths.
         unit_sizes: How many examples each unit has, if that may be more than one.
         draws: Those of an experiment, which are told when the rows are not the examples.
     """
@@ -98,6 +100,7 @@ class Reading(Recording):
         self.fault: Unproven | None = None
         self.branches: dict[Branch, list[int]] = {}
         self.summed_at = ""
+        self.lists: dict[int, Any] = {}
         self.unit_sizes: Sequence[int] = ()
         self.counted: dict[str, bool] = {}
         self._miscounts: dict[bool, str] = {}  # by whether it is one even without picked rows
@@ -138,6 +141,10 @@ class Reading(Recording):
         elif func is Tensor.tolist and type(self.tags.get(args[0])) in IN_ROWS:
             if uses.of_read() == {Use.PACKING}:  # which takes a tensor as well
                 func = Tensor.cpu
+        elif func is torch.as_tensor and args and id(args[0]) in self.lists:
+            if lines.is_within(pack_padded_sequence):
+                self.tags.set(lengths := func(*args, **kwargs), self.lists[id(args[0])])
+                return lengths
         elif func is Tensor.data_ptr and type(self.tags.get(args[0])) in OF_THE_BATCH:
             self.assume(range(self.taps.size), (lines.here(), None))  # for a kernel out of sight
         elif func is Tensor.__getitem__ or func is Tensor.__setitem__:

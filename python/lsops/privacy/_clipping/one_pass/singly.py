@@ -20,6 +20,7 @@ from .axes import IN_ROWS, MIXES, Lost, Owners, share_of
 
 # Hugging Face's names for methods that treat each example on its own.
 _METHODS = re.compile(r"get_(\w+_features|rope_index)")
+_FOR_TEXT = re.compile(r"(language_model|text_model|lm_head)\b")  # which those never call
 _PLAIN = (Tensor, type(None), bool, int, float, str)
 Layout = dict[Path, int | None]  # the axis along which results are joined, or 0 for lists
 
@@ -58,12 +59,15 @@ class Singly:
     def __init__(self, model: nn.Module) -> None:
         self.methods = [(layer, name) for layer in model.modules() for name in _names(type(layer))]
         self._layouts: dict[Any, Layout] = {}
+        inner = (each for layer in dict(self.methods) for each in layer.named_modules())
+        units = (name for name, layer in inner if hasattr(layer, "unshard"))
+        self._may_gather = any(name and not _FOR_TEXT.search(name) for name in units)
 
     @contextlib.contextmanager
     def installed(self, recording: Any) -> Iterator[None]:
-        """Under FSDP, the ranks must call each layer equally often."""
+        """Under FSDP, the ranks must call each sharded layer equally often."""
         with contextlib.ExitStack() as stack, without_blank_images(dict(self.methods)):
-            is_wanted = recording.taps.size > 1 and not recording.taps.frees_params
+            is_wanted = recording.taps.size > 1 and not self._may_gather
             for key, (layer, name) in enumerate(self.methods if is_wanted else ()):
                 if name not in vars(layer):
                     method = getattr(layer, name)
