@@ -488,7 +488,17 @@ def by_their_number(m, h):
     return among(m, h, used) / len(used)
 
 
+def until_one_is_empty(m, h):
+    for expert in m.experts:
+        rows = h[h[..., 0] < 9]
+        if len(rows) == 0:
+            break
+        h = expert(h)
+    return h
+
+
 UNREACHED = {
+    "a test for no rows that ends a loop": until_one_is_empty,
     "a capacity factor": lambda m, h: among(m, h, [0], lambda rows: len(rows) > 9 * len(h)),
     "a least number": skipping(lambda rows: 0.01 * rows.numel() < -1),
     "an item of a shape": skipping(lambda rows: rows.shape[-2] > 1000),
@@ -512,6 +522,41 @@ def test_a_use_of_a_count_is_caught_before_any_batch_shows_it(name):
     run = private(model, data=data, batch=N, poisson_sampling=False)
     (x,) = next(iter(run.loader))
     assert_refused(run, lambda: score(run.model(x)).mean().backward(), "count over the whole")
+
+
+def leaving_early(m, h, x):
+    if (x[:, 0, 0] > 0).all():
+        return h
+    return m.experts[0](h)
+
+
+def with_a_capacity(m, h, x):
+    is_kept = (x[..., 0] > 0).cumsum(1) <= 2 * len(h)
+    return h * is_kept[..., None]
+
+
+@pytest.mark.parametrize("middle", [leaving_early, with_a_capacity])
+def test_a_row_that_alone_would_go_another_way_is_found_within_its_batch(middle):
+    layers = {name: getattr(network(None), name) for name in ("first", "experts", "last")}
+    model = Net(lambda m, x: m.last(middle(m, m.first(x).tanh(), x)), **layers)
+    x = -inputs().abs()
+    x[2] *= -1
+    (told,) = run_on(model, TensorDataset(x), scores)
+    assert "one at a time" in told
+    run = private(model, data=TensorDataset(x), batch=N, poisson_sampling=False)
+    (x,) = next(iter(run.loader))
+    assert_refused(run, lambda: score(run.model(x)).mean().backward(), "another output")
+
+
+def test_a_frozen_row_that_is_written_through_a_constant_mask():
+    def masked(m, h):
+        h = h.clone()
+        h[(torch.arange(T) % 2 == 0).expand(len(h), T)] = m.biases[0].detach()
+        return h
+
+    model, x = network(masked), inputs()
+    assert not run_on(model, TensorDataset(x), scores)
+    assert_exact(model, [x])
 
 
 def test_lengths_that_the_loop_gives_the_model_in_a_list():

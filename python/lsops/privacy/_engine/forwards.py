@@ -44,8 +44,8 @@ _OTHER_VIEWS = (
     "together; call backward() after each"
 )
 _UNTESTED = (
-    "uses the batch's number of picked rows, or its longest sequence, which only an experiment "
-    "shows to be harmless; under FSDP, lsops.privacy.PrivateRun makes that"
+    "branches on the batch, or uses its number of picked rows or its longest sequence, which only "
+    "an experiment shows to be harmless; under FSDP, lsops.privacy.PrivateRun makes that"
 )
 _REDUCTION = {
     "mean": "loss_reduction is 'mean', but a term of the loss is not divided once by the number of "
@@ -311,20 +311,23 @@ class Forwards:
         if trace.rows and trace.size > 1 and self._is_due(on_rows):  # for all that is out of sight
             reads += [on_rows] * all(type(given.get(id(tensor))) is not Axis for tensor in guessed)
         padding = trace.padding if self._is_due(on_padding) and trace.size > 1 else None
-        untested = (line for line, is_stock in reading.counted.items() if not is_stock)
+        untested = [line for line, is_stock in reading.counted.items() if not is_stock]
+        untested += (line for line, _ in reading.disputed)
         if reading.miscount:
             visit.lost = Lost(MISCOUNTS, "the model", line=reading.miscount)
-        elif not self._may_experiment and (line := next(untested, "")):
-            visit.lost = Lost(_UNTESTED, "the model", line=line)
-        if reading.miscount or not (self._may_experiment and (reads or padding)):
+        elif not self._may_experiment and untested:
+            visit.lost = Lost(_UNTESTED, "the model", line=untested[0])
+        compared = [(each[0], reading.branches.get(each, [])[:1]) for each in reads]
+        compared[:0] = ((line, [row]) for line, row in reading.disputed)  # at every step
+        if reading.miscount or not (self._may_experiment and (compared or padding)):
             return {}
         outputs = _torch_compat.tensors_in(output)
         axes = list(map(reading.tags.get, outputs))
         experiment = Experiment(self._recorder.model, call, arguments, given, trace.size)
         tested: list[Any] = list(reads)
-        if reads:
-            rows = [row for each in reads for row in reading.branches.get(each, ())[:1]]
-            experiment.on_rows(axes, reads[0][0] or lines.here(), rows)
+        if compared:
+            rows = [row for _, own in compared for row in own]
+            experiment.on_rows(axes, compared[0][0] or lines.here(), rows)
         if padding and experiment.on_padding(padding):
             tested.append(on_padding)
         for place, (tensor, axis) in enumerate(zip(outputs, axes, strict=True)):

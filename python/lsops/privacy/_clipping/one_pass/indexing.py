@@ -144,9 +144,13 @@ def written(call: Call) -> tuple[Axis | Lost, Axis | None]:
     """For ``target[index] = value``: the target's axis after it, and the value's from the end."""
     target, index, value = call.args
     own, given = call.axis(target), call.axis(value) if isinstance(value, Tensor) else None
-    if is_mask(index) and (mask := call.axis(index)):
+    if is_mask(index):
+        mask = call.axis(index)
         is_row = not isinstance(value, Tensor) or value.ndim <= target.ndim - index.ndim
-        return mask if is_row and given is None and own in (None, mask) else MIXES, None
+        if mask:
+            return mask if is_row and given is None and own in (None, mask) else MIXES, None
+        if own and own.dim < index.ndim and is_row and given is None:  # as masked_fill does
+            return own, None
     if own is None and given is None:  # as in zeros[arange(size), labels] = 1
         own = Axis(0) if target.shape[:1] == (call.size,) else None
     elif own is None:  # try each axis of a buffer that is being filled

@@ -79,6 +79,8 @@ class Reading(Recording):
         routes: The branches of libraries and shapes that dropout may change.
         counted: The lines that have used a count harmlessly, if an experiment agrees, and for each
             whether it is in Hugging Face's models.
+        disputed: For each of the script's branches that no pick has explained, its line and a row
+            that alone would have gone otherwise.
         lists: By their ids, the tags of the inputs that may list the sequences' lengths.
         unit_sizes: How many examples each unit has, if that may be more than one.
         draws: Those of an experiment, which are told when the rows are not the examples.
@@ -99,6 +101,7 @@ class Reading(Recording):
         self._sized: dict[int, Tensor] = {}  # those whose shape comes from the batch's values
         self.fault: Unproven | None = None
         self.branches: dict[Branch, list[int]] = {}
+        self.disputed: list[tuple[str, int]] = []
         self.summed_at = ""
         self.lists: dict[int, Any] = {}
         self.unit_sizes: Sequence[int] = ()
@@ -107,6 +110,7 @@ class Reading(Recording):
         self.routes: set[Branch] = set()
         self._suspects: list[Suspect] = []
         self._lists: set[str] = set()  # the lines that have listed the experts in use
+        self._has_ranks = False  # whether a running count has numbered tokens
         self.draws: FixedDraws | None = None
         self._steps: list[Any] = []
         self._repeated: set[Any] = set()
@@ -130,6 +134,8 @@ class Reading(Recording):
         if self.miscount:
             self.fault = Unproven(f"the model {MISCOUNTS}", self.miscount)
         self.fault = self.fault or next((each.fault for each in self._suspects), None)
+        own = (each for each in self._suspects if each.is_script_s)
+        self.disputed += [(each.fault.line, row) for each in own for row in each.rows[:1]]
         self._suspects = []
         self._recipes, self._sized, self.keeps, self.layers = {}, {}, 0, []
 
@@ -254,6 +260,9 @@ class Reading(Recording):
             if call.name not in READS:
                 if type(tag) in (Lost, Total):
                     self._note(call, out, tag)
+                elif self._has_ranks and call.name.strip("_") in _EMPTINESS:
+                    self._note_limit(call)
+                self._has_ranks |= call.name == "cumsum"
             elif call.name != "tolist" or not self._loops_over_experts(call):
                 self._read(call, out, self._uses_of(call, out))
         if len(self.layers) < self.keeps and type(tag) is Axis and getattr(out, "ndim", 0) > 2:
@@ -268,6 +277,22 @@ class Reading(Recording):
         else:
             self._steps += steps
         return super()._tagged(call, out, tag)
+
+    def _note_limit(self, call: Call) -> None:
+        """An expert's capacity may come from the batch's size, so the fullest row is compared."""
+        ranks, limit = call.tensors[0], call.argument(1, ("other",))
+        axis = call.axis(ranks)
+        if (
+            axis
+            and type(limit) is int
+            and limit > 1
+            and ranks.numel()
+            and Use.LIBRARY not in uses.of_read()
+        ):
+            most, row = call.split(ranks.detach(), axis).reshape(call.size, -1).amax(1).max(0)
+            if most > 1 and not most % 1:
+                self.assume([int(row)], branch := (lines.here(), (limit, int(most))))
+                self.routes.add(branch)
 
     def _note(self, call: Call, out: Any, tag: Any) -> None:
         if tag is TOTAL and any(map(call.axis, call.tensors)):
@@ -315,7 +340,8 @@ class Reading(Recording):
             self._end()
             return
         suspect = Suspect(Unproven(_LEAVES, lines.here()), is_script_s=Use.LIBRARY not in found)
-        is_harmless = type(value) is bool or found <= _HARMLESS
+        suspect.rows = rows if type(value) is bool else []
+        is_harmless = (type(value) is bool and Use.BREAK not in found) or found <= _HARMLESS
         if rows and branch and is_trusted:
             self.branches[branch] = rows
         elif rows and branch and is_harmless and (mask := self._mask_behind(call, value, rows)):
@@ -325,6 +351,7 @@ class Reading(Recording):
             suspect.needs_split = type(call.tag(call.tensors[0])) in IN_ROWS
             self._suspects.append(suspect)
         elif rows:
+            self._suspects.append(suspect)
             self._end()
 
     def _loops_over_experts(self, call: Call) -> bool:

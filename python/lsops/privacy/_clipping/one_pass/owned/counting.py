@@ -21,6 +21,7 @@ class Suspect:
         needs_split: They are the examples' own, and so may be labels that only equal some counts.
         is_loop: It has listed the experts that get rows, so the next pick will do.
         is_script_s: No library has made it.
+        rows: For a branch, those that alone would have gone otherwise.
     """
 
     fault: Unproven
@@ -29,6 +30,7 @@ class Suspect:
     needs_split: bool = False
     is_loop: bool = False
     is_script_s: bool = True
+    rows: list[int] = field(default_factory=list)
 
     def is_cleared_by(self, call: Call, out: Any, made: list[Owned]) -> bool:
         """For a call whose results have these owned rows."""

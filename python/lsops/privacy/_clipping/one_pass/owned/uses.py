@@ -17,7 +17,7 @@ from typing import Any
 
 from ... import lines
 
-Use = enum.Enum("Use", "LIBRARY SHAPE EMPTINESS LOOP PACKING OTHER")
+Use = enum.Enum("Use", "LIBRARY SHAPE EMPTINESS BREAK LOOP PACKING OTHER")
 Place = tuple[int, int] | None  # of the count in a tuple, and that's length
 
 _LIBRARIES = "torch lsops transformers peft torch_geometric bitsandbytes flash_attn einops"
@@ -59,6 +59,8 @@ def _at(
     is_inner = is_inner and not any(_name(each) in ("num_nodes", "num_edges") for each in found)
     if is_inner or any(map(_is_check, on_line)):
         return frozenset({Use.LIBRARY})
+    if any(map(_decides_break, on_line)):
+        return frozenset({Use.BREAK})
     if not (found or counts):  # Python iterates over a tensor
         found = [each for each in on_line if isinstance(each, ast.For) and each.lineno == line]
     uses = (_Flow(counts).of(each.iter if type(each) is ast.For else each, place) for each in found)
@@ -101,6 +103,13 @@ def _is_check(node: Any) -> bool:
     return type(node) in (ast.Assert, ast.Raise)
 
 
+def _decides_break(node: Any) -> bool:
+    """Such a test skips later work too, and not only that on the rows that it has counted."""
+    guard = node.parent
+    is_test = type(guard) is ast.If and guard.test is node
+    return is_test and ast.Break in map(type, (*guard.body, *guard.orelse))
+
+
 def _literal(node: Any) -> Any:
     """A number or a slice of numbers. None for anything else."""
     try:
@@ -122,6 +131,7 @@ class _Flow:
             return
         self._seen.add((node, place, is_exact))
         parent, emptiness = node.parent, Use.EMPTINESS if is_exact else Use.OTHER
+        emptiness = Use.BREAK if any(map(_decides_break, _around(node))) else emptiness
         callee = _name(getattr(parent, "parent", None))  # if it is given by a keyword
         match parent:
             case ast.Expr():
