@@ -446,7 +446,11 @@ def scores(model, batch):
 
 @pytest.mark.parametrize("name", SOUND)
 def test_sound_models_take_one_pass(name, device):
-    if "stand_in_gpu" in sys.modules and name in ("a packed sequence", "joined targets"):
+    if "stand_in_gpu" in sys.modules and name in (
+        "a packed sequence",
+        "lengths in a list",
+        "joined targets",
+    ):
         pytest.skip("the stand-in device lacks torch's own CUDA kernel")
     model, x = network(SOUND[name]).to(device), inputs().to(device)
     assert not run_on(model, TensorDataset(x), scores, units=[0, 1, 1, 2, 3, 3])
