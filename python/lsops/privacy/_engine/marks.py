@@ -37,7 +37,7 @@ from .._clipping.one_pass.reads import READS, SIZES
 from .._clipping.one_pass.tags import CONSTANT, Tags
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
 from .._clipping.one_pass.tracking.totals import OVER_THE_BATCH
-from .._randomness import Generators, new_seed
+from .._randomness import Generators
 from . import checkpointing, guards, patches, powers, selections
 from .experiment import USES_PADDING
 from .lineage import PLAIN, Lineage, Numbers, uses_odd_number
@@ -456,10 +456,7 @@ def _drawn(trace: Trace, func: Any, name: str, args: Any, kwargs: Any, device: t
         if type(out) is Marked and out is not next(iter(args), None):  # as when it is switched off
             trace.mark(out, dataclasses.replace(_DRAWN_TWICE, function=name, line=lines.here()))
         return out
-    generators = Generators()
-    with generators.borrowed(device):
-        generators.seed(new_seed(None, name))
-        return trace.apply(func, args, kwargs)
+    return Generators().run(lambda: trace.apply(func, args, kwargs), device)
 
 
 def _assembled(

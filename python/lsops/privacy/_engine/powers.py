@@ -48,9 +48,10 @@ def of_factor(factor: float, size: int, is_divisor: bool, is_size_read: bool) ->
         return _power({0, 1}, {1} if is_size_read and math.isclose(factor, size) else {0, 1})
     if is_divisor:
         return ONE
-    top = Fraction(factor).limit_denominator(10**8).numerator if factor < 0.5 else 1
-    if is_size_read and top > SMALL_COUNT and size % top == 0:  # as is len(x) / len(dataset)
-        return _power({0, 1}, {1})
+    if is_size_read and factor < 0.5:
+        top = Fraction(factor).limit_denominator(10**8).numerator
+        if top > SMALL_COUNT and size % top == 0:  # as is len(x) / len(dataset)
+            return _power({0, 1}, {1})
     if factor < 0.1 and _digits(factor * size) <= 3:  # a weight over the size has more digits
         return _power({-1, 0}, {-1, 0} if _digits(factor * size) <= _digits(factor) else {0})
     return ONE

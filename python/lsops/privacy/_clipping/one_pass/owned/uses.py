@@ -20,7 +20,8 @@ from ... import lines
 Use = enum.Enum("Use", "LIBRARY SHAPE EMPTINESS BREAK LOOP PACKING OTHER")
 Place = tuple[int, int] | None  # of the count in a tuple, and that's length
 
-_LIBRARIES = "torch lsops transformers peft torch_geometric bitsandbytes flash_attn einops"
+_NAMES = "torch lsops transformers peft torch_geometric bitsandbytes flash_attn einops"
+_LIBRARIES = set(_NAMES.split())
 _PASSING = {"__torch_function__", "handle_torch_function", "__len__", "__iter__"}
 _READERS = {"len", "size", "shape", "numel", "item", "tolist", "unbind", "num_nodes", "num_edges"}
 _FILLED = {"zeros", "ones", "empty", "full", "rand", "randn", "arange"}
@@ -39,7 +40,7 @@ def of_read(place: Place = None, are_counts: bool = True) -> frozenset[Use]:
     stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     outer = itertools.dropwhile(lambda frame: frame.f_code.co_name not in _PASSING, stack)
     for depth, frame in enumerate(f for f in outer if f.f_code.co_name not in _PASSING):
-        if lines.package_of(frame) not in _LIBRARIES.split():
+        if lines.package_of(frame) not in _LIBRARIES:
             where = frame.f_code, frame.f_lasti, frame.f_lineno
             return _at(frame.f_code.co_filename, *where, depth > 0, place, are_counts)
     return frozenset({Use.LIBRARY})
