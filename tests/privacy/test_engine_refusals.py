@@ -9,6 +9,8 @@ from lsops import NoiseStream
 from lsops.optim import LSSGD
 from lsops.privacy import PrivacyEngine
 
+GHOST = {"grad_sample_mode": "ghost"}
+WEIGHTS = torch.tensor([1.0, 1.0, 100.0])
 TARGET = {"target_epsilon": 1.0, "target_delta": 1e-5, "epochs": 1, "mechanism": "laplace"}
 
 
@@ -25,6 +27,8 @@ TARGET = {"target_epsilon": 1.0, "target_delta": 1e-5, "epochs": 1, "mechanism":
         ({"max_grad_norm": [1.0] * 4}, ValueError, "must be a list with clipping='per_layer'"),
         ({"noise_multiplier": float("nan")}, ValueError, "noise_multiplier must be finite"),
         ({"rand_on_empty": True}, ValueError, "twice the bound"),
+        ({"criterion": nn.CrossEntropyLoss(WEIGHTS)}, ValueError, "class weights"),
+        ({**GHOST, "criterion": nn.NLLLoss(WEIGHTS)}, ValueError, "class weights"),
         ({"criterion": nn.MSELoss(reduction="sum")}, ValueError, "must be loss_reduction"),
         ({"criterion": nn.MSELoss(), "loss_reduction": "sum"}, ValueError, "be loss_reduction"),
         ({"noise": NoiseStream(), "noise_generator": torch.Generator()}, ValueError, "with noise"),
@@ -105,7 +109,9 @@ def test_one_engine_counts_one_mechanism():
         setup(setup().engine, mechanism="laplace")
 
 
-@pytest.mark.parametrize("name", ["_prepare_model", "_prepare_data_loader"])
+@pytest.mark.parametrize(
+    "name", ["_prepare_model", "_prepare_optimizer", "_prepare_data_loader", "_prepare_criterion"]
+)
 def test_an_override_that_would_not_be_called_is_refused(name):
     with pytest.raises(NotImplementedError, match=f"overrides {name}"):
         setup(type("Engine", (PrivacyEngine,), {name: lambda *args, **kwargs: None})())

@@ -81,7 +81,7 @@ def test_the_inner_optimizer_loads_nothing_of_a_refused_state():
 
 def test_the_sampling_rate_cannot_be_assigned():
     sampler = fresh().loader.batch_sampler
-    with pytest.raises(AttributeError):
+    with pytest.raises(AttributeError, match="call make_private again"):
         sampler.sample_rate = 0.8
     assert sampler.sample_rate == copy.deepcopy(sampler).sample_rate == 0.2
 

@@ -12,12 +12,13 @@ import pickle
 import sys
 import types
 import zipfile
+from collections.abc import Callable
 from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from .. import _torch_compat
 from ._accounting import accountants
@@ -34,8 +35,16 @@ _ON_PARAMETERS = (
     "_norm_sample",
 )
 _ON_HOOKED_LAYERS = ("activations", "max_batch_len", "ft_compute_sample_grad")
-_OF_A_LOADER = ("dataset", "batch_sampler", "collate_fn")
 _ON_MODELS = ("_call_impl", "zero_grad", "_lsops_one_pass")
+_LOADER_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+)
 
 
 def load_pickle(path: str | os.PathLike[str] | IO[bytes], *, map_location: Any = None) -> Any:
@@ -56,8 +65,8 @@ def load_pickle(path: str | os.PathLike[str] | IO[bytes], *, map_location: Any =
                                        ``privacy_settings`` has ``noise_multiplier``,
                                        ``max_grad_norm`` and ``PrivateOptimizer``'s other keywords
     an engine or an accountant         the account, a dict for ``engine.accountant.load_state_dict``
-    a private loader                   a ``DataLoader`` of the same data, collation and batch
-                                       size. Give ``make_private`` any ``sample_rate`` again
+    a private loader                   a ``DataLoader`` of the same data, collation and length. If
+                                       you gave ``make_private`` a ``sample_rate``, give it again
     ghost mode's criterion             your own criterion
     a scheduler of Opacus's            its ``state_dict()``
     any other scheduler                itself, on the inner optimizer
@@ -231,9 +240,11 @@ class _Migration:
         if "history" in record:
             return _state_of(self._account(record))
         if "batch_sampler" in record:
-            return _loader(*(self.plain(record[name]) for name in _OF_A_LOADER))
+            return _loader(record, self.plain)
         if "data_source" in record:
             return RandomSampler(self.plain(record["data_source"]))
+        if "sample_rate" in record and "steps" in record:
+            return _dealt_batches(record)
         return self.plain(
             {name: item for name, item in record.fields.items() if name != "optimizer"}
         )
@@ -344,9 +355,20 @@ def _batches_drawn(ledger: _Record) -> Any:
     return ledger["_fixed_batches" if "_fixed_batches" in ledger else "_batches"]
 
 
-def _loader(dataset: Any, batches: Any, collate: Any) -> DataLoader[Any]:
-    """A Poisson sampler has become a dict."""
-    size = (
-        math.ceil(len(dataset) / batches["steps"]) if type(batches) is dict else batches.batch_size
-    )
-    return DataLoader(dataset, size, shuffle=True, collate_fn=collate)
+def _dealt_batches(poisson: _Record) -> BatchSampler:
+    """Shuffled batches, as many in an epoch as a Poisson sampler drew, if any size gives that."""
+    size = poisson.fields.get("total_size") or poisson["num_samples"]
+    size, steps = poisson["shard"].stop if "shard" in poisson else size, poisson["steps"]
+    order, batch_size = RandomSampler(range(size)), math.ceil(size / steps)
+    if math.ceil(size / batch_size) == steps or size < steps:
+        return BatchSampler(order, batch_size, drop_last=False)
+    return BatchSampler(order, size // steps, drop_last=True)
+
+
+def _loader(old: _Record, plain: Callable[[Any], Any]) -> DataLoader[Any]:
+    options = {name: plain(old[name]) for name in ("dataset", "collate_fn", *_LOADER_OPTIONS)}
+    batches = plain(old["batch_sampler"])
+    if type(batches) is not BatchSampler:
+        return DataLoader(batch_sampler=batches, **options)
+    size, drop_last = batches.batch_size, batches.drop_last
+    return DataLoader(batch_size=size, sampler=batches.sampler, drop_last=drop_last, **options)

@@ -394,7 +394,8 @@ class PrivateTrainer(Trainer):
             found["median_grad_norm"] = latest.median_grad_norm
             found["clipped_share"] = latest.clipped_share
         found["max_grad_norm"] = run.max_grad_norm if run.plan.clipping == "adaptive" else None
-        found["epsilon"] = self.privacy_report().epsilon
+        spent = self.privacy_engine.get_epsilon(run.plan.delta)  # which warns of any doubt
+        found["epsilon"] = spent if self._untaken is None else self.privacy_report().epsilon
         return {key: value for key, value in found.items() if value is not None}
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

@@ -108,10 +108,19 @@ def check_buffers(model: nn.Module) -> None:
 
 
 def check_criterion(criterion: Any, loss_reduction: str) -> None:
-    """The loop's own check leaves this out for fixed batches."""
+    """Refuse a loss in which one example's weight depends on the others."""
     given = getattr(criterion, "reduction", loss_reduction)
     reduction = "mean" if given == "batchmean" else given
     if reduction != loss_reduction and reduction in ("mean", "sum"):
         raise ValueError(
             f"the criterion's reduction must be loss_reduction, {loss_reduction!r}, got {given!r}"
+        )
+    is_weighted = (
+        isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss)) and criterion.weight is not None
+    )
+    if reduction == "mean" and is_weighted:
+        raise ValueError(
+            "the criterion divides by the sum of the batch's class weights, so one example changes "
+            "every other's gradient; use reduction='sum' with loss_reduction='sum', or average "
+            "per-example losses yourself"
         )

@@ -30,6 +30,14 @@ class TicketedSampler(PicklesPlain, BatchSampler):
     def sample_rate(self) -> float:
         return self._rate
 
+    @sample_rate.setter
+    def sample_rate(self, rate: float) -> None:
+        if rate != self._rate:
+            raise AttributeError(
+                "the sampling rate cannot be assigned, since steps would be counted at the old "
+                "one; call make_private again on the same engine, with sample_rate"
+            )
+
     def _epoch(self) -> Iterable[list[int]]:
         raise NotImplementedError
 
