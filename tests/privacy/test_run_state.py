@@ -327,3 +327,20 @@ def test_no_activation_and_no_statistic_stays_behind(loss):
     list(start(model, loss=lambda m, b: loss(m, (b[0], teacher(b[0]).argmax(1))), steps=2)[0])
     assert not hasattr(model[2], "last")
     assert not teacher[2].running_mean.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("is_frozen", [True, False])
+@pytest.mark.parametrize("kind", ["script", "trace"])
+def test_a_torchscript_layer_trains(kind, is_frozen):
+    inner = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)).double().eval()
+    plain, data = nn.Sequential(inner.requires_grad_(not is_frozen), mlp()), table()
+    expected = definition(plain, data, classify, 0.1)
+    made = torch.jit.script(inner) if kind == "script" else torch.jit.trace(inner, data[:][0])
+    model = nn.Sequential(made, plain[1])
+    settings = {"noise_multiplier": 0, "batch_size": 12, "steps": 1, "max_grad_norm": 0.1}
+    run, *_ = start(model, data=data, **settings)
+    with pytest.warns(UserWarning, match="one at a time"):
+        assert list(run) == [1]
+    grads = (torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters())
+    assert_close(12 * torch.cat([grad.flatten() for grad in grads]), expected)

@@ -34,7 +34,7 @@ def _named_by(value: Any) -> list[Any]:
         own = (
             each
             for layer in value.modules()
-            for each in (*vars(layer).values(), type(layer).forward)
+            for each in (*vars(layer).values(), getattr(type(layer), "forward", None))
         )
         return [each for each in own if not isinstance(each, (dict, set))]
     if isinstance(value, (list, tuple, dict)):

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ... import _torch_compat
 from .one_pass.tags import memory_of
 
 BATCH_NORM: Any = nn.BatchNorm1d.__mro__[1]  # the base of every kind, SyncBatchNorm included
+_buffers_of = _torch_compat.buffers_of
 
 
 @contextlib.contextmanager
@@ -41,13 +43,14 @@ class Snapshot:
 
     def __init__(self, layers: Sequence[nn.Module], params: Sequence[Tensor] = ()) -> None:
         self._layers = layers
-        self._tables = [(vars(m).copy(), _torch_compat.buffers_of(m)[0].copy()) for m in layers]
+        self._attributes = [*map(dict.copy, map(vars, layers))]
+        self._buffers = [dict(table.items()) for table in map(_buffers_of, layers)]
+        self._held = [*_contents(self._attributes, self._buffers)]
         self._values: dict[Tensor, Tensor] = {}
         self._params: dict[int, list[Tensor]] | None = None
-        for attributes, buffers in self._tables:
-            for value in (*attributes.values(), *buffers.values()):
-                if isinstance(value, Tensor) and value.is_leaf:
-                    self._keep(value)
+        for tensor in filter(Tensor.__instancecheck__, self._held):
+            if tensor.is_leaf:
+                self._keep(tensor)
         for param in params:
             self._keep(param)
 
@@ -81,10 +84,9 @@ class Snapshot:
 
     def differing(self) -> Tensor | None:
         """A parameter or a saved buffer of the model that is not as it was."""
-        for layer, (_, buffers) in zip(self._layers, self._tables, strict=True):
-            present, unsaved = _torch_compat.buffers_of(layer)
-            for name, tensor in present.items():
-                if tensor is None or name in unsaved:
+        for layer, buffers in zip(self._layers, self._buffers, strict=True):
+            for name, tensor in _buffers_of(layer).items():
+                if tensor is None or name in _torch_compat.unsaved_buffers_of(layer):
                     continue
                 earlier = buffers.get(name)
                 if earlier is None or not _equal(tensor, self._values.get(earlier, earlier)):
@@ -102,12 +104,24 @@ class Snapshot:
 
     def drop_new_tensors(self, is_whole: bool = False) -> None:
         """Put back the attributes of each layer that has kept one, such as an activation."""
-        for layer, (attributes, buffers) in zip(self._layers, self._tables, strict=True):
-            tables = (vars(layer), attributes), (_torch_compat.buffers_of(layer)[0], buffers)
+        layers = self._layers
+        held = [*_contents(map(vars, layers), map(_buffers_of, layers))]
+        is_same = len(held) == len(self._held) and all(map(operator.is_, held, self._held))
+        if is_same and not is_whole:
+            return
+        for layer, attributes, buffers in zip(layers, self._attributes, self._buffers, strict=True):
+            tables = (vars(layer), attributes), (_buffers_of(layer), buffers)
             if is_whole or _has_new_values(*tables[0]) or _has_new_values(*tables[1]):
-                for present, earlier in tables:
-                    present.clear()
-                    present.update(earlier)
+                for present, earlier in tables:  # TorchScript's tables are not quite dicts
+                    for name in {*present.keys()} - earlier.keys():
+                        del present[name]
+                    for name, value in earlier.items():
+                        present[name] = value
+
+
+def _contents(*tables: Iterable[dict[str, Any]]) -> Iterator[Any]:
+    values = operator.methodcaller("values")
+    return itertools.chain.from_iterable(map(values, itertools.chain(*tables)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -125,8 +139,6 @@ def _equal(one: Tensor, other: Tensor) -> bool:
 
 
 def _has_new_values(present: Mapping[str, Any], earlier: Mapping[str, Any]) -> bool:
-    if len(present) == len(earlier) and all(map(operator.is_, present.values(), earlier.values())):
-        return False
     return any(
         value is not earlier.get(name) and bool(_torch_compat.tensors_in(value))
         for name, value in present.items()

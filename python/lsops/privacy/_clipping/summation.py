@@ -97,7 +97,7 @@ class Summation:
 
     def fill(self, source: Source) -> None:
         passes = self._passes
-        layers = list(passes.model.modules())
+        layers = _torch_compat.layers_of(passes.model)
         self._fit(layers)
         self._steps += 1
         if self._steps.bit_count() == 1:
@@ -138,7 +138,7 @@ class Summation:
         """Follow a script that has frozen, added or switched layers between steps."""
         passes, total = self._passes, self._total
         passes.params = total.trainable()
-        setting = [*map(id, passes.params), *((id(layer), layer.training) for layer in layers)]
+        setting = [*map(id, passes.params), *map(id, layers), *(each.training for each in layers)]
         if setting != self._setting:
             if not passes.params:
                 raise ValueError("the optimizer has no trainable parameter")

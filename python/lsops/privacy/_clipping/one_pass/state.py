@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .... import _torch_compat
 from .axes import OF_THE_BATCH
 from .shared import Shared
 from .tags import Tags, memory_of
@@ -36,8 +37,9 @@ class State:
 
     def holders(self, tags: Tags, params: Iterable[Shared]) -> Named:
         """After a forward pass, those that have got values from its batch or an earlier one."""
-        found, named = [], list(self._model.named_buffers())
-        buffers = len(named)
+        tables = filter(None, map(_torch_compat.buffers_of, _torch_compat.layers_of(self._model)))
+        named = [(key, t) for table in tables for key, t in table.items() if t is not None]
+        found, buffers = [], len(named)
         if tags.written or self._found:
             named += [(tag.name, tag.param) for tag in params if tag.param is not None]
         for place, (name, tensor) in enumerate(named):
@@ -50,7 +52,8 @@ class State:
                 found.append((name, tensor))
             elif is_new:
                 self._clean[id(memory)] = memory
-        return found
+        paths = {id(each): path for path, each in self._model.named_buffers()} if found else {}
+        return [(paths.get(id(tensor), name), tensor) for name, tensor in found]
 
     def error_for(self, holders: Named) -> Exception | None:
         """Object to the first of them that would be saved."""
