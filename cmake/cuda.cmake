@@ -10,7 +10,8 @@ if(NOT cuda_mode MATCHES "^(AUTO|ON|OFF)$")
 endif()
 
 set(LSOPS_CUDA_SOURCES
-  clip.cu direct.cu fft.cu small_grids.cu solve.cu step.cu strided.cu tile.cu whittaker.cu)
+  clip.cu direct.cu fft.cu small_grids.cu solve.cu step.cu strided.cu terms.cu tile.cu
+  whittaker.cu)
 list(TRANSFORM LSOPS_CUDA_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/csrc/cuda/")
 
 if(LSOPS_CUDA_ON_HOST)
@@ -121,6 +122,7 @@ enable_language(CUDA)
 message(STATUS "lsops: building for CUDA ${CMAKE_CUDA_ARCHITECTURES} with ${CMAKE_CUDA_COMPILER}")
 
 lsops_add_module(_cuda kDLCUDA "${PROJECT_SOURCE_DIR}/csrc/bindings/cuda_extras.cpp"
+  "${PROJECT_SOURCE_DIR}/csrc/bindings/cuda_layers.cpp"
   "${PROJECT_SOURCE_DIR}/csrc/cuda/driver.cu" ${LSOPS_CUDA_SOURCES})
 target_link_directories(_cuda PRIVATE ${cuda_libraries})
 target_link_libraries(_cuda PRIVATE ${CMAKE_DL_LIBS})

@@ -1,7 +1,6 @@
 // What only the CPU module has.
 #include <pybind11/stl.h>
 
-#include "bindings/layers.h"
 #include "bindings/operations.h"
 #include "cpu/dispatch.h"
 #include "cpu/parallel.h"
@@ -31,7 +30,6 @@ void keystream(const py::object& out, const py::object& stream) {
 
 void bind_backend(py::module_& module) {
   cpu::choose_instruction_set();
-  bind_layers(module);
   module.def("keystream", &keystream);
   module.def("instruction_set", &cpu::instruction_set);
   module.def("instruction_sets", &cpu::instruction_sets);

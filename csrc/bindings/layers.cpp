@@ -17,10 +17,6 @@ constexpr int64_t kLargestSetting = int64_t{1} << 20;
 constexpr int64_t kLongestRow = 64;              // beyond it, torch's product is as fast
 constexpr double kLargestPaddedInput = 1 << 24;  // elements of one group of one example
 
-void insist(bool condition, const char* rule) {
-  if (!condition) throw py::value_error(rule);
-}
-
 bool has_channels_last(const Tensor& tensor) {
   const std::optional<Layout>& layout = tensor.layout();
   return layout && !layout->contiguous() && layout->channels == tensor.shape(1) &&

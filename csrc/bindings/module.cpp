@@ -1,6 +1,7 @@
 // The Python module, built once for each back end.
 #include <pybind11/stl.h>
 
+#include "bindings/layers.h"
 #include "bindings/operations.h"
 #include "bindings/overlap.h"
 
@@ -23,5 +24,6 @@ PYBIND11_MODULE(LSOPS_MODULE, module) {
   module.def("reach", &filter_reach);
   module.def("is_plain", [](py::handle tensor) { return Tensor(tensor, "tensor").is_plain(); });
   module.def("require_writable", &require_writable);
+  bind_layers(module);
   bind_backend(module);
 }

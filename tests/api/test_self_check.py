@@ -80,7 +80,7 @@ def test_the_command_passes_without_test_packages():
     code = blocked + "import runpy; runpy.run_module('lsops', run_name='__main__')"
     output = subprocess.check_output([sys.executable, "-c", code, "check"], text=True)
     assert f"version: {lsops.__version__}\n" in output
-    for part in ("solve", "whittaker", "noise", "clip", "sgd", "adam"):
+    for part in ("solve", "whittaker", "noise", "clip", "terms", "sgd", "adam"):
         assert f"\ncpu {part}: ok" in output
     assert output.endswith("all checks passed\n")
 

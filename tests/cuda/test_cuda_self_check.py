@@ -44,7 +44,7 @@ def test_the_checks_pass_and_reach_their_kernels_on_host(stand_in, unchecked):
     stand_in.take_launched_kernels()
     _selfcheck.require_sound(CPU)
     left = kernels_not_launched(stand_in)
-    private = ("ScaledNoise", "reserve_", "norm_", "factor_", "sum_")
+    private = ("ScaledNoise", "reserve_", "norm_", "factor_", "sum_", "columns_", "split_")
     assert [name for name in left if any(word in name for word in private)] == []
 
     rest = [case for case in flat(cases.all_parts()) if "secure_mode" not in describe(case)]
@@ -69,7 +69,10 @@ def test_a_sabotaged_kernel_stops_a_private_step_on_host(unchecked, monkeypatch,
     assert noise.state_dict()["position"] == 0
 
 
-@pytest.mark.parametrize(("part", "index"), [("noise", 0), ("clip", 0), ("sgd", 2), ("adam", 3)])
+@pytest.mark.parametrize(
+    ("part", "index"),
+    [("noise", 0), ("clip", 0), ("terms", 0), ("terms", -1), ("sgd", 2), ("adam", 3)],
+)
 def test_each_lost_launch_is_noticed_on_host(stand_in, unchecked, part, index):
     case, before = cases.private_parts()[part][index], stand_in.launches()
     assert judge([case], CPU).mismatches == []

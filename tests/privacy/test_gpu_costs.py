@@ -37,7 +37,7 @@ def test_launches(options, most):
 @pytest.mark.parametrize(
     ("options", "most"),
     [
-        ("bert-base --batch 256", 1.6),  # the benchmark's target, 1.4, is missed
+        ("bert-base --batch 256", 1.4),
         ("gpt2-small --batch 16 --tokens 1024", 1.4),
     ],
 )

@@ -1,7 +1,6 @@
 """The operators that give a layer's per-example gradients or their Gram matrices.
 
-Each works in float32 or float64. It offers a CPU's tensors to the native kernels, and otherwise
-uses torch's operators.
+Each works in float32 or float64. It uses torch's operators for what no native kernel takes.
 """
 
 from collections.abc import Sequence
@@ -68,8 +67,7 @@ def _dtype(grad: Tensor, x: Tensor) -> torch.dtype:
 
 
 def _plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    tensor = tensor.detach().to(dtype, memory_format=torch.contiguous_format)
-    return tensor.contiguous() if tensor.is_cpu else tensor
+    return tensor.detach().to(dtype, memory_format=torch.contiguous_format).contiguous()
 
 
 def _images(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -98,7 +96,7 @@ def _empty_conv_samples(grad: Tensor, x: Tensor, *settings: object) -> Tensor:
     return grad.new_empty(shape, dtype=_dtype(grad, x))
 
 
-def _conv_samples(grad: Tensor, x: Tensor, *settings: object) -> Tensor:
+def conv_samples(grad: Tensor, x: Tensor, *settings: object) -> Tensor:
     out, geometry = _empty_conv_samples(grad, x, *settings), Geometry(*settings)  # type: ignore[arg-type]
     if not (grad.numel() and x.numel()):
         return out.zero_()
@@ -127,7 +125,7 @@ def _empty_norm_samples(
     return x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=dtype)
 
 
-def _norm_samples(
+def norm_samples(
     grad: Tensor, x: Tensor, groups: int | None, eps: float, centred: bool = True
 ) -> tuple[Tensor, Tensor]:
     weight, bias = _empty_norm_samples(grad, x, groups)
@@ -135,14 +133,15 @@ def _norm_samples(
         return weight.zero_(), bias.zero_()
     if groups is not None and not centred:
         raise ValueError("a group norm is always centred")
-    x = _plain(x, weight.dtype)
-    if x.is_cpu or groups is not None:
-        grad = _plain(grad, weight.dtype)
-    if x.is_cpu and _native.CPU.norm_grad_samples(grad, x, weight, bias, groups, eps, centred):
+    native, rest = _native.module(x), (weight, bias, groups, eps, centred)
+    if native and native.norm_grad_samples(grad, x, *rest):
+        return weight, bias
+    grad, x = _plain(grad, weight.dtype), _plain(x, weight.dtype)
+    if native and native.norm_grad_samples(grad, x, *rest):
         return weight, bias
     if groups is None:
         norm = functional.layer_norm if centred else functional.rms_norm
-        return norm(x, x.shape[2:], eps=eps).mul_(grad).sum(1), grad.sum(1, dtype=x.dtype)
+        return norm(x, x.shape[2:], eps=eps).mul_(grad).sum(1), grad.sum(1)
     # torch's own gradients, for one example that has the channels of all. It reads no weight.
     sizes = 1, weight.numel(), x.shape[2], len(x) * groups
     grad, x = grad.contiguous().view(sizes[:3]), x.contiguous().view(sizes[:3])
@@ -160,7 +159,7 @@ def _empty_grams(x: Tensor) -> Tensor:
     return x.new_empty((*x.shape[:2], x.shape[1]), dtype=_dtype(x, x))
 
 
-def _grams(x: Tensor) -> Tensor:
+def grams(x: Tensor) -> Tensor:
     if x.ndim == 3 and products.on_tensor_cores(x):
         return products.batched(x.detach(), x.detach().mT)
     out = _empty_grams(x)
@@ -169,9 +168,9 @@ def _grams(x: Tensor) -> Tensor:
 
 
 for _name, _kernel, _fake in (
-    ("conv_grad_samples", _conv_samples, _empty_conv_samples),
-    ("norm_grad_samples", _norm_samples, _empty_norm_samples),
-    ("gram_matrices", _grams, _empty_grams),
+    ("conv_grad_samples", conv_samples, _empty_conv_samples),
+    ("norm_grad_samples", norm_samples, _empty_norm_samples),
+    ("gram_matrices", grams, _empty_grams),
 ):
     LIBRARY.impl(_name, _kernel, "CompositeExplicitAutograd")
     LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")

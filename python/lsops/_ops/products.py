@@ -8,6 +8,7 @@ import functools
 import torch
 from torch import Tensor
 
+from .. import _native
 from .staging import math_dtype
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -30,6 +31,21 @@ def batched(left: Tensor, right: Tensor) -> Tensor:
         return torch.bmm(left, right, out_dtype=torch.float32)
     dtype = math_dtype(torch.promote_types(left.dtype, right.dtype))
     return torch.bmm(left.to(dtype), right.to(dtype))
+
+
+def split_scaled(factor: Tensor, scales: Tensor) -> list[Tensor]:
+    """The examples scaled and rounded to their own type, and what that is too large by.
+
+    They take the scales in turn. One whose scale is zero gets zeros, whatever its values.
+    """
+    high, excess = (factor.new_empty(factor.shape) for _ in range(2))
+    kernel = getattr(_native.module(factor), "split_scaled", None)
+    if not (kernel and kernel(factor.contiguous(), scales, high, excess)):
+        scales = scales.view(-1, *[1] * (factor.ndim - 1))
+        rows = torch.unflatten(factor, 0, (-1, len(scales))).where(scales != 0, 0)
+        rounded = torch.mul(rows, scales, out=high.view(rows.shape))
+        torch.addcmul(rounded, rows, scales, value=-1, out=excess.view(rows.shape))
+    return [high, excess]
 
 
 def add_(total: Tensor, left: Tensor, right: Tensor, beta: int, alpha: int) -> None:

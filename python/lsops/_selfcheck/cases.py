@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import _solve, _whittaker
-from .._ops import scalar
+from .._ops import products, scalar
 from .._ops.staging import math_dtype
 from . import answers
 from .answers import Array
@@ -227,6 +227,27 @@ def clip(
         yield "the clipped sum", total, old * accumulate + new
 
 
+def layer_norm(device: torch.device, dtype: torch.dtype, centred: bool) -> Results:
+    inputs = _Inputs(device)
+    (grad, x), (grads, values) = inputs.tensors([*inputs.values((2, 3, 131, 70))], dtype)
+    found = torch.ops.lsops.norm_grad_samples(grad, x, None, 0.1, centred)
+    values = values - centred * values.mean(2, keepdims=True)
+    normalized = values / np.sqrt(np.square(values).mean(2, keepdims=True) + 0.1)
+    yield "the weight's gradients", found[0], (grads * normalized).sum(1)
+    yield "the bias's gradients", found[1], grads.sum(1)
+
+
+def split(device: torch.device, size: int) -> Results:
+    inputs = _Inputs(device)
+    arrays = inputs.values((6, size))
+    arrays[4, -1] = np.nan
+    x, values = inputs.tensor(arrays, torch.bfloat16)
+    scales, factors = inputs.tensor(np.array([0.3, 0, 1.7]), torch.float32)
+    high, excess = (each.cpu().double() for each in products.split_scaled(x, scales))
+    expected = np.nan_to_num(values) * np.tile(factors, 2)[:, None]
+    yield "the two halves' difference", (high - excess).float(), expected
+
+
 class _Step:
     """What the update rules' cases share: parameters, and gradients to add noise to and smooth."""
 
@@ -350,6 +371,10 @@ def private_parts() -> dict[str, list[Case]]:
             *on_layers(dtype=_WIDE, mechanism=mechanisms[:1], batch=[9], automatic=[True]),
             *_cases(clip, dtype=_WIDE, mechanism=mechanisms[:1], batch=[300], sizes=[(50, 3)]),
             *_cases(clip, dtype=_WIDE[:1], mechanism=mechanisms[:1], batch=[3], sizes=[_MANY]),
+        ],
+        "terms": [
+            *_cases(layer_norm, dtype=_DTYPES, centred=(True, False)),
+            *_cases(split, size=(4200, 7)),
         ],
         **_steps(_NOISES),
     }

@@ -10,7 +10,7 @@ set_source_files_properties(${LSOPS_CUDA_SOURCES} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-Wno-unknown-pragmas;-fno-strict-aliasing")
 # The bindings would take most of the build's time, and the CPU module's build sanitizes them. So
 # they are one unit here, and neither optimized nor sanitized.
-set(bindings module.cpp operations.cpp tensor.cpp)
+set(bindings cuda_layers.cpp module.cpp operations.cpp tensor.cpp)
 list(TRANSFORM bindings PREPEND "${PROJECT_SOURCE_DIR}/csrc/bindings/")
 list(APPEND bindings "${CMAKE_CURRENT_SOURCE_DIR}/extras.cpp")
 set_source_files_properties(${bindings} PROPERTIES HEADER_FILE_ONLY ON)

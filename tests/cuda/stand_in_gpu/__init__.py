@@ -135,6 +135,8 @@ def _on_host(value):
                 "one device"
             )
         return torch.ops.stand_in.on_host.default(value)
+    if type(value) is list and all(isinstance(t, torch.Tensor) and t.is_cuda for t in value):
+        return value and torch.ops.stand_in.all_on_host.default(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*map(_on_host, value))
     return type(value)(map(_on_host, value)) if isinstance(value, (list, tuple)) else value
@@ -147,18 +149,29 @@ class _Kernels:
     runtime_version = driver_version = staticmethod(lambda: 13000)
 
     def __init__(self):
-        self.steps = collections.deque(maxlen=64)  # the bytes that each of the latest has moved
+        self.launches = collections.deque(maxlen=4096)  # the latest, with the bytes that they move
 
     def __getattr__(self, name):
         def launch(*args, **kwargs):
-            if name.endswith("_step"):  # it reads the gradients, and reads and writes the rest
-                params, grads, states, _ = args[0]
-                traffic = [*grads, *2 * [*params, *(each for kind in states for each in kind)]]
-                self.steps.append(sum(each.nbytes for each in traffic))
             with torch.no_grad(), torch._C.DisableTorchFunction():
-                return self.is_dry or getattr(_native.CPU, name)(*_on_host(args), **kwargs)
+                if (traffic := _traffic(name, *args)) is None:
+                    return False
+                self.launches += ((name, sum(t.nbytes for t in each)) for each in traffic)
+                played = getattr(_native.CPU, name, lambda *args: False)
+                return self.is_dry or played(*_on_host(args), **kwargs)
 
         return launch
+
+
+def _traffic(name, *args):
+    """For each launch, the tensors that it reads or writes. None if the CUDA module declines."""
+    if name.endswith("_step"):
+        params, grads, states, _ = args[0]
+        return [[*grads, *2 * [*params, *(each for kind in states for each in kind)]]]
+    if name == "norm_grad_samples":
+        is_served = args[4] is None and args[0].is_contiguous() and args[1].is_contiguous()
+        return [args[1:2], args[:4]] if is_served else None
+    return [args] if name == "split_scaled" else []
 
 
 _KERNELS = _Kernels()
@@ -282,9 +295,9 @@ def _operands(text):
 
 @contextlib.contextmanager
 def launches():
-    """Gives a list, which afterwards holds the operators that touched memory, and our steps."""
+    """Gives a list, which afterwards holds the operators that touched memory, and our own."""
     found = []
-    _KERNELS.steps.clear()
+    _KERNELS.launches.clear()
     _device.set_logging(True)
     try:
         yield found
@@ -295,7 +308,7 @@ def launches():
         inputs, outputs = map(_operands, sides)
         if name != "_local_scalar_dense" and any(each.bytes for each in inputs + outputs):
             found.append(Launch(name, inputs, outputs))
-    found += [Launch("step", [Operand("Float", [], moved)], []) for moved in _KERNELS.steps]
+    found += [Launch(name, [Operand("Float", [], size)], []) for name, size in _KERNELS.launches]
 
 
 @contextlib.contextmanager

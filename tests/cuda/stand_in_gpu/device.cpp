@@ -323,6 +323,10 @@ void install() {
   }
   auto* own = new Library(Library::DEF, "stand_in", std::nullopt, __FILE__, __LINE__);
   own->def("on_host(Tensor tensor) -> Tensor", &on_host);
+  own->def("all_on_host(Tensor[] tensors) -> Tensor[]", [](std::vector<Tensor> tensors) {
+    for (Tensor& tensor : tensors) tensor = on_host(tensor);
+    return tensors;
+  });
 }
 
 void set_dry(int value) { is_dry = value; }

@@ -36,8 +36,7 @@ class Gathered:
         self.fault: Exception | None = None
         self.suspicions: list[tuple[Tensor, str]] = []
         self.is_closed = False
-        self._gradients: dict[Tensor, Gradient] = {}
-        self._names: dict[Tensor, str] = {}
+        self._gradients: dict[int, tuple[Tensor, str, Gradient]] = {}  # by the parameter's id
         self._shared: dict[Shared, tuple[Tensor, Gradient]] = {}
 
     def add(self, value: Tensor, tag: Shared, term: Term | Scattered) -> None:
@@ -55,14 +54,13 @@ class Gathered:
     def _add_to_parameter(self, param: Tensor, name: str, term: Term | Scattered) -> None:
         if not param.requires_grad:  # it was frozen after the forward pass
             return
-        if param not in self._names and _torch_compat.has_hooks(param):
+        _, name, gradient = self._gradients.get(id(param), (param, name, None))
+        if gradient is None and _torch_compat.has_hooks(param):
             self.fault = ValueError(_HOOKED.format(name))
-        self._names.setdefault(param, name)
-        gradient = self._gradients.get(param)
         if self._is_sketch and sketches.is_wide(param):
             gradient = gradient or Gradient(sketches.shape_for(param), param.dtype)
             term = sketches.of_term(term, param)
-        self._gradients[param] = self._with(gradient, param, term)
+        self._gradients[id(param)] = param, name, self._with(gradient, param, term)
 
     def _with(self, gradient: Gradient | None, like: Tensor, term: Any) -> Gradient:
         gradient = gradient or Gradient(like.shape, like.dtype)
@@ -97,11 +95,11 @@ class Gathered:
             self._carry_back()
         if self.fault is not None:
             raise type(self.fault)(*self.fault.args)
-        gradients, self._gradients = self._gradients, {}
-        for param, gradient in gradients.items():
+        found, self._gradients = self._gradients.values(), {}
+        for _, name, gradient in found:
             if gradient.was_changed():
-                raise RuntimeError(_CHANGED.format(self._names[param]))
-        return gradients
+                raise RuntimeError(_CHANGED.format(name))
+        return {param: gradient for param, _, gradient in found}
 
     def drop(self) -> None:
         self._shared, self._gradients = {}, {}

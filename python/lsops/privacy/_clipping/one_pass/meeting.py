@@ -98,7 +98,7 @@ def _matrix_number(call: Call) -> int | None:
     return int(index) % len(stack) if is_one or type(index) is int else None
 
 
-def _site_of(call: Call) -> Site | None:
+def site_of(call: Call) -> Site | None:
     """A rule's reading of the call, if only its weights are shared."""
     rule = RULES.get(call.func)
     site = rule(*call.args, **call.kwargs) if rule else None
@@ -170,7 +170,7 @@ class Meeting:
     def with_batch(self, call: Call) -> tuple[Any, Any]:
         """Run a call on both shared values and the batch. Return its result, and that's tag."""
         rule = rule_for(call.func)
-        site = _site_of(call)
+        site = site_of(call)
         if site is not None:
             out = call.run(detached(call))
             axis = WHOLE if call.size < 2 else rule(call, out)
@@ -435,13 +435,13 @@ class Meeting:
     def _shared_site(self, call: Call) -> tuple[Site | None, Any]:
         """The call's rule, and ``Source.before`` if it is a linear layer on a shared value."""
         if call.func is not functional.linear:
-            return _site_of(call), None
+            return site_of(call), None
         (x, weight, *_), tag = call.tensors, _shared(call, call.tensors[0])
         others = {key: own for key, own in call.tags.items() if key != id(x)}
         if tag is None or tag.param is not None or id(weight) not in others or weight.ndim != 2:
-            return _site_of(call), None
+            return site_of(call), None
         kept = _copy(weight) if self._taps.frees_params else weight.detach()
-        return _site_of(call.retagged(others, call.size)), (x, tag, kept)
+        return site_of(call.retagged(others, call.size)), (x, tag, kept)
 
     def _source(
         self, value: Tensor, params: Sequence[Any], name: str, call: Call, site: Site | None = None

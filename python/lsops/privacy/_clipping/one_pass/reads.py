@@ -15,12 +15,14 @@ from .... import _torch_compat
 from .. import lines
 from ..steady import FixedDraws
 from ..unproven import Unproven
+from . import replay
 from .axes import IN_ROWS, OF_THE_BATCH, TOTAL, Axis, Lost, Owned, Owners, Total, share_of
 from .call import Call
 from .owned import places, segments, uses
 from .owned.counting import Suspect
 from .owned.uses import Use
-from .recording import Recording
+from .precedents import Precedents
+from .recording import Recording, name_unless_blind
 from .shared import Shared
 from .tags import Tags
 from .taps import Taps
@@ -97,6 +99,7 @@ class Reading(Recording):
     ) -> None:
         super().__init__(params, tags, taps, may_wait)
         self._known, self._before = known, before
+        self._precedents = Precedents(params, tags, taps)
         self._recipes: dict[int, tuple[Tensor, Call]] = {}  # of the values of the whole batch
         self._sized: dict[int, Tensor] = {}  # those whose shape comes from the batch's values
         self.fault: Unproven | None = None
@@ -138,6 +141,26 @@ class Reading(Recording):
         self.disputed += [(each.fault.line, row) for each in own for row in each.rows[:1]]
         self._suspects = []
         self._recipes, self._sized, self.keeps, self.layers = {}, {}, 0, []
+
+    def __exit__(self, *error: Any) -> None:
+        self._precedents.last_cast = None  # a checkpoint's graph would hold itself
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, is_watching = kwargs or {}, self._suspects or len(self.layers) < self.keeps
+        if torch.compiler.is_compiling() or is_watching or self._only:
+            return super().__torch_function__(func, types, args, kwargs)
+        found = name_unless_blind(func) and self._precedents.find(func, args, kwargs)
+        hooks = found and _torch_compat.saved_tensor_hooks()
+        if not found or (hooks and found.is_site):
+            return self._dispatch(func, args, kwargs)
+        if hooks:
+            replay.follow(self, self.taps, *hooks)
+        for tag in self._precedents.shared.values():
+            self._latest = tag.name
+            break
+        self._steps += found.steps
+        return self._precedents.follow(found, func, args, kwargs)
 
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self._before is not None:
@@ -274,8 +297,10 @@ class Reading(Recording):
         has_rows = self.tags.has_rows and Owned in map(type, call.tags.values())
         if made or has_rows or self._only or call.name == "__getitem__":
             self._repeated.add(tuple(steps))
-        else:
-            self._steps += steps
+            steps = []
+        self._steps += steps
+        if not self._only:
+            self._precedents.note(call, out, tag, steps)
         return super()._tagged(call, out, tag)
 
     def _note_limit(self, call: Call) -> None:

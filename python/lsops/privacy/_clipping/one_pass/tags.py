@@ -25,6 +25,7 @@ _EARLIER = Lost(
     "of others; start from a fresh state, or give the model the state as an argument",
     "an earlier forward pass",
 )
+_base_of = _torch_compat.base_of
 
 
 class Tags:
@@ -59,14 +60,20 @@ class Tags:
         living = [reference() for reference, _ in list(self._tags.values())]
         return [(tensor, self.get(tensor)) for tensor in living if tensor is not None]
 
-    def set_result(self, tensor: Tensor, tag: Any, first: Tensor) -> None:
+    def set_result(self, tensor: Tensor, tag: Any, first: Any) -> None:
         """``set``, for the result of a function whose first operand is ``first``."""
-        self.set(tensor, tag)
-        if type(tag) in OF_THE_BATCH:
+        self._tags[id(tensor)] = weakref.ref(tensor), tag
+        if type(tag) is not Axis:
+            self.has_rows |= type(tag) is Owned
+            if type(tag) not in OF_THE_BATCH:
+                return
+        # That operand's memory is noted already, or is a constant from which the batch picks.
+        base = _base_of(tensor)
+        if base is None or not (
+            base is first or (isinstance(first, Tensor) and base is _base_of(first))
+        ):
             memory = memory_of(tensor)
-            # That operand's memory is noted already, or is a constant from which the batch picks.
-            if _torch_compat.base_of(tensor) is None or memory is not memory_of(first):
-                self.note_memory(memory)
+            self.memories[id(memory)] = weakref.ref(memory)
 
     def note_write(self, tensor: Tensor) -> None:
         """Values from the batch have been written to its memory."""
@@ -100,7 +107,7 @@ class Tags:
         if not is_alias and tensor.grad_fn is None:
             return None
         # As from Variable, or from a custom autograd function that returns its input.
-        if is_alias or _torch_compat.base_of(tensor) is not None:
+        if is_alias or _base_of(tensor) is not None:
             for reference, tag in reversed(self._tags.values()):
                 other = reference()
                 if other is not None and memory_of(other) is memory and other.is_set_to(tensor):
@@ -146,7 +153,7 @@ class Tags:
 
 
 def _base(tensor: Tensor) -> Tensor:
-    base = _torch_compat.base_of(tensor)
+    base = _base_of(tensor)
     return tensor if base is None else base
 
 

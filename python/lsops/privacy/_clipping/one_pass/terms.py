@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .... import _torch_compat
-from ...._ops import products
+from ...._ops import grad_samples, products
 from ...._ops.staging import float64, math_dtype
 
 # Two Gram matrices take T^2 (m + n) products, and the weighted product then T m n more. The dense
@@ -30,7 +30,7 @@ _version = _torch_compat.version_of
 
 
 def without_autocast(tensor: Tensor) -> Any:
-    kind = "cpu" if tensor.is_cpu else tensor.device.type
+    kind = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else _NOTHING
 
 
@@ -81,7 +81,10 @@ class Outer:
 
     def _half(self) -> torch.dtype | None:
         """The type of a factor that is for the tensor cores."""
-        return next((each.dtype for each in self.tensors() if products.on_tensor_cores(each)), None)
+        for each in self.tensors():
+            if products.on_tensor_cores(each):
+                return each.dtype
+        return None
 
     def narrowed(self, cache: dict[Any, Any]) -> "Outer":
         """Under autocast, with the layer's input in the type in which the layer has used it."""
@@ -91,8 +94,10 @@ class Outer:
         return self.like(*_shared(cache, Tensor.to, half, first, second))
 
     def is_cheaper_than_dense(self) -> bool:
-        share = _GRAM_SHARE if self._half() is None else _HALF_GRAM_SHARE
-        return self.positions == 1 or self.positions * (self.m + self.n) < share * self.m * self.n
+        grams, dense = self.positions * (self.m + self.n), self.m * self.n
+        if self.positions == 1 or grams < _GRAM_SHARE * dense:
+            return True
+        return grams < _HALF_GRAM_SHARE * dense and self._half() is not None
 
     def is_rank_one(self) -> bool:
         return self.positions == 1
@@ -201,8 +206,7 @@ def _shared(cache: dict[Any, Any], function: Any, option: Any, *factors: Tensor)
 
 def gram(factor: Tensor, dtype: torch.dtype) -> Tensor:
     is_served = math_dtype(factor.dtype) is dtype  # by the operator's own choice of type
-    found: Tensor = torch.ops.lsops.gram_matrices(factor if is_served else factor.to(dtype))
-    return found
+    return grad_samples.grams(factor if is_served else factor.to(dtype))
 
 
 class Rows(NamedTuple):
@@ -267,10 +271,7 @@ class Weights:
         return _shared(self._halves, self._split, torch.float32, tensor)[0]  # type: ignore[no-any-return]
 
     def _split(self, tensor: Tensor, dtype: torch.dtype) -> list[Tensor]:
-        rows, scales = self._beside(self.kept(tensor), dtype)
-        high = torch.mul(rows, scales, out=rows.new_empty(rows.shape))
-        excess = torch.addcmul(high, rows, scales, value=-1, out=torch.empty_like(high))
-        return [high.view(tensor.shape), excess.view(tensor.shape)]
+        return products.split_scaled(tensor, self.like(tensor, dtype))
 
 
 class Gradient:
@@ -334,6 +335,8 @@ class Gradient:
 
     def settled(self) -> "Gradient":
         """Leave dense gradients, or at most one outer product and one set of rows."""
+        if not self.rows and len(self.outers) == (self.dense is None):  # the usual case
+            return self
         if len(self.outers) > 1:
             lefts, rights = zip(*(outer.factors() for outer in self.outers), strict=True)
             self.outers = [Outer(torch.cat(lefts, 1), torch.cat(rights, 1))]

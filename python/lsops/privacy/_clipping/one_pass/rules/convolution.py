@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ....._ops.grad_samples import Geometry
+from ....._ops.grad_samples import Geometry, conv_samples
 from ....._ops.staging import math_dtype
 from ..terms import Dense, Outer, Term, Weights, gram
 from .site import Site
@@ -63,8 +63,7 @@ class Patches(Outer):
         each, is_large = self._grad.shape[1], self.m > self._places.numel()
         if each > 1 and is_large and self._geometry.groups == 1:  # patches take less memory
             return super().dense()
-        rows = (tensor.flatten(0, 1) for tensor in (self._grad, self._x))
-        found: Tensor = torch.ops.lsops.conv_grad_samples(*rows, *self._geometry)
+        found = conv_samples(self._grad.flatten(0, 1), self._x.flatten(0, 1), *self._geometry)
         return found if each == 1 else found.unflatten(0, (-1, each)).sum(1)
 
     def grams(self, dtype: torch.dtype, cache: dict[Any, Any]) -> list[Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ....._ops.grad_samples import norm_samples
 from ..terms import Dense, Term, widened
 from .site import Site, by_position
 
@@ -18,7 +19,7 @@ def _over_features(
 
     def terms(grad: Tensor, x: Tensor, wanted: Sequence[bool]) -> list[Term]:
         grad, x = by_position(grad, features), by_position(x, features)
-        found = torch.ops.lsops.norm_grad_samples.default(grad, x, None, eps, centred)
+        found = norm_samples(grad, x, None, eps, centred)
         return [Dense(each) for each in found[: len(wanted)]]
 
     return Site(input, weights, terms, is_flat=True)
@@ -61,8 +62,9 @@ def group_norm(
     cudnn_enabled: bool = True,
 ) -> Site:
     def terms(grad: Tensor, x: Tensor, wanted: Sequence[bool]) -> list[Term]:
-        rows = [_by_channel(tensor).flatten(0, 1) for tensor in (grad, x)]
-        found = torch.ops.lsops.norm_grad_samples(*rows, num_groups, eps)
+        found = norm_samples(
+            _by_channel(grad).flatten(0, 1), _by_channel(x).flatten(0, 1), num_groups, eps
+        )
         return [_per_example(each.view(grad.shape[:3])) for each in found]
 
     return Site(input, (weight, bias), terms)
