@@ -8,7 +8,8 @@
 
 namespace lsops::cuda {
 
-// A longer list takes several launches. Every launch copies the whole argument, some 16 KB.
+// A longer list takes several launches. A launch copies the whole argument: 29 KB of Rings,
+// of the 32 KB that CUDA allows.
 constexpr int kListCapacity = 256;
 
 // Entry e owns the blocks from first[e] up to first[e + 1].
