@@ -16,6 +16,8 @@ from trainer_support import (
 
 from optional import require
 
+_records = require("lsops.integrations.transformers._records")
+
 SETTINGS = {
     "fp16": True,
     "deepspeed": "zero.json",
@@ -158,6 +160,25 @@ def test_metrics_on_a_part_of_the_private_data(whole, part, tmp_path):
 def test_records_that_repeat_are_not_taken_for_the_private_ones(tmp_path):
     data = {"train_dataset": as_table(DATA[:3] * 8), "eval_dataset": as_table(DATA[:3])}
     assert len(trainer_for(tmp_path, **data).get_eval_dataloader().dataset) == 3
+
+
+def test_a_part_is_found_among_records_of_which_some_repeat(tmp_path):
+    data = as_table(DATA + DATA[:1] * 8)
+    with pytest.raises(ValueError, match="or a part of it"):
+        trainer_for(tmp_path, train_dataset=data, eval_dataset=data.select(range(8)))
+
+
+def test_one_of_the_data_sets_that_were_joined_for_training(tmp_path):
+    parts = [torch.utils.data.StackDataset(half) for half in (DATA[:12], DATA[12:])]
+    with pytest.raises(ValueError, match="or a part of it"):
+        trainer_for(tmp_path, train_dataset=parts[0] + parts[1], eval_dataset=parts[1])
+
+
+def test_the_training_set_is_read_once_for_all_eval_sets(tmp_path, monkeypatch):
+    seen, identities = [], _records._identities
+    monkeypatch.setattr(_records, "_identities", lambda x: seen.append(len(x)) or identities(x))
+    trainer_for(tmp_path, eval_dataset={"a": DATA[:2], "b": DATA[:3]}).evaluate()
+    assert seen == [24, 2, 3]
 
 
 def test_a_delta_that_protects_nobody_draws_a_warning(tmp_path):

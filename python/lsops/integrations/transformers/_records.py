@@ -1,8 +1,10 @@
 """The records of a training set: whose they are, and whether a row holds only one."""
 
+import functools
 import pickle
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 _PACKED = ("seq_lengths", "cu_seq_lens_q", "cu_seqlens")
 _SAMPLE = 32  # rows in which packing is looked for
@@ -68,20 +70,34 @@ def has_records(dataset: Any) -> bool:
     return is_indexed and not isinstance(dataset, Mapping) and len(dataset) > 0
 
 
-def shares_owners(dataset: Any, training: Any, column: str) -> bool:
-    """Whether a data set that names owners has one of the training set's."""
-    if column not in _columns(dataset):
-        return False
-    return not set(owners_in(training, column)).isdisjoint(map(_name, _values(dataset, column)))
+class Training:
+    """A training set, to compare other data sets with. It is read once, and only if needed."""
 
+    def __init__(self, dataset: Any, column: str | None) -> None:
+        self._dataset, self._column = dataset, column
 
-def is_taken_from(dataset: Any, training: Any) -> bool:
-    """Whether all its records are the training set's. Those that repeat there show nothing."""
-    if dataset is training:
-        return True
-    theirs = _identities(training)
-    distinct = set(theirs)
-    return len(distinct) > 0.9 * len(theirs) and distinct.issuperset(_identities(dataset))
+    @functools.cached_property
+    def _owners(self) -> set[str]:
+        return set(owners_in(self._dataset, self._column or ""))
+
+    @functools.cached_property
+    def _counts(self) -> Counter[Hashable]:
+        return Counter(_identities(self._dataset))
+
+    def shares_owners_with(self, dataset: Any) -> bool:
+        if self._column is None or self._column not in _columns(dataset):
+            return False
+        return not self._owners.isdisjoint(map(_name, _values(dataset, self._column)))
+
+    def contains(self, dataset: Any) -> bool:
+        """Whether all its records are here, and not just because records tend to repeat."""
+        if dataset is self._dataset:
+            return True
+        counts, theirs = self._counts, set(_identities(dataset))
+        # Good and Turing: a new record differs from all of these about as often as one of them does.
+        novelty = sum(count == 1 for count in counts.values()) / counts.total()
+        is_telling = novelty > 0.8 or (1 - novelty) ** len(theirs) < 1e-3
+        return is_telling and theirs <= counts.keys()
 
 
 def _identities(dataset: Any) -> list[Hashable]:
@@ -89,6 +105,8 @@ def _identities(dataset: Any) -> list[Hashable]:
     if isinstance(dataset, Subset):
         whole = _identities(dataset.dataset)
         return [whole[index] for index in dataset.indices]
+    if isinstance(dataset, ConcatDataset):
+        return [each for part in dataset.datasets for each in _identities(part)]
     if isinstance(dataset, (list, tuple)):
         return list(map(id, dataset))
     if not hasattr(dataset, "with_format"):

@@ -1,6 +1,7 @@
 """The settings of a ``Trainer`` under which the guarantee would not hold."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -106,16 +107,16 @@ def check_wrapped(model: nn.Module, processes: int) -> None:
         )
 
 
-def check_evaluated(dataset: Any, training: Any, column: str | None) -> None:
-    if not (_records.has_records(dataset) and _records.has_records(training)):
-        return
-    if _records.is_taken_from(dataset, training):
-        raise ValueError(EVALUATED)
-    if column is not None and _records.shares_owners(dataset, training, column):
-        raise ValueError(
-            f"eval_dataset has records of a {column!r} that is also in train_dataset, and "
-            "metrics have no noise; evaluate on public data, or on other people's records"
-        )
+def check_evaluated(datasets: Iterable[Any], training: Any, column: str | None) -> None:
+    private = _records.Training(training, column)
+    for dataset in filter(_records.has_records, datasets) if _records.has_records(training) else ():
+        if private.contains(dataset):
+            raise ValueError(EVALUATED)
+        if private.shares_owners_with(dataset):
+            raise ValueError(
+                f"eval_dataset has records of a {column!r} that is also in train_dataset, and "
+                "metrics have no noise; evaluate on public data, or on other people's records"
+            )
 
 
 def check_overrides(trainer: Trainer, base: type[Trainer]) -> None:

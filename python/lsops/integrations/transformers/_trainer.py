@@ -211,10 +211,11 @@ class PrivateTrainer(Trainer):
         return super().get_eval_dataloader(eval_dataset)
 
     def _check_evaluated(self, dataset: Any) -> None:
-        for each in dataset.values() if isinstance(dataset, dict) else [dataset]:
-            if (key := (id(each), id(self.train_dataset))) not in self._apart:
-                _refusals.check_evaluated(each, self.train_dataset, self._column)
-                self._apart[key] = each, self.train_dataset  # so that the ids stay theirs
+        training, given = self.train_dataset, dataset if isinstance(dataset, dict) else {0: dataset}
+        new = [each for each in given.values() if (id(each), id(training)) not in self._apart]
+        _refusals.check_evaluated(new, training, self._column)
+        # The data sets are kept, so that the ids stay theirs.
+        self._apart |= {(id(each), id(training)): (each, training) for each in new}
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         dataset, column = dataloader.dataset, self._column
