@@ -1,5 +1,6 @@
 """What would break the guarantee is refused by name, before any step."""
 
+import itertools
 import shutil
 
 import pytest
@@ -77,6 +78,7 @@ def by(author):
 DATA = data_for("causal")
 STREAM = torch.cat([torch.cat([row["input_ids"], torch.tensor([2])]) for row in DATA])
 RESTARTING = {"position_ids": torch.tensor([0, 1, 2, 0, 1, 2, 3])}
+NUMBERED = {"attention_mask": torch.tensor([1, 1, 1, 2, 2, 2, 0])}
 CASES = {
     "exactly one of": lambda: {"target_epsilon": 1.0, "noise_multiplier": 1.0},
     "target_epsilon": lambda: {"target_epsilon": float("nan")},
@@ -102,6 +104,7 @@ CASES = {
     "has no 'author'": lambda: by(float("nan")),
     "has a list in 'author'": lambda: by([1, 2]),
     "packed, as position_ids": lambda: {"train_dataset": [DATA[4] | RESTARTING] * 9},
+    "packed, as an attention_mask": lambda: {"train_dataset": [DATA[4] | NUMBERED] * 9},
     "packed, as rows of one length": lambda: {
         "train_dataset": [{"input_ids": ids, "labels": ids} for ids in STREAM.split(11)]
     },
@@ -113,6 +116,39 @@ def test_arguments(message, tmp_path, monkeypatch):
     monkeypatch.setattr("lsops.privacy._release.update", lambda *_: pytest.fail("a step"))
     with pytest.raises((TypeError, ValueError), match=message):
         trainer_for(tmp_path, **CASES[message]()).train()
+
+
+def texts(count, most=40):
+    return [
+        [*torch.randint(3, 30, (int(n),)).tolist(), 2] for n in torch.randint(2, most, (count,))
+    ]
+
+
+@pytest.mark.parametrize("padding", [None, 0, 2])
+def test_rows_that_are_filled_with_whole_texts_draw_a_warning(padding):
+    rows = [[]]
+    for text in texts(900):
+        rows += [[]] * (len(rows[-1]) + len(text) > 400)
+        rows[-1] = rows[-1] + text
+    rows = [row if padding is None else row + [padding] * (400 - len(row)) for row in rows]
+    with pytest.warns(UserWarning, match="looks packed"):
+        _records.check_unpacked([{"input_ids": row} for row in rows], [2])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda chat: chat,
+        lambda chat: [*range(3, 30)] * 50 + chat,
+        lambda chat: chat[:50],
+        lambda chat: (chat + [2] * 150)[:150],
+    ],
+    ids=["whole", "a long prompt", "cut off", "padded with ends"],
+)
+@pytest.mark.filterwarnings("error")
+def test_chats_with_an_end_in_each_turn_do_not_look_packed(change):
+    chats = [[1, *itertools.chain(*texts(2 + 2 * (row % 4)))] for row in range(64)]
+    _records.check_unpacked([{"input_ids": change(chat)} for chat in chats], [2])
 
 
 def test_a_collator_s_seed_does_not_fix_its_masks(tmp_path):

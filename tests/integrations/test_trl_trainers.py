@@ -241,6 +241,10 @@ def test_a_data_set_that_arrives_packed_is_refused(strategy, tmp_path):
     ):
         with pytest.raises(ValueError, match="train_dataset is packed"):
             trainer.train()
+    if strategy == "bfd":
+        bare = packed.remove_columns("seq_lengths")
+        with pytest.warns(UserWarning, match="looks packed"):
+            chat_trainer(tmp_path, bare, arguments={"max_steps": 1}).train()
 
 
 NAMELESS = [row | {"author": None if n == 4 else "a"} for n, row in enumerate(records("text"))]

@@ -4,6 +4,7 @@ import functools
 import pickle
 import re
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -94,7 +95,7 @@ class Training:
         if dataset is self._dataset:
             return True
         counts, theirs = self._counts, set(_identities(dataset))
-        # Good and Turing: a new record differs from all of these about as often as one of them does.
+        # Good and Turing's estimate of the chance that a new record differs from all of these.
         novelty = sum(count == 1 for count in counts.values()) / counts.total()
         is_telling = novelty > 0.8 or (1 - novelty) ** len(theirs) < 1e-3
         return is_telling and theirs <= counts.keys()
@@ -151,12 +152,14 @@ def _name(value: Any) -> str:
 
 
 def check_unpacked(dataset: Any, ends: Sequence[int]) -> None:
-    """Refuse rows that hold several records. ``ends`` are the tokens that would end each."""
+    """Refuse, or warn of, rows that hold several records. ``ends`` are tokens that end a text."""
     places = sorted(set(np.linspace(0, len(dataset) - 1, _SAMPLE).astype(int).tolist()))
     rows = [row for place in places if isinstance(row := dataset[place], Mapping)]
     sign = next((f"the column {name!r}" for name in _PACKED if rows and name in rows[0]), None)
     if any(map(_restarts, rows)):
         sign = sign or "position_ids that start again within a row"
+    if any(map(_numbers_texts, rows)):
+        sign = sign or "an attention_mask that numbers the texts in a row"
     cure = "give the records unpacked"
     if not sign and _is_cut_from_a_stream([_line(row, "input_ids") for row in rows[:-1]], ends):
         sign = "rows of one length with the ends of texts inside"
@@ -164,6 +167,13 @@ def check_unpacked(dataset: Any, ends: Sequence[int]) -> None:
     if sign:
         raise ValueError(
             f"train_dataset is packed, as {sign} shows, so a row is no unit of privacy; {cure}"
+        )
+    if _is_filled_with_texts([_without_padding(row) for row in rows[:-1]], ends):
+        warnings.warn(  # conversations that were all cut short at an end token look the same
+            "train_dataset looks packed, since its rows are about equally long, although they hold "
+            "different numbers of whole texts. Epsilon is for one row; give the records unpacked, "
+            "or if each row is one person's, name them in a privacy_unit",
+            stacklevel=2,
         )
 
 
@@ -180,6 +190,29 @@ def _restarts(row: Mapping[str, Any]) -> bool:
     positions, mask = _line(row, "position_ids"), _line(row, "attention_mask")
     positions = positions[mask != 0] if mask.shape == positions.shape else positions
     return bool((np.diff(positions[positions <= 1]) == 1).sum() > 1)
+
+
+def _numbers_texts(row: Mapping[str, Any]) -> bool:
+    mask = _line(row, "attention_mask")
+    numbers = mask[mask != 0]
+    return bool(len(numbers) and numbers[0] == 1 < numbers[-1] and (np.diff(numbers) >= 0).all())
+
+
+def _without_padding(row: Mapping[str, Any]) -> Any:
+    """A row's tokens. Padding that no mask shows leaves one, which may be the text's end."""
+    tokens, mask = _line(row, "input_ids"), _line(row, "attention_mask")
+    tokens = tokens[mask != 0] if mask.shape == tokens.shape else tokens
+    return tokens[: np.flatnonzero(tokens != tokens[-1:]).max(initial=-1) + 2]
+
+
+def _is_filled_with_texts(rows: list[Any], ends: Sequence[int]) -> bool:
+    """A chat has an end in each turn too, but grows with their number unless it is cut off."""
+    places = [np.flatnonzero(np.isin(row, ends)) for row in rows]
+    are_whole = [np.isin(row[-3:], ends).any() for row in rows]  # a newline and padding may follow
+    if len(rows) < 8 or np.mean(are_whole) < 0.9:
+        return False
+    usual = np.median(np.concatenate([np.diff(each, prepend=-1) for each in places]))
+    return bool(2 * np.std(list(map(len, rows))) < usual * np.std(list(map(len, places))))
 
 
 def _is_cut_from_a_stream(rows: list[Any], ends: Sequence[int]) -> bool:
