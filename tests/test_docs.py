@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from optional import require
+
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
@@ -15,6 +17,8 @@ def python_blocks(name):
 
 @pytest.mark.parametrize("name", [name for name in PAGES if python_blocks(name)])
 def test_python_blocks_run(name, tmp_path, monkeypatch):
+    for extra in re.findall(r"lsops\.integrations\.(\w+)", "".join(python_blocks(name))):
+        require(extra)
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for index, block in enumerate(python_blocks(name)):
