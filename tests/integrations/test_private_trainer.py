@@ -14,6 +14,7 @@ from trainer_support import (
     DELTA,
     EXAMPLES,
     WORDS,
+    Kill,
     PrivateTrainer,
     Recording,
     assert_same_update,
@@ -405,12 +406,6 @@ def test_the_exact_loss_is_logged_on_request_and_labels_are_smoothed(tmp_path):
     assert found == pytest.approx(sum(losses) / len(losses), rel=1e-6)
 
 
-class Kill(hf.TrainerCallback):
-    def on_step_end(self, args, state, control, **kwargs):
-        if state.global_step == 5:
-            raise KeyboardInterrupt
-
-
 @pytest.mark.parametrize(
     "plan", [{}, {"privacy_unit": "author", "clipping": "adaptive"}, {"correlation": 3}], ids=str
 )
@@ -423,7 +418,7 @@ def test_a_killed_and_resumed_run_is_the_unbroken_one(plan, tmp_path):
     metrics = whole.train().metrics
     assert (metrics.get("max_grad_norm", 1) != 1) == ("clipping" in plan)
     with pytest.raises(KeyboardInterrupt):
-        trainer("broken", callbacks=[Kill()]).train()
+        trainer("broken", callbacks=[Kill(5)]).train()
     for _ in range(2):  # the second finds the run finished, within an epoch
         resumed = trainer("broken")
         output = resumed.train(resume_from_checkpoint=True)

@@ -10,6 +10,7 @@ import torch
 from chat_support import chat_model, chat_trainer, datasets, private, records, tokenizer, trl
 from chat_worker import trained as trained_on
 from trainer_support import (
+    Kill,
     PrivateTrainer,
     assert_same_update,
     hf,
@@ -172,12 +173,6 @@ def test_owners_follow_the_records_that_trl_shuffles_and_drops(tmp_path):
     assert_same_update(trained(found.model), trained(expected.model), start)
 
 
-class Kill(hf.TrainerCallback):
-    def on_step_end(self, args, state, control, **kwargs):
-        if state.global_step == 3:
-            raise KeyboardInterrupt
-
-
 @pytest.mark.parametrize("form", ["messages", pytest.param("pairs", marks=pytest.mark.slow)])
 def test_a_killed_and_resumed_adapter_is_the_unbroken_one(form, tmp_path):
     def trainer(name, **options):
@@ -192,7 +187,7 @@ def test_a_killed_and_resumed_adapter_is_the_unbroken_one(form, tmp_path):
     whole, resumed = trainer("whole"), trainer("broken")
     whole.train()
     with pytest.raises(KeyboardInterrupt):
-        trainer("broken", callbacks=[Kill()]).train()
+        trainer("broken", callbacks=[Kill(3)]).train()
     resumed.train(resume_from_checkpoint=True)
     assert resumed.privacy_report() == whole.privacy_report()
     assert torch.equal(trained(resumed.model), trained(whole.model))
@@ -328,7 +323,12 @@ def test_a_bad_line_is_named(line, cause, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(b" \n", "has no records"), (LINE.encode("utf-16"), "is not UTF-8")]
+    ("content", "cause"),
+    [
+        (b" \n", "has no records"),
+        (LINE.encode("utf-16"), "is not UTF-8"),
+        (b'{"text": "a"}\n{"text": "\xe9"}\n', "is not UTF-8 in line 2"),
+    ],
 )
 def test_an_unusable_file_is_named(content, cause, tmp_path):
     (tmp_path / "a.jsonl").write_bytes(content)
@@ -360,12 +360,6 @@ def test_lines_that_differ_in_their_extras_keep_their_text_and_train(tmp_path):
     trainer = chat_trainer(tmp_path, data, arguments={"assistant_only_loss": True})
     trainer.train()
     assert (len(trainer.train_dataset), trainer.privacy_report().sample_rate) == (5, 1)
-
-
-def test_a_line_that_is_not_utf_8_is_named(tmp_path):
-    (tmp_path / "a.jsonl").write_bytes(b'{"text": "a"}\n{"text": "\xe9"}\n')
-    with pytest.raises(ValueError, match="not UTF-8 in line 2"):
-        private.load_conversations(tmp_path / "a.jsonl")
 
 
 def test_steps_for_another_column_are_not_added(tmp_path):

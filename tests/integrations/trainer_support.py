@@ -68,6 +68,15 @@ def pad(rows):
     return {name: padded(name) for name in rows[0] if name != "author"}
 
 
+class Kill(hf.TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == self.step:
+            raise KeyboardInterrupt
+
+
 class Recording(hf.TrainerCallback):
     """Notes the rows that each step has drawn, on this rank."""
 

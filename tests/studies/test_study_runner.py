@@ -1,6 +1,8 @@
 import dataclasses
 import json
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,21 +53,13 @@ def _clean(monkeypatch, tmp_path):
     monkeypatch.setattr(_study, "find", lambda name: TOY if name == "toy" else find(name))
 
 
-def test_the_command_lists_every_study(capsys):
+def test_the_command_lists_the_studies_that_the_docs_run(capsys):
     main([])
     listed = {line.split()[0] for line in capsys.readouterr().out.splitlines()}
-    assert listed >= {
-        "accounting",
-        "cnn-smoothing",
-        "image-axes",
-        "lenet",
-        "private-cnn",
-        "private-softmax",
-        "saddle",
-        "softmax",
-        "variance",
-        "where-it-helps",
-    }
+    pages = [Path(__file__).parents[2] / "docs" / name for name in ("results.md", "ntk.md")]
+    text = "".join(page.read_text("utf-8") for page in pages)
+    commands = re.findall(r"(?:bench\.studies|\$study)((?: [a-z][\w-]+)+)", text)
+    assert listed == set("".join(commands).split())
 
 
 def test_an_interrupted_study_goes_on_and_ends_as_an_unbroken_one(tmp_path):

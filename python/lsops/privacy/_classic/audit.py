@@ -71,9 +71,7 @@ def audit(
     guesses = _checks.count("guesses", guesses)
     canaries = _checks.count("canaries", canaries, minimum=guesses)
     confidence = probability("confidence", confidence)
-    sample_rate = _checks.positive("sample_rate", sample_rate)
-    if sample_rate > 1:
-        raise ValueError(f"sample_rate must be at most 1, got {sample_rate!r}")
+    sample_rate = _checks.chance("sample_rate", sample_rate)
     coins = stream_or_new(noise)
     params = [
         Parameter(torch.zeros(canaries, dtype=torch.float32, device=device)) for _ in range(layers)
