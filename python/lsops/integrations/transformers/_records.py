@@ -1,8 +1,11 @@
 """The records of a training set: whose they are, and whether a row holds only one."""
 
+import functools
 import pickle
 import re
 import unicodedata
+import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 _PACKED = ("seq_lengths", "cu_seq_lens_q", "cu_seqlens")
 _SAMPLE = 32  # rows in which packing is looked for
@@ -68,20 +71,34 @@ def has_records(dataset: Any) -> bool:
     return is_indexed and not isinstance(dataset, Mapping) and len(dataset) > 0
 
 
-def shares_owners(dataset: Any, training: Any, column: str) -> bool:
-    """Whether a data set that names owners has one of the training set's."""
-    if column not in _columns(dataset):
-        return False
-    return not set(owners_in(training, column)).isdisjoint(map(_name, _values(dataset, column)))
+class Training:
+    """A training set, to compare other data sets with. It is read once, and only if needed."""
 
+    def __init__(self, dataset: Any, column: str | None) -> None:
+        self._dataset, self._column = dataset, column
 
-def is_taken_from(dataset: Any, training: Any) -> bool:
-    """Whether all its records are the training set's. Those that repeat there show nothing."""
-    if dataset is training:
-        return True
-    theirs = _identities(training)
-    distinct = set(theirs)
-    return len(distinct) > 0.9 * len(theirs) and distinct.issuperset(_identities(dataset))
+    @functools.cached_property
+    def _owners(self) -> set[str]:
+        return set(owners_in(self._dataset, self._column or ""))
+
+    @functools.cached_property
+    def _counts(self) -> Counter[Hashable]:
+        return Counter(_identities(self._dataset))
+
+    def shares_owners_with(self, dataset: Any) -> bool:
+        if self._column is None or self._column not in _columns(dataset):
+            return False
+        return not self._owners.isdisjoint(map(_name, _values(dataset, self._column)))
+
+    def contains(self, dataset: Any) -> bool:
+        """Whether all its records are here, and not just because records tend to repeat."""
+        if dataset is self._dataset:
+            return True
+        counts, theirs = self._counts, set(_identities(dataset))
+        # Good and Turing's estimate of the chance that a new record differs from all of these.
+        novelty = sum(count == 1 for count in counts.values()) / counts.total()
+        is_telling = novelty > 0.8 or (1 - novelty) ** len(theirs) < 1e-3
+        return is_telling and theirs <= counts.keys()
 
 
 def _identities(dataset: Any) -> list[Hashable]:
@@ -89,6 +106,8 @@ def _identities(dataset: Any) -> list[Hashable]:
     if isinstance(dataset, Subset):
         whole = _identities(dataset.dataset)
         return [whole[index] for index in dataset.indices]
+    if isinstance(dataset, ConcatDataset):
+        return [each for part in dataset.datasets for each in _identities(part)]
     if isinstance(dataset, (list, tuple)):
         return list(map(id, dataset))
     if not hasattr(dataset, "with_format"):
@@ -133,12 +152,14 @@ def _name(value: Any) -> str:
 
 
 def check_unpacked(dataset: Any, ends: Sequence[int]) -> None:
-    """Refuse rows that hold several records. ``ends`` are the tokens that would end each."""
+    """Refuse, or warn of, rows that hold several records. ``ends`` are tokens that end a text."""
     places = sorted(set(np.linspace(0, len(dataset) - 1, _SAMPLE).astype(int).tolist()))
     rows = [row for place in places if isinstance(row := dataset[place], Mapping)]
     sign = next((f"the column {name!r}" for name in _PACKED if rows and name in rows[0]), None)
     if any(map(_restarts, rows)):
         sign = sign or "position_ids that start again within a row"
+    if any(map(_numbers_texts, rows)):
+        sign = sign or "an attention_mask that numbers the texts in a row"
     cure = "give the records unpacked"
     if not sign and _is_cut_from_a_stream([_line(row, "input_ids") for row in rows[:-1]], ends):
         sign = "rows of one length with the ends of texts inside"
@@ -146,6 +167,13 @@ def check_unpacked(dataset: Any, ends: Sequence[int]) -> None:
     if sign:
         raise ValueError(
             f"train_dataset is packed, as {sign} shows, so a row is no unit of privacy; {cure}"
+        )
+    if _is_filled_with_texts([_without_padding(row) for row in rows[:-1]], ends):
+        warnings.warn(  # conversations that were all cut short at an end token look the same
+            "train_dataset looks packed, since its rows are about equally long, although they hold "
+            "different numbers of whole texts. Epsilon is for one row; give the records unpacked, "
+            "or if each row is one person's, name them in a privacy_unit",
+            stacklevel=2,
         )
 
 
@@ -162,6 +190,29 @@ def _restarts(row: Mapping[str, Any]) -> bool:
     positions, mask = _line(row, "position_ids"), _line(row, "attention_mask")
     positions = positions[mask != 0] if mask.shape == positions.shape else positions
     return bool((np.diff(positions[positions <= 1]) == 1).sum() > 1)
+
+
+def _numbers_texts(row: Mapping[str, Any]) -> bool:
+    mask = _line(row, "attention_mask")
+    numbers = mask[mask != 0]
+    return bool(len(numbers) and numbers[0] == 1 < numbers[-1] and (np.diff(numbers) >= 0).all())
+
+
+def _without_padding(row: Mapping[str, Any]) -> Any:
+    """A row's tokens. Padding that no mask shows leaves one, which may be the text's end."""
+    tokens, mask = _line(row, "input_ids"), _line(row, "attention_mask")
+    tokens = tokens[mask != 0] if mask.shape == tokens.shape else tokens
+    return tokens[: np.flatnonzero(tokens != tokens[-1:]).max(initial=-1) + 2]
+
+
+def _is_filled_with_texts(rows: list[Any], ends: Sequence[int]) -> bool:
+    """A chat has an end in each turn too, but grows with their number unless it is cut off."""
+    places = [np.flatnonzero(np.isin(row, ends)) for row in rows]
+    are_whole = [np.isin(row[-3:], ends).any() for row in rows]  # a newline and padding may follow
+    if len(rows) < 8 or np.mean(are_whole) < 0.9:
+        return False
+    usual = np.median(np.concatenate([np.diff(each, prepend=-1) for each in places]))
+    return bool(2 * np.std(list(map(len, rows))) < usual * np.std(list(map(len, places))))
 
 
 def _is_cut_from_a_stream(rows: list[Any], ends: Sequence[int]) -> bool:
