@@ -25,6 +25,11 @@ def send_back(outputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> None:
         torch.autograd.grad(outputs, leaves, cotangents, retain_graph=True, allow_unused=True)
 
 
+def probed(size: int) -> Sequence[int | None]:
+    """For each of the probe's backward passes, the example that it starts from, or None for all."""
+    return 0, size - 1, None
+
+
 def probe(
     roots: Sequence[tuple[Tensor, Axis | Owned]],
     edges: Sequence[Any],
@@ -70,7 +75,7 @@ def probe(
             where = f"a backward function after its {function}"
             faults.append(refusal(name, Lost(MIXES.reason, where)))
 
-    for example in 0, size - 1, None:
+    for example in probed(size):
         cotangents: list[Tensor] = []
         for root, axis in roots:
             dim, owners = owners_of(root, axis, size)

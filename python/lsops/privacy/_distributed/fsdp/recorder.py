@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .... import _torch_compat
 from ...._sharding import layout
-from ..._clipping.one_pass.probe import nodes, probe, send_back
+from ..._clipping.one_pass.probe import nodes, probe, probed, send_back
 from ..._clipping.one_pass.recorder import Outputs, Recorder, roots_of
 from ..._clipping.one_pass.recording import Recording
 from ..._clipping.one_pass.shared import Shared
@@ -158,7 +158,7 @@ class ShardedRecorder(Recorder):
         roots = [root for root in roots_of(recording, outputs) if root[0].grad_fn in graph]
         if taps.size > 1 and roots and taps.edges:
             return probe(roots, taps.edges, taps.size, send)
-        for _ in range(3):  # as many as the probe makes
+        for _ in probed(taps.size):
             send([], [])
         return None
 
