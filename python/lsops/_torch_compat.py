@@ -338,6 +338,7 @@ def _table(name: str) -> Callable[[nn.Module], Any]:
 
 
 _children_of = _table("_modules")
+parameters_of: Callable[[nn.Module], dict[str, Tensor | None]] = _table("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Tensor | None]] = _table("_buffers")
 unsaved_buffers_of: Callable[[nn.Module], set[str]] = _table("_non_persistent_buffers_set")
 
@@ -409,6 +410,10 @@ def as_step(step: _Function) -> _Function:
     result: Any = torch.compiler.disable(wrapper)
     result.hooked = True
     return result  # type: ignore[no-any-return]
+
+
+def has_hook_tables(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer, "_optimizer_state_dict_post_hooks")
 
 
 def state_hooks(optimizer: Optimizer, event: str) -> list[Callable[..., Any]]:

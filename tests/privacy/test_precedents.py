@@ -6,6 +6,7 @@ from one_pass_support import Net
 from run_support import classify, definition, one_step, table
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import TensorDataset
 
 from conftest import needs_gpu
 from lsops.privacy._clipping.one_pass.axes import Axis, Lost
@@ -38,6 +39,19 @@ def test_a_second_call_that_mixes_the_examples_is_seen(name):
     tags = [reading.tags.get(each) for each in results]
     assert tags[:2] == [Axis(0), Axis(0)]
     assert type(tags[2]) is Lost
+
+
+def test_each_slice_that_ends_at_the_batch_s_longest_row_is_judged():
+    def loss(model, batch):
+        x, first, second = batch
+        parts = x[:, : first.max()], x[:, : second.max()]
+        return sum(model(part[..., None]).mean((1, 2)).square() for part in parts)
+
+    lengths = torch.full((2, 12), 4)
+    lengths[1, 5] = 2
+    model, data = nn.Linear(1, 3).double(), TensorDataset(table()[:][0], *lengths)
+    found = one_step(model, data, loss, 0.1)
+    assert (found.total - definition(model, data, loss, 0.1)).norm() < 1e-9
 
 
 @pytest.mark.parametrize("frozen", ["1.weight", "1.bias", "0.weight"])

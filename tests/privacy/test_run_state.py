@@ -81,6 +81,39 @@ def test_a_model_that_stores_data_is_refused_and_left_as_it_was(name, loss):
     assert getattr(model[2], "plain", None) is None
 
 
+def through_numpy(param, values):
+    param.detach().numpy()[:] = values.numpy()
+
+
+def as_statistics(param, values):
+    functional.batch_norm(values.expand(2, -1), param, torch.ones_like(param), training=True)
+
+
+WRITES = {
+    "NumPy": through_numpy,
+    "an overload": torch.ops.aten.add_.Tensor,
+    "a keyword": lambda param, values: nn.init.constant_(param, float(values[0])),
+    "running statistics": as_statistics,
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_frozen_parameter_that_stores_data_is_refused_and_left_as_it_was(name, loss):
+    keeper = Keeper(lambda m, x: WRITES[name](m.shift, x.mean(0))).requires_grad_(False)
+    with pytest.raises(ValueError, match=r"'2\.shift' stores values"):
+        list(start(mlp(keeper), loss=loss, batch_size=40)[0])
+    assert not keeper.shift.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_large_frozen_parameter_that_torchscript_writes_to_is_refused():
+    write = torch.jit.trace(lambda param, x: param.add_(x.sum()), (torch.ones(1), torch.ones(1)))
+    keeper = Keeper(lambda m, x: write(m.large, x))
+    keeper.large = nn.Parameter(torch.zeros(20_000), requires_grad=False)
+    with pytest.raises(ValueError, match=r"'2\.large' stores values"):
+        list(start(mlp(keeper), batch_size=40)[0])
+
+
 def test_a_table_that_renormalizes_the_rows_in_use_is_refused(loss):
     model = nn.Sequential(nn.Embedding(9, 3, max_norm=0.1))
     data, before = TensorDataset(1 + torch.arange(40) % 8, torch.arange(40) % 3), flat(model)

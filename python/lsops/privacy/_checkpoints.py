@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.types import FileLike
 
+from .. import _torch_compat
 from . import _files
 from ._accounting.account import Account, state_without_ids, steps_in
 from ._accounting.accountants import Accountant
@@ -53,7 +54,8 @@ def write(checkpoint: Mapping[str, Any], path: FileLike, options: Mapping[str, A
         try:
             torch.save(checkpoint, file, **options)
             file.seek(0)
-            _load(file, {"map_location": "meta"})
+            is_quantized = any(t.is_quantized for t in _torch_compat.tensors_in(checkpoint))
+            _load(file, {"map_location": "cpu" if is_quantized else "meta"})
         except (pickle.PickleError, AttributeError, TypeError) as error:
             found = re.search(r"GLOBAL (\S+)", str(error))
             raise ValueError(
@@ -168,12 +170,15 @@ def restore(
 
 def renamed(saved: Mapping[str, Any], module: nn.Module) -> Mapping[str, Any]:
     """A model's state under this one's names, if the two differ only in their wrappers."""
-    names = module.state_dict().keys()
+    state = module.state_dict()
+    names = {*state}
     own = {_WRAPPERS.sub("", name): name for name in names}
     bare = {_WRAPPERS.sub("", name): value for name, value in saved.items()}
     if saved.keys() == names or not (len(bare) == len(saved) and len(own) == len(names)):
         return saved
-    return {own.get(name, name): value for name, value in bare.items()}
+    state.clear()  # it keeps the layers' versions
+    state.update((own.get(name, name), value) for name, value in bare.items())
+    return state
 
 
 @contextlib.contextmanager

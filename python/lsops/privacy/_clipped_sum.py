@@ -76,6 +76,11 @@ class ClippedSum:
         return devices[0] if devices else torch.device("cpu")
 
     def _check(self, param: Tensor) -> None:
+        if param.is_complex():
+            raise TypeError(
+                f"a parameter of shape {tuple(param.shape)} is complex; make it from "
+                "torch.view_as_real(values), and use torch.view_as_complex of it in forward"
+            )
         _checks.real_dense("a parameter", param)
 
     def _extent(self, param: Tensor) -> tuple[int, torch.Size]:

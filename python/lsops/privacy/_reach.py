@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .. import _torch_compat
+
 _METHODS = ("__getitem__", "__call__", "forward")
 _DEPTH, WIDTH = 8, 256  # a longer list or dict is data
 
@@ -33,7 +35,7 @@ def _named_by(value: Any) -> list[Any]:
     if isinstance(value, torch.nn.Module):  # however deep its layers are
         own = (
             each
-            for layer in value.modules()
+            for layer in _torch_compat.layers_of(value)
             for each in (*vars(layer).values(), getattr(type(layer), "forward", None))
         )
         return [each for each in own if not isinstance(each, (dict, set))]

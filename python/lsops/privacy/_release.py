@@ -24,6 +24,11 @@ def check_optimizer(optimizer: Optimizer, strategy: str) -> None:
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {name}")
     if hasattr(optimizer, "original_optimizer"):
         raise TypeError(f"{name} is private already; give its original_optimizer")
+    if not _torch_compat.has_hook_tables(optimizer):
+        raise TypeError(
+            f"{name} has not called Optimizer.__init__, so its state could not hold the budget; "
+            "call that, or give the optimizer that it wraps"
+        )
     if isinstance(optimizer, torch.optim.LBFGS):
         raise TypeError("LBFGS cannot be made private: it evaluates the raw loss within its step")
     if strategy != "noise_then_smooth" and not isinstance(optimizer, SmoothingOptimizer):

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import types
+from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,23 +23,44 @@ class Unpacked(NamedTuple):
     lengths: Tensor
 
 
+class Attribute(NamedTuple):
+    """The key of a mapping's attribute, among those of its items."""
+
+    name: str
+
+
 def unpacked(path: Path, leaf: Any) -> Any:
     return Unpacked(*pad_packed_sequence(leaf, True)) if type(leaf) is PackedSequence else leaf
 
 
 def _children(node: Any) -> Mapping[Any, Any] | None:
-    """None for a leaf. A list without tensors, such as one of names, is a leaf."""
+    """None for a leaf. A list without tensors, such as one of names, is a leaf.
+
+    They are all that a copy of the node would keep, so that it keeps nothing of another batch.
+    """
     if isinstance(node, (Tensor, PackedSequence)):
         return None
     if (fields := _torch_compat.fields_of_graph(node)) is not None:
         return fields
     if isinstance(node, Mapping):
-        return node
+        return {**node, **own} if (own := _attributes(node)) else node
     if isinstance(node, (list, tuple)):
         return dict(enumerate(node)) if any(map(_holds_tensor, node)) else None
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+        names = (field.name for field in dataclasses.fields(node) if hasattr(node, field.name))
+        return {name: getattr(node, name) for name in names} | getattr(node, "__dict__", {})
     return vars(node) if isinstance(node, types.SimpleNamespace) else None
+
+
+def _attributes(node: Mapping[Any, Any]) -> dict[Attribute, Any]:
+    """Those that are not its items under another name."""
+    own = getattr(node, "__dict__", {}) if isinstance(node, MutableMapping) else {}
+    items = node.data if isinstance(node, UserDict) else None
+    return {
+        Attribute(name): value
+        for name, value in own.items()
+        if not (value is None or value is items or (name in node and node[name] is value))
+    }
 
 
 def _holds_tensor(node: Any) -> bool:
@@ -73,11 +95,15 @@ def rebuilt(node: Any, new: dict[Any, Any]) -> Any:
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
         return new
     twin, is_graph = copy.copy(node), _torch_compat.fields_of_graph(node) is not None
-    for key, child in new.items():
+    for key, child in sorted(new.items(), key=lambda item: type(item[0]) is not Attribute):
         if is_graph:
             setattr(twin.stores[key[0]], key[1], child)
+        elif type(key) is Attribute:  # first, since it may be where the items are kept
+            vars(twin)[key.name] = child
         elif isinstance(node, Mapping):
             twin[key] = child
+            if key in getattr(node, "__dict__", ()) and Attribute(key) not in new:
+                vars(twin)[key] = child
         else:
             object.__setattr__(twin, key, child)
     return twin
@@ -87,7 +113,7 @@ def drop(node: Any, path: Path) -> None:
     """Take a key out of a batch that ``mapped`` has made."""
     for key in path[:-1]:
         node = (_children(node) or {})[key]
-    if isinstance(node, MutableMapping):
+    if isinstance(node, MutableMapping) and path[-1] in node:
         del node[path[-1]]
 
 
@@ -97,7 +123,10 @@ def copied_to(batch: Any, device: torch.device) -> Any:
     def move(path: Path, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf.detach().to(device, copy=True).requires_grad_(leaf.requires_grad)
-        return copy.deepcopy(leaf).to(device) if hasattr(leaf, "to") else copy.copy(leaf)
+        if not hasattr(leaf, "to"):
+            return copy.copy(leaf)
+        moved = (twin := copy.deepcopy(leaf)).to(device)
+        return twin if moved is None else moved
 
     return mapped(batch, move)
 
@@ -111,4 +140,6 @@ def is_dense(leaf: Any) -> bool:
 
 
 def name_of(path: Path) -> str:
-    return "batch" + "".join(f"[{key!r}]" for key in path)
+    return "batch" + "".join(
+        f".{key.name}" if type(key) is Attribute else f"[{key!r}]" for key in path
+    )

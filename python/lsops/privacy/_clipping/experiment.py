@@ -126,7 +126,7 @@ class Prover:
     def _experiment(self, part: Part) -> "_Search":
         """In float32 where the model allows, since half precision would hide a small effect."""
         passes = self._passes
-        tensors = [*passes.model.parameters(), *passes.model.buffers()]
+        tensors = [*passes.model.parameters(), *torch.nn.Module.buffers(passes.model)]
         halves = sum(tensor.numel() for tensor in tensors if tensor.dtype in HALVES)
         is_fixed = passes.pace.is_sharded or passes.expected is not None
         if self._may_widen and not (halves and (is_fixed or halves > _LARGEST_COPY)):

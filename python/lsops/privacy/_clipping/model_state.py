@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from ... import _torch_compat
+from .batches import is_dense
 from .one_pass.tags import memory_of
 
 BATCH_NORM: Any = nn.BatchNorm1d.__mro__[1]  # the base of every kind, SyncBatchNorm included
@@ -20,18 +22,24 @@ _buffers_of = _torch_compat.buffers_of
 @contextlib.contextmanager
 def stored_statistics(layers: Sequence[nn.Module]) -> Iterator[None]:
     """Keep BatchNorm in eval mode, even if the loss calls ``train()``."""
-    norms = [(layer, layer.training) for layer in layers if isinstance(layer, BATCH_NORM)]
-    hooks = [layer.register_forward_pre_hook(_evaluate) for layer, _ in norms]
-    try:
+    with contextlib.ExitStack() as stack:
+        for layer in (each for each in layers if isinstance(each, (BATCH_NORM, ScriptModule))):
+            if isinstance(layer, BATCH_NORM):
+                stack.enter_context(layer.register_forward_pre_hook(_evaluate))
+            elif "BatchNorm" not in getattr(layer, "original_name", ""):
+                continue
+            stack.callback(setattr, layer, "training", layer.training)
+            layer.training = False
         yield
-    finally:
-        for hook, (layer, was_training) in zip(hooks, norms, strict=True):
-            hook.remove()
-            layer.training = was_training
 
 
 def _evaluate(layer: nn.Module, args: Any) -> None:
     layer.training = False
+
+
+def parameters_in(layers: Iterable[nn.Module]) -> list[Tensor]:
+    found = _contents(map(_torch_compat.parameters_of, layers))
+    return [param for param in found if param is not None]
 
 
 class Snapshot:
@@ -59,18 +67,24 @@ class Snapshot:
         """The parameters that have been copied."""
         return [tensor for tensor in self._values if isinstance(tensor, nn.Parameter)]
 
+    @property
+    def changed(self) -> list[Tensor]:
+        """Those of them that are not as they were."""
+        return [param for param in self.written if not _equal(param, self._values[param])]
+
     def holds(self, tensor: Tensor) -> bool:
         return tensor in self._values
 
     def _keep(self, tensor: Tensor) -> None:
-        if tensor not in self._values and tensor.layout is torch.strided and not tensor.is_meta:
+        if tensor not in self._values and is_dense(tensor) and not tensor.is_meta:
             self._values[tensor] = tensor.detach().clone()
 
     def before(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Copy the parameters that a torch function is about to write to."""
         renormalizes = kwargs.get("max_norm") is not None  # a table, in the rows that it gives
         if _writes(func) or "out" in kwargs or renormalizes:
-            for target in _torch_compat.tensors_in(kwargs.get("out", args[: 1 + renormalizes])):
+            first = [*args, *kwargs.values()][: 1 + renormalizes]
+            for target in _torch_compat.tensors_in(kwargs.get("out", first)):
                 for written in self.by_memory().get(id(memory_of(target)), ()):
                     self._keep(written)
 
@@ -78,7 +92,7 @@ class Snapshot:
         """The parameters by the id of their memory, as of the first call."""
         if self._params is None:
             self._params = {}
-            for param in (p for m in self._layers for p in m.parameters(recurse=False)):
+            for param in parameters_in(self._layers):
                 self._params.setdefault(id(memory_of(param)), []).append(param)
         return self._params
 
@@ -91,7 +105,7 @@ class Snapshot:
                 earlier = buffers.get(name)
                 if earlier is None or not _equal(tensor, self._values.get(earlier, earlier)):
                     return tensor
-        return next((p for p in self.written if not _equal(p, self._values[p])), None)
+        return next(iter(self.changed), None)
 
     def restore(self, is_whole: bool = True) -> None:
         """Unless ``is_whole``, leave the layers that have only changed counters and flags."""
@@ -126,7 +140,7 @@ def _contents(*tables: Iterable[dict[str, Any]]) -> Iterator[Any]:
 
 @functools.lru_cache(maxsize=4096)
 def _writes(func: Any) -> bool:
-    name = getattr(func, "__name__", "")
+    name = getattr(func, "__name__", "").partition(".")[0]  # without an operator's overload
     if name.endswith("__"):
         return name.startswith("__set") or (name.startswith("__i") and hasattr(operator, name))
     return name.endswith("_") and name != "requires_grad_"

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -72,9 +72,10 @@ class Part:
 
     @classmethod
     def stacked(cls, batch: Any, counts: list[int]) -> "Part":
-        """From torch's default collation, which keeps records apart."""
+        """From torch's default collation, which keeps records apart, but for a dict's attributes."""
         found = batches.leaves(batch)
-        fields = {path: Field(leaf) for path, leaf in found.items() if is_dense(leaf)}
+        rows = (path for path in found if batches.Attribute not in map(type, path))
+        fields = {path: Field(found[path]) for path in rows if is_dense(found[path])}
         return cls(batch, fields, found.keys() - fields.keys(), counts)
 
     def batch(self, device: torch.device) -> tuple[Callable[[], Any], list[tuple[Tensor, Any]]]:
@@ -158,7 +159,8 @@ class Joiner:
 
     def collate(self, records: Sequence[Any]) -> Any:
         """The collator's batch. It may pop keys from the records that it is given."""
-        return self._collate([copy.copy(r) if isinstance(r, (dict, list)) else r for r in records])
+        batch = self._collate([copy.copy(r) if isinstance(r, (dict, list)) else r for r in records])
+        return tuple(batch) if isinstance(batch, Iterator) else batch  # as from zip(*records)
 
     def _leaves(self, records: Sequence[Any]) -> dict[Path, Any]:
         return batches.leaves(batches.mapped(self.collate(records), batches.unpacked))

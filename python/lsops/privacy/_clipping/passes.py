@@ -117,10 +117,10 @@ class Passes:
                 self.note_stored(tensor)
             self.start.restore()
 
-    def note_stored(self, tensor: Tensor) -> None:
+    def note_stored(self, tensor: Tensor, remark: str = "") -> None:
         named = (*self.model.named_parameters(), *self.model.named_buffers())
         name = next((name for name, each in named if each is tensor), "outside the model")
-        self.refusal = self.refusal or stores_data(name, tensor)
+        self.refusal = self.refusal or stores_data(name, tensor, remark)
 
     def before(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """To be shown each torch function that a forward pass calls."""

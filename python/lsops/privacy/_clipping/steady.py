@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ... import _torch_compat
+from .one_pass.replay import eagerly
 
 HALVES = (torch.float16, torch.bfloat16)
 _OFF = {"dropout_p": 0.0, "dropout": 0.0}
@@ -23,7 +24,7 @@ def steady(
 ) -> Iterator["FixedDraws"]:
     """Put constants in place of torch's draws, and if ``may_widen``, switch autocast off."""
     draws = FixedDraws(rows, is_low)
-    with draws, _NoAutocast(device.type) if may_widen else contextlib.nullcontext():
+    with draws, eagerly(), _NoAutocast(device.type) if may_widen else contextlib.nullcontext():
         yield draws
 
 

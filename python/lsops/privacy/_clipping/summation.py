@@ -15,7 +15,7 @@ from .._clipped_sum import ClippedSum
 from .._reach import reachable
 from . import alone, batches, lines
 from .experiment import Prover
-from .model_state import Snapshot, stored_statistics
+from .model_state import Snapshot, parameters_in, stored_statistics
 from .one_pass.singly import without_blank_images
 from .one_pass.state import StoresDataError
 from .one_pass.terms import Gradient, widened, without_autocast
@@ -34,6 +34,8 @@ _NO_GRADIENT = (
     "the loss has no gradient for any of the optimizer's parameters; return it without detach(), "
     "item() or no_grad, and make the optimizer from this model's parameters"
 )
+_NO_COPY = ". It could not be put back, so load the model again"
+_STATISTICS = 1 << 14  # the most elements of a parameter that is copied in the first step
 # Under checkpoints, the terms get so many bytes for each parameter, and a share of a whole part's.
 _ROOM_EACH, _ROOM_SHARE, _LEAST_ROOM = 3, 1 / 5, 1 << 26
 
@@ -104,7 +106,10 @@ class Summation:
             self._reached = reachable([passes.model, passes.loss])
         others = (each for each in self._reached if isinstance(each, nn.Module))  # as a teacher is
         norms = stored_statistics(
-            [*layers, *(m for o in others if o is not passes.model for m in o.modules())]
+            [
+                *layers,
+                *(m for o in others if o is not passes.model for m in _torch_compat.layers_of(o)),
+            ]
         )
         self._variables = Variables(self._reached if self._rest or self._steps == 1 else ())
         with (
@@ -116,7 +121,7 @@ class Summation:
         ):
             is_filled = False
             while not is_filled:
-                start = Snapshot(layers, self._written or ())
+                start = Snapshot(layers, self._written or self._unseen(layers))
                 try:
                     with passes.attempt(start):
                         is_filled = self._attempt(source, layers)
@@ -134,11 +139,21 @@ class Summation:
                 stacklevel=4,
             )
 
+    def _unseen(self, layers: list[nn.Module]) -> list[Tensor]:
+        """Parameters that could hold statistics. A copy shows even a write by NumPy, at first."""
+        is_due = self._steps == 1 and not self._pace.is_sharded
+        found = parameters_in(layers) if is_due else ()
+        return [param for param in found if param.numel() <= _STATISTICS]
+
     def _fit(self, layers: list[nn.Module]) -> None:
         """Follow a script that has frozen, added or switched layers between steps."""
         passes, total = self._passes, self._total
         passes.params = total.trainable()
-        setting = [*map(id, passes.params), *map(id, layers), *(each.training for each in layers)]
+        setting = [
+            *map(id, passes.params),
+            *map(id, layers),
+            *(getattr(each, "training", None) for each in layers),
+        ]
         if setting != self._setting:
             if not passes.params:
                 raise ValueError("the optimizer has no trainable parameter")
@@ -150,16 +165,17 @@ class Summation:
     def _attempt(self, source: Source, layers: list[nn.Module]) -> bool:
         """Whether it has filled the sum. If not, it has changed how the next one goes about it."""
         passes, pace, start = self._passes, self._pace, self._passes.start
-        versions = list(map(_torch_compat.version_of, passes.params))
+        params = passes.params if pace.is_sharded else [*parameters_in(layers), *passes.params]
+        versions = list(map(_torch_compat.version_or_zero, params))
         if self._written is not None:
             self._expect(source, layers)
         outcome = self._try_adding(source)
-        for param, version in zip(passes.params, versions, strict=True):
-            if _torch_compat.version_of(param) != version and not start.holds(param):
-                passes.note_stored(param)  # by a write that no torch function showed
+        for param, version in zip(params, versions, strict=True):
+            if _torch_compat.version_or_zero(param) != version and not start.holds(param):
+                passes.note_stored(param, _NO_COPY)  # by a write that no torch function showed
         pace.agree(passes.refusal)
         if self._written is None and pace.any(start.differing() is not None):
-            self._written = start.written
+            self._written = start.changed
             start.restore()
             return False
         if self._steps.bit_count() == 1 and pace.any(passes.generators.search()):

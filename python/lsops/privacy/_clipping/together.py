@@ -12,6 +12,7 @@ from .one_pass.axes import Axis, Lost, Owned, by_example
 from .one_pass.owned.rows import as_axis
 from .one_pass.probe import has_reentrant, nodes
 from .one_pass.reads import Branch, Reading
+from .one_pass.replay import eagerly
 from .one_pass.state import StoresDataError
 from .one_pass.terms import Gradient
 from .parts import Part
@@ -65,7 +66,7 @@ def rows_of(
             reached = _watch_padding(reading, part, known)
             reading.forget()
             axis, leaves = _checked(passes, reading, losses)
-        with _Agreed(passes, reading), grads_set_aside(leaves):
+        with _Agreed(passes, reading), grads_set_aside(leaves), eagerly():
             losses.backward(torch.full_like(losses, size / losses.numel()))
             found = recorder.parts.pop().close() if recorder.parts else {}
     finally:

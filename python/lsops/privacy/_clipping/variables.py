@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ... import _torch_compat
 from .._reach import WIDTH, names_in
 from .batches import is_dense
 
@@ -65,7 +66,7 @@ def _slots(value: Any) -> Iterator[tuple[Any, Any]]:
         names = value.__globals__.keys() & names_in(value.__code__)
         yield from ((value.__globals__, n) for n in names if _is_plain(value.__globals__[n]))
     elif not isinstance(value, (type, types.ModuleType)):
-        for owner in value.modules() if isinstance(value, nn.Module) else [value]:
+        for owner in _torch_compat.layers_of(value) if isinstance(value, nn.Module) else [value]:
             table = owner if isinstance(owner, dict) else getattr(owner, "__dict__", None)
             if isinstance(table, dict) and len(table) <= WIDTH:
                 yield from ((table, key) for key, item in list(table.items()) if _is_plain(item))

@@ -39,7 +39,7 @@ class Ranks:
 
     @classmethod
     def of(cls, model: nn.Module) -> "Ranks":
-        for layer in model.modules():
+        for layer in _torch_compat.layers_of(model):
             if is_replica(layer):
                 size = distributed.get_world_size()
                 if distributed.get_world_size(getattr(layer, "process_group", None)) != size:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
 from ... import _torch_compat
-from .._clipping.model_state import BATCH_NORM
+from .._clipping.model_state import BATCH_NORM, parameters_in
 from .._distributed.fsdp import refusals as fsdp_refusals
 from .._distributed.ranks import is_replica
 from .._plan import Plan
@@ -80,7 +80,8 @@ def _check_model(model: nn.Module) -> None:
                 "the model is under a PrivacyEngine; call cleanup() on what make_private returned, "
                 "and give the run the plain model"
             )
-        if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
+        own: list[Any] = [*parameters_in([layer]), *_torch_compat.buffers_of(layer).values()]
+        if any(map(nn.parameter.is_lazy, own)):
             raise ValueError(
                 f"the layer {name!r} has no weights yet; call the model once on made-up data, and "
                 "then make the optimizer"

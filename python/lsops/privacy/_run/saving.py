@@ -84,7 +84,7 @@ def loaded(checkpoint: Mapping[str, Any], model: nn.Module, optimizer: Optimizer
     with _checkpoints.module_restored_on_failure(model):
         own = model.state_dict()
         saved = _checkpoints.renamed(checkpoint[_checkpoints.MODULE], model)
-        model.load_state_dict({name: _like(own.get(name), each) for name, each in saved.items()})
+        model.load_state_dict(sharded.mapped(saved, lambda name, each: _like(own.get(name), each)))
         with _optimizer_state.restored_on_failure(optimizer):
             if checkpoint.get(_OPTIMIZER):
                 _load_optimizer(optimizer, checkpoint[_OPTIMIZER])

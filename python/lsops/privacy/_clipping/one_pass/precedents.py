@@ -131,8 +131,10 @@ class Precedents:
                 found.append((tag, value.shape, value.dtype))
             elif kind is tuple or kind is list:
                 found.append(self._forms([kind], value))
-            elif kind is slice:
-                found.append(self._forms([kind], (value.start, value.stop, value.step)))
+            elif (
+                kind is slice and {type(value.start), type(value.stop), type(value.step)} <= _PLAIN
+            ):
+                found.append((kind, value.start, value.stop, value.step))
             else:  # True would equal 1, and any other kind of argument equals nothing
                 found.append((kind, value) if kind is bool else object())
         return tuple(found)

@@ -114,7 +114,7 @@ class Recorder:
         """One forward pass, whose faults are left in its taps."""
         self._running = recording
         try:
-            with self._singly.installed(recording), recording:
+            with replay.eagerly(), self._singly.installed(recording), recording:
                 output = call()
             self._examine(recording, output)
         finally:

@@ -8,6 +8,7 @@ another, and notice only if their shapes differ.
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
@@ -25,6 +26,11 @@ _DIFFERS = (
     "checkpoint layers within the model, and give them their tensors as arguments"
 )
 _RUNNING: list[Taps] = []
+
+
+def eagerly() -> Any:
+    """The tracker has to see each call, so compiled code runs as it was written."""
+    return torch.compiler.set_stance("force_eager")
 
 
 def follow(recording: TorchFunctionMode, taps: Taps, pack: Any, unpack: Any) -> None:

@@ -57,7 +57,8 @@ class Singly:
     """Knows which of a model's methods cannot be followed on a batch, and how to join results."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.methods = [(layer, name) for layer in model.modules() for name in _names(type(layer))]
+        layers = _torch_compat.layers_of(model)
+        self.methods = [(layer, name) for layer in layers for name in _names(type(layer))]
         self._layouts: dict[Any, Layout] = {}
         inner = (each for layer in dict(self.methods) for each in layer.named_modules())
         units = (name for name, layer in inner if hasattr(layer, "unshard"))

@@ -18,11 +18,11 @@ class StoresDataError(ValueError):
     """The model keeps values from the data, which no way of clipping can make private."""
 
 
-def stores_data(name: str, tensor: Tensor) -> StoresDataError:
+def stores_data(name: str, tensor: Tensor, remark: str = "") -> StoresDataError:
     kind = "parameter" if isinstance(tensor, nn.Parameter) else "buffer"
     return StoresDataError(
         f"the {kind} {name!r} stores values from the batch, without noise, in the model's state; "
-        "stop updating it, or set it from public data beforehand"
+        f"stop updating it, or set it from public data beforehand{remark}"
     )
 
 
@@ -33,7 +33,9 @@ class State:
         self._model = model
         self._clean: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._found: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._clean.update({id(memory): memory for memory in map(memory_of, model.buffers())})
+        self._clean.update(
+            {id(memory): memory for memory in map(memory_of, nn.Module.buffers(model))}
+        )
 
     def holders(self, tags: Tags, params: Iterable[Shared]) -> Named:
         """After a forward pass, those that have got values from its batch or an earlier one."""

@@ -27,7 +27,7 @@ def check(model: nn.Module, optimizer: Optimizer, mode: str, mechanism: str, str
             )
         layout.check(param, names.__getitem__)
     _check_options(mode, mechanism, strategy)
-    if any(is_replica(layer) for layer in model.modules()):
+    if any(is_replica(layer) for layer in nn.Module.modules(model)):
         raise NotImplementedError("FSDP together with DDP is not supported; use one of them")
     if not shards:
         raise ValueError("FSDP has sharded none of the model's parameters; leave it out")

@@ -17,7 +17,7 @@ Around = Callable[[Callable[[Any], Any], Any, bool], Any]
 
 def reshard(model: nn.Module) -> list[Any]:
     """Put the shards back, which a forward pass leaves gathered in the root. Return the units."""
-    units = [layer for layer in model.modules() if isinstance(layer, FSDPModule)]
+    units = [layer for layer in _torch_compat.layers_of(model) if isinstance(layer, FSDPModule)]
     for unit in units:
         unit.reshard()
     return units
