@@ -159,7 +159,7 @@ def test_complex_weights_and_a_half_made_optimizer_get_a_cure():
         def __init__(self, params, lr):
             self.param_groups = torch.optim.SGD(params, lr).param_groups
 
-    with pytest.raises(TypeError, match=r"shape \(3, 6\) is complex.*view_as_real"):
+    with pytest.raises(TypeError, match=r"shape \(3, 6\) is torch.complex64.*view_as_real"):
         start(nn.Linear(6, 3, dtype=torch.complex64))
     with pytest.raises(TypeError, match=r"Wrapper has not called Optimizer\.__init__"):
         start(optimizer=Wrapper)

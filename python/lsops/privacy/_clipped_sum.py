@@ -78,7 +78,7 @@ class ClippedSum:
     def _check(self, param: Tensor) -> None:
         if param.is_complex():
             raise TypeError(
-                f"a parameter of shape {tuple(param.shape)} is complex; make it from "
+                f"a parameter of shape {tuple(param.shape)} is {param.dtype}; make it from "
                 "torch.view_as_real(values), and use torch.view_as_complex of it in forward"
             )
         _checks.real_dense("a parameter", param)
