@@ -20,6 +20,7 @@ from test_engine_scripts import (
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import default_collate
 
 from lsops.privacy import sequence_cross_entropy
 
@@ -144,11 +145,24 @@ def test_a_checkpoint_s_second_run_has_the_first_one_s_secret_dropout(whole):
     assert not torch.equal(earlier, first)
 
 
-def test_dropout_between_layers_within_a_checkpoint_is_refused():
-    def loss(m, x):
-        return checkpoint(lambda x: m[2](F.dropout(m[0](x))), x, use_reentrant=False)
+def test_dropout_between_layers_within_a_checkpoint():
+    masks = []
 
-    check_refused("within a checkpoint of the loop", through(loss))
+    def dropped(h):
+        masks.append(F.dropout(torch.ones_like(h)))
+        return h * masks[-1]
+
+    model, data = mlp(), table()
+    plain = copy.deepcopy(model)
+    _, model, optimizer, loader = start(model, data, reduction="sum", max_grad_norm=1e6)
+    layers, (x, _) = inner(model), next(iter(loader))
+    out = checkpoint(lambda x: layers[2](dropped(layers[0](x))).tanh(), x, use_reentrant=False)
+    out.sum().backward()
+    optimizer.step()
+    plain[2](plain[0](default_collate(data)[0]) * masks[0].detach()).tanh().sum().backward()
+    assert all(torch.equal(masks[0], mask) for mask in masks[1:])
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.summed_grad, theirs.grad)
 
 
 def test_a_loop_that_updates_by_hand_finds_no_raw_gradient():

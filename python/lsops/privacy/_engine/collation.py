@@ -65,7 +65,7 @@ def _marked(batch: Any, rows: Rows, tags: Any, padding: Padding | None, totals: 
     ticket, size, values = rows.ticket, len(rows.places), _leaves(batch)
     trace, book = Trace(size, rows, padding), TicketBook.named.get(ticket.book) or TicketBook()
     serial = book.issued - 1 if ticket == book.blank() else ticket.serial
-    trace.outside = outside = Outside(book.arrivals, serial, ticket.epoch, size)
+    trace.outside = outside = Outside(book, serial, ticket.epoch, size)
     for total in totals:
         trace.numbers.note_read(TOTAL, total)
     stacked = Axis(0) if size > 1 else WHOLE
@@ -75,6 +75,8 @@ def _marked(batch: Any, rows: Rows, tags: Any, padding: Padding | None, totals: 
             outside.note(leaf, trace.places, tag)
         elif not is_dense(leaf) and not isinstance(leaf, (int, float, type(None))):
             outside.is_opaque = trace.numbers.knows_lengths = True
+    if draws := book.draws():
+        draws.renew()
 
     def mark(path: Path, leaf: Any) -> Any:
         if own := _attributes(leaf):

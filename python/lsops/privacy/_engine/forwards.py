@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import secrets
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +22,6 @@ from .._clipping.one_pass.reads import MISCOUNTS, Reading
 from .._clipping.one_pass.recorder import Recorder
 from .._clipping.one_pass.tags import CONSTANT, memory_of
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
-from .._randomness import Generators
 from . import checkpointing, packed
 from .experiment import USES_PADDING, Experiment, reaches_padding
 from .lineage import PLAIN, Lineage
@@ -106,7 +103,6 @@ class Forwards:
     """Refuses, in its backward pass, a forward pass whose examples the loop has mixed.
 
     Args:
-        is_seeded: The run is to be repeatable, so dropout is not made secret.
         may_experiment: False where an extra forward pass would need the other ranks.
     """
 
@@ -116,15 +112,11 @@ class Forwards:
         book: TicketBook,
         batch_first: bool,
         loss_reduction: str,
-        is_seeded: bool,
         may_experiment: bool,
     ) -> None:
         self._recorder, self._batch_first, self._reduction = recorder, batch_first, loss_reduction
-        self._book, self._is_seeded, self._may_experiment = book, is_seeded, may_experiment
-        self._is_secret = is_seeded  # the running call needs no secret seed, or has one
-        self._key = secrets.token_bytes(32)  # for the draws within this step's checkpoints
+        self._book, self._may_experiment = book, may_experiment
         self._passes: list[tuple[weakref.ref[Gathered], Pass]] = []
-        self._draws: Generators | None = None
         self._ruled_out: set[tuple[Any, int]] = set()  # axes of inputs that are not the examples'
         self._constants: set[Any] = set()  # the last loss's divisors that were not its batch's
         self._unlikely: set[int] = set()  # the latest sizes, while the losses seemed to follow them
@@ -134,7 +126,7 @@ class Forwards:
 
     def take(self, count: int) -> list[Pass]:
         """Hand over the last so many backward passes, and forget any before them."""
-        passes, self._passes, self._key = self._passes, [], secrets.token_bytes(32)
+        passes, self._passes = self._passes, []
         return [each for _, each in passes[len(passes) - count :]]
 
     def _is_due(self, test: Any) -> bool:
@@ -145,30 +137,15 @@ class Forwards:
         if not is_free():  # within a private model, perhaps another
             return self._recorder.around(call, args, kwargs)
         if checkpointing.is_within() and torch.is_grad_enabled():
-            return self._checkpointed(layer, call, args, kwargs)
+            with checkpointing.left():  # it saves nothing of a recording, so a rerun needs none
+                if _torch_compat.backward_id() < 0:
+                    return self.around(layer, call, args, kwargs)
+                with checkpointing.recording():
+                    return call(*args, **kwargs)
         if layer is not self._recorder.model and not self._takes(layer, args, kwargs):
             return call(*args, **kwargs)  # any raw gradient that it leaves is refused
         self._called = 0 if layer is self._recorder.model else id(layer)
         return self._recorder.around(call, args, kwargs)
-
-    def _checkpointed(self, layer: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
-        """A checkpoint of the loop's own saves nothing of a recording, so any rerun needs none.
-
-        It puts torch's generator back for that, which then gives the same secret seed again.
-        """
-        generators, param = Generators(), next(layer.parameters())
-        seed = None if self._is_seeded else self._key + str(torch.rand(2).tolist()).encode()
-        with checkpointing.left(), generators.borrowed(param.device) if seed else nullcontext():
-            if seed:
-                generators.seed(seed)
-            if _torch_compat.backward_id() >= 0:
-                with checkpointing.recording():
-                    return call(*args, **kwargs)
-            self._is_secret = True
-            try:
-                return self.around(layer, call, args, kwargs)
-            finally:
-                self._is_secret = self._is_seeded
 
     def _takes(self, layer: nn.Module, args: tuple[Any, ...], kwargs: Any) -> bool:
         """Whether a layer's own call can be recorded.
@@ -212,7 +189,7 @@ class Forwards:
                 and any(map(is_odd, (*args, *kwargs.values())))
             ):
                 visit.lost = trace.outside.fault
-            output = self._run(reading, lambda: call(*args, **kwargs))
+            output = recorder.run(reading, lambda: call(*args, **kwargs))
             reading.forget()
             lineages = [t.lsops_lineage for _, t in inputs if hasattr(t, "lsops_lineage")]
             lost = self._test(visit, reading, call, (args, kwargs), given, output)
@@ -281,17 +258,6 @@ class Forwards:
             elif is_first or ((self._called, place), dim) not in self._ruled_out:
                 return Axis(dim) if size > 1 else WHOLE
         return CONSTANT
-
-    def _run(self, reading: Reading, call: Callable[[], Any]) -> Any:
-        """Under a known seed, one more example would shift the dropout of those after it."""
-        if self._is_secret:
-            return self._recorder.run(reading, call)
-        model = self._recorder.model
-        self._draws = self._draws or Generators(model)
-        first = next(iter(self._recorder.params.values()), None)
-        param = first.param if first else next(model.parameters(), None)
-        run = functools.partial(self._recorder.run, reading, call)
-        return self._draws.run(run, None if param is None else param.device)
 
     def _test(
         self,

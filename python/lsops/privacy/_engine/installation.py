@@ -1,6 +1,7 @@
 """What ``make_private`` puts on a model, and the wrappers whose ``cleanup()`` takes it off."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,6 +18,7 @@ from .._clipping.one_pass.recorder import Recorder
 from .._distributed.fsdp.ranks import ShardedRanks
 from .._distributed.ranks import Ranks, is_replica
 from . import patches, refusals
+from .draws import Draws
 from .forwards import Forwards, is_free
 from .guards import Guard
 from .pickling import PicklesPlain
@@ -55,6 +57,7 @@ class Installation:
         self.clipper: OnePassClipper | None = None
         self.forwards: Forwards | None = None
         self.is_installed = False
+        self._draws = None if wiring.is_seeded else Draws(self.root)
         self._norms: list[nn.Module] | None = None
         ranks, ledger, is_mean = wiring.ranks, wiring.ledger, loss_reduction == "mean"
         if isinstance(ranks, ShardedRanks):
@@ -63,7 +66,7 @@ class Installation:
             kind = DenseClipper if wiring.mode in _DENSE else OnePassClipper
             self.clipper = kind(Recorder(self.root), is_mean, ledger.doubt_if)
         if self.clipper is not None:
-            settings = wiring.sampler.book, wiring.batch_first, loss_reduction, wiring.is_seeded
+            settings = wiring.sampler.book, wiring.batch_first, loss_reduction
             recorder, is_whole = self.clipper.recorder, not isinstance(ranks, ShardedRanks)
             self.forwards = Forwards(recorder, *settings, may_experiment=is_whole)
             self.clipper.attach(total, self.forwards.record)
@@ -77,6 +80,8 @@ class Installation:
         if self.forwards and not isinstance(wiring.ranks, ShardedRanks):
             layers = filter(_may_be_called, self.root.modules())
             self._interceptors += [_intercept(_LayerCall(self, layer)) for layer in layers]
+        if self._draws:
+            wiring.sampler.book.draws = weakref.ref(self._draws)
         self._guard = Guard(self.root, wiring.ledger, wiring.sampler.book, self.clipper)
         if self.clipper is not None:
             self.clipper.recorder.install()
@@ -86,6 +91,9 @@ class Installation:
     def remove(self) -> None:
         self.is_installed = False
         self._guard.disarm()
+        if self._draws:
+            self._draws.give_back()
+        self._draws = None
         self.zero_grad(self.root, set_to_none=None)
         del vars(self.root)["zero_grad"]
         for interceptor in self._interceptors:
@@ -113,6 +121,9 @@ class Installation:
     def around(self, layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if layer is self.root or torch.is_grad_enabled():
             self._check_norms()
+        if self._draws and torch.is_grad_enabled() and is_free():
+            self._wiring.sampler.book.draws = weakref.ref(self._draws)
+            self._draws.before_forward()
         if self.forwards is None:
             return call(*args, **kwargs)
         return self.forwards.around(layer, call, args, kwargs)

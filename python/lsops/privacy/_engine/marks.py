@@ -37,7 +37,6 @@ from .._clipping.one_pass.reads import READS, SIZES
 from .._clipping.one_pass.tags import CONSTANT, Tags
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
 from .._clipping.one_pass.tracking.totals import OVER_THE_BATCH
-from .._randomness import Generators
 from . import checkpointing, guards, patches, powers, selections
 from .experiment import USES_PADDING
 from .lineage import PLAIN, Lineage, Numbers, uses_odd_number
@@ -47,7 +46,6 @@ from .tickets import Rows
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 _DOTS = ("dot", "matmul", "__matmul__", "__rmatmul__")
-_DRAWS = ("dropout", "rand", "bernoulli", "normal_", "uniform_", "gumbel", "multinomial")
 _JOINS = Lost(
     "joins values from different batches, or from different rows of one; call backward() and "
     "step() for each batch, and carry nothing from one batch into the next"
@@ -55,10 +53,6 @@ _JOINS = Lost(
 _PICKED_SUM = Lost(
     "joins the picked tokens or the nodes of the whole batch; first add them up for each example, "
     "with index_add"
-)
-_DRAWN_TWICE = Lost(
-    "draws within a checkpoint of the loop, whose second run could not repeat secret draws; put "
-    "it into the layer that is checkpointed"
 )
 _HOOK = (
     "a gradient hook gives an example another gradient in its batch than alone; have it use each "
@@ -218,6 +212,10 @@ class Trace(recording.Recording):
             return None
         tag = outside.tag_of(tensor, self.places)
         return None if type(tag) is Lost and lines.calling_package() == "transformers" else tag
+
+    def note_use(self) -> None:
+        if self.rows and self.outside:
+            self.outside.book.note_use(self.rows.ticket)
 
     def note_size(self, tensor: Tensor, sizes: Any) -> None:
         """That of rows that the batch's values have picked is a count."""
@@ -392,6 +390,8 @@ def _apply(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     name = recording.name_unless_blind(func)
     with _torch_compat.without_subclasses():
         if name is None or _torch_compat.backward_id() >= 0:
+            if name is None and args and type(args[0]) is Marked:
+                args[0].lsops_trace.note_use()
             out = func(*args, **kwargs)
             if func in SIZES and args:
                 args[0].lsops_trace.note_size(args[0], out)
@@ -419,6 +419,7 @@ def _follow(
     marked: list[Marked],
 ) -> Any:
     last = marked[-1].lsops_trace
+    last.note_use()
     if name in ("zero_", "fill_") and len(tensors) == 1 and last.is_used:
         buffer = marked[0]  # of an earlier batch, which the next one fills anew
         del buffer.lsops_trace, buffer.lsops_lineage
@@ -440,23 +441,10 @@ def _follow(
     for tensor in strangers:
         if tensor.grad_fn is not None and _is_apart(tensor, trace):
             trace.tags.set(tensor, CONSTANT)
-    ticket = trace.rows and trace.rows.ticket
-    if ticket and not ticket.is_seeded and any(word in name for word in _DRAWS):
-        return _drawn(trace, func, name, args, kwargs, marked[0].device)
     out = trace.apply(func, args, kwargs)
     if is_mixed and type(out) is Marked and any(t.lsops_trace.size < 2 for t in marked):
         out.lsops_lineage = out.lsops_lineage.scaled(powers.ANY)
     return out
-
-
-def _drawn(trace: Trace, func: Any, name: str, args: Any, kwargs: Any, device: torch.device) -> Any:
-    """Under a known seed, one more example would shift the draws of those after it."""
-    if checkpointing.is_within():
-        out = trace.apply(func, args, kwargs)
-        if type(out) is Marked and out is not next(iter(args), None):  # as when it is switched off
-            trace.mark(out, dataclasses.replace(_DRAWN_TWICE, function=name, line=lines.here()))
-        return out
-    return Generators().run(lambda: trace.apply(func, args, kwargs), device)
 
 
 def _assembled(

@@ -192,7 +192,13 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
     @_torch_compat.as_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one private step, and return the closure's loss."""
-        loss = evaluate(closure)
+        try:
+            return self._step(evaluate(closure))
+        finally:
+            if self._wiring:
+                self._wiring.sampler.book.rest()
+
+    def _step(self, loss: Any) -> Any:
         total, ledger, clipper = self._sum, self._ledger, self._clipper()
         is_idle = not (total.is_open or clipper.count())
         if is_idle and _optimizer_state.is_being_initialized(self.original_optimizer):

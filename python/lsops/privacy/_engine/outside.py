@@ -82,7 +82,8 @@ class Outside:
         has_data: That was the batch's own values, and not only what the model made of them.
     """
 
-    def __init__(self, arrivals: Arrivals, serial: int, epoch: int, size: int) -> None:
+    def __init__(self, book: Any, serial: int, epoch: int, size: int) -> None:
+        self.book, arrivals = book, book.arrivals
         self._arrivals, self.serial, self._epoch, self.size = arrivals, serial, epoch, size
         self._copies: list[_Copy] = []
         self._statistics: list[tuple[Tensor, Lost]] = []

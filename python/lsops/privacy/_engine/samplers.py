@@ -42,6 +42,16 @@ class TicketedSampler(PicklesPlain, BatchSampler):
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Labelled]:
+        issued = None
+        try:
+            for batch in self._issue():
+                issued = self.book.issued
+                yield batch
+        finally:
+            if issued == self.book.issued:  # and not when an abandoned loop is collected later
+                self.book.rest()
+
+    def _issue(self) -> Iterator[Labelled]:
         book, epoch = self.book, self.book.issued
         for number, indices in enumerate(self._epoch(), 1):
             position, self._drawn = self._drawn, self._drawn + 1

@@ -7,11 +7,12 @@ and on with its tensors. So no order or timing matters, of workers, of prefetchi
 import secrets
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from .draws import Draws
 from .outside import Arrivals
 
 _MOST_WAITING = 1 << 12  # unspent tickets that a step on unmarked tensors can still be matched with
@@ -86,6 +87,7 @@ class TicketBook:
 
     Attributes:
         named: The books of this process, in which a worker's batches find theirs.
+        draws: Gives those of the model that was made private or called last, unless seeded.
         largest: The most rows that a batch has had.
     """
 
@@ -94,6 +96,7 @@ class TicketBook:
     def __init__(self) -> None:
         self.name, self.largest = secrets.token_hex(8), 0
         self.named[self.name], self.arrivals = self, Arrivals()
+        self.draws: Callable[[], Draws | None] = lambda: None
         self._is_spent = bytearray()
         self._waiting: deque[Ticket] = deque(maxlen=_MOST_WAITING)
         self._held: dict[int, Labelled] = {}  # the batch at which each sampler is paused
@@ -133,6 +136,19 @@ class TicketBook:
             yield self._held[ticket.serial]
         finally:
             del self._held[ticket.serial]
+
+    def note_use(self, ticket: Ticket) -> None:
+        """A batch that has every example for sure may serve more than one step."""
+        draws, is_whole = self.draws(), ticket.is_poisson and ticket.rate == 1
+        if draws and (is_whole or not self._is_spent[ticket.serial]):
+            draws.keep()
+
+    def rest(self) -> None:
+        """After a step or a loop. Nothing would show the first use of a batch of texts."""
+        if draws := self.draws():
+            draws.give_back()
+            if any(each.is_opaque for each in self.arrivals.waiting):
+                draws.renew()
 
     def spend(self, ticket: Ticket) -> bool:
         """Say whether the ticket was new. No earlier one waits any more."""

@@ -1,0 +1,145 @@
+"""What a loop under make_private draws is secret, and the script's generators are left alone."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from counting import ahead
+from test_engine_scripts import SIZE, classify, mlp, start, table
+from torch.nn import functional as F
+
+import lsops
+
+
+def seed_all(seed):
+    torch.manual_seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    random.seed(seed)
+
+
+def draw(count):
+    return *torch.rand(count).tolist(), *np.random.rand(count), random.random()  # noqa: NPY002
+
+
+def states():
+    return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()  # noqa: NPY002
+
+
+def as_lists(rows):
+    return [x.tolist() for x, _ in rows], [int(y) for _, y in rows]
+
+
+def step(model, optimizer, x, y):
+    classify(model, (torch.as_tensor(x, dtype=torch.float64), torch.as_tensor(y))).backward()
+    optimizer.step()
+
+
+FEEDS = {
+    "plain": lambda loader: (batch for _ in range(3) for batch in loader),
+    "ahead": lambda loader: ahead((batch for _ in range(3) for batch in loader), 2),
+    "a list": lambda loader: [batch for _ in range(3) for batch in loader],
+    "new iterators": lambda loader: (next(iter(loader)) for _ in range(3)),
+}
+
+
+def drawn_in_a_loop(feed="plain", collate=None, within=lambda: None, **options):
+    seed_all(0)
+    _, model, optimizer, loader = start(mlp(), table(), collate, **options)
+    found = []
+    for x, y in FEEDS[feed](loader):
+        within()
+        found += draw(len(x))
+        step(model, optimizer, x, y)
+    return found
+
+
+def check_secret(**options):
+    one, other = drawn_in_a_loop(**options), drawn_in_a_loop(**options)
+    assert len({*one, *other}) == 2 * len(one)
+
+
+@pytest.mark.parametrize("collate", [None, as_lists])
+@pytest.mark.parametrize("feed", FEEDS)
+def test_draws_by_the_batch_s_size_are_secret(feed, collate):
+    check_secret(feed=feed, collate=collate)
+
+
+@pytest.mark.parametrize("pins", [False, True])
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_draws_are_secret_with_workers(pins):
+    check_secret(loader={"num_workers": 1, "pin_memory": pins})
+
+
+def test_draws_are_secret_after_a_seed_within_the_loop():
+    check_secret(within=lambda: seed_all(5))
+
+
+def test_a_seeded_run_repeats_its_draws():
+    assert drawn_in_a_loop(noise=lsops.NoiseStream(0)) == drawn_in_a_loop(
+        noise=lsops.NoiseStream(0)
+    )
+
+
+@pytest.mark.parametrize("end", ["steps", "break", "error", "evaluation", "cleanup"])
+def test_the_script_gets_its_generators_back(end):
+    _, model, optimizer, loader = start(mlp(F.dropout), table(), batch=4)
+    loader.generator, before = torch.Generator(), states()
+
+    def train():
+        for x, y in batches if end == "cleanup" else loader:
+            draw(len(x))
+            if end in ("break", "cleanup"):
+                break
+            if end == "error":
+                raise KeyError
+            if end == "steps":
+                step(model, optimizer, x, y)
+                len(x), y.sum().item()
+                assert states() == before  # as Accelerate would save them
+
+    batches = iter(loader)
+    try:
+        train()
+    except KeyError:
+        assert end == "error"
+    if end == "cleanup":
+        model.cleanup()
+    assert states() == before
+
+
+def test_one_seed_twice_in_a_step_gives_the_same_draws_and_outlasts_the_step():
+    _, model, optimizer, loader = start(mlp(), table())
+    for x, y in loader:
+        pair = []
+        for tensor in x, y:  # as for an image and its mask
+            torch.manual_seed(7)
+            pair.append(torch.rand(len(tensor)))
+        step(model, optimizer, x, y)
+    known = torch.rand(SIZE, generator=torch.Generator().manual_seed(7))
+    assert torch.equal(*pair)
+    assert not torch.equal(pair[0], known)
+    assert torch.equal(torch.rand(SIZE), known)
+
+
+def test_the_model_s_draws_are_secret_after_a_seed_for_numpy_alone():
+    found = []
+    _, model, optimizer, loader = start(mlp(lambda h: found.append(draw(1)) or h), table())
+    for x, y in FEEDS["plain"](loader):
+        np.random.seed(0)  # noqa: NPY002
+        found.clear()
+        step(model, optimizer, x, y)
+    assert found[0][1] != np.random.RandomState(0).rand()
+
+
+def test_two_engines_in_one_loop():
+    runs = [start(mlp(F.dropout), table())[1:] for _ in range(2)]
+    for _, _, loader in runs:
+        loader.generator = torch.Generator()
+    before, found = states(), []
+    for batches in zip(*(FEEDS["plain"](run[2]) for run in runs), strict=True):
+        for (model, optimizer, _), (x, y) in zip(runs, batches, strict=True):
+            found += draw(len(x))
+            step(model, optimizer, x, y)
+        assert states() == before
+    assert len(set(found)) == len(found)
