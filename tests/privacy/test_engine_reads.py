@@ -1,0 +1,285 @@
+"""What the loop reads from its batch is refused where it reaches the loss, and only there."""
+
+import argparse
+import collections
+import math
+import types
+
+import numpy as np
+import pytest
+import torch
+from test_engine_outside import table
+from test_engine_scripts import SIZE, check_exact, check_refused, classify, each, hot
+from torch import nn
+from torch.nn import functional as F
+
+ARGS = argparse.Namespace(weight=1 / 3, scale=math.e, classes=[0.7, 1 / 7, 2.0], smoothing=0.1)
+SOUND, UNSOUND = [], []
+SHARE = 1.0
+
+
+def sound(loss):
+    SOUND.append(loss)
+    return loss
+
+
+def unsound(loss):
+    UNSOUND.append(loss)
+    return loss
+
+
+class Meter:
+    def __init__(self):
+        self.total = self.count = self.mean = 0
+
+    def update(self, value, count=1):
+        self.total += value * count
+        self.count += count
+        self.mean = self.total / self.count
+
+    def average(self):
+        return self.total / self.count
+
+
+class Task(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.beta, self.history, self.scale = 2 / 7, [], 1.0
+
+    def log(self, name, value):
+        self.history.append((name, value))
+
+    def rescale(self, value):
+        self.scale = round(value)
+
+    def step(self, model, x, y):
+        out = model(x)
+        loss = F.cross_entropy(out, y)
+        self.log("loss", loss.item())
+        return loss + self.beta * out.square().mean()
+
+    def scaled_step(self, model, x, y):
+        self.rescale(x.abs().max().item())
+        return F.cross_entropy(model(x / self.scale), y)
+
+
+def accuracy(out, y):
+    return (out.argmax(1).cpu().numpy() == y.cpu().numpy()).mean()
+
+
+def with_accuracy(model, x, y):
+    out = model(x)
+    right = accuracy(out, y)
+    return F.cross_entropy(out, y) * ARGS.scale, right
+
+
+@sound
+def settings_after_a_log(model, x, y):
+    log = [y.cpu().numpy(), x.mean().item()]
+    out = model(x / ARGS.scale)
+    loss = F.cross_entropy(out * ARGS.weight, y, label_smoothing=ARGS.smoothing)
+    log.append(loss.item())
+    return (1 - ARGS.weight) * loss + math.sqrt(ARGS.weight) * out.square().mean()
+
+
+@sound
+def tensors_from_settings_after_a_log(model, x, y):
+    counts = collections.Counter(y.tolist())
+    weights = torch.tensor(ARGS.classes).double()
+    loss = (each(model(x), y) * weights[y]).mean()
+    counts.update([loss.item()])
+    return loss * torch.tensor(ARGS.weight) * np.sqrt(ARGS.scale)
+
+
+@sound
+def a_module_s_attribute_after_its_log(model, x, y):
+    return Task().step(model, x, y)
+
+
+@sound
+def meters(model, x, y):
+    meter, out = Meter(), model(x)
+    meter.update(accuracy(out, y), len(y))
+    return (out * ARGS.scale - hot(y)).square().mean() * ARGS.weight
+
+
+@sound
+def a_loss_that_comes_with_a_metric(model, x, y):
+    loss, right = with_accuracy(model, x, y)
+    results = {"loss": loss * ARGS.weight, "accuracy": right}
+    return results["loss"] / ARGS.scale
+
+
+@sound
+def a_progress_bar(model, x, y):
+    class Bar(list):
+        def set_postfix(self, **values):
+            pass
+
+    bar = Bar([(x, y)])
+    for index, batch in enumerate(bar, 1):
+        loss = classify(model, batch)
+        bar.set_postfix(loss=loss.item())
+        loss = loss * (index / ARGS.scale)
+    return loss
+
+
+@sound
+def guards(model, x, y):
+    losses, is_rare = each(model(x), y), y == 1
+    loss = losses.mean()
+    if is_rare.any():
+        loss = loss + ARGS.weight * (losses * is_rare).mean()
+    if is_rare.sum() > 0 and not math.isnan(loss.item()):
+        loss = loss + ARGS.scale * losses[is_rare].sum() / len(y)
+    if torch.isfinite(loss):
+        loss = loss * ARGS.weight
+    if loss > 1e9:
+        raise OverflowError
+    return loss
+
+
+@sound
+def each_row_s_own_label(model, x, y):
+    out = model(x)
+    return sum(each(out[i], y[i]) * ARGS.classes[int(y[i])] for i in range(len(y))) / len(y)
+
+
+@sound
+def the_size_from_an_array(model, x, y):
+    labels = y.numpy()
+    return each(model(x), y).sum() / len(labels)
+
+
+@sound
+def labels_that_come_back(model, x, y):
+    labels = torch.from_numpy(y.numpy())
+    return 0.5 * F.cross_entropy(model(x), labels)
+
+
+@sound
+def the_width_of_picked_rows(model, x, y):
+    picked = model(x)[y < 2]
+    return picked.sum() / math.sqrt(picked.shape[-1]) / picked.size(1) / len(y)
+
+
+@unsound
+def a_weight_on_the_whole_loss(model, x, y):
+    return classify(model, (x, y)) * (1 + y.numpy().mean())
+
+
+@unsound
+def a_round_number(model, x, y):
+    return classify(model, (x / math.ceil(x.abs().max().item()), y))
+
+
+@unsound
+def a_small_count(model, x, y):
+    rare = y.tolist().count(2)
+    return classify(model, (x, y)) / max(rare, 1)
+
+
+@unsound
+def a_statistic_of_the_outputs(model, x, y):
+    losses = each(model(x), y)
+    limit = float(np.percentile(losses.detach().numpy(), 80))
+    return losses.clamp(max=limit).mean()
+
+
+@unsound
+def a_branch(model, x, y):
+    if x.max() > 1:
+        x = x / 255
+    return classify(model, (x, y))
+
+
+@unsound
+def a_branch_between_losses(model, x, y):
+    out, share = model(x), (y == 1).double().mean().item()
+    return F.cross_entropy(out, y) if share < 0.99 else F.multi_margin_loss(out, y)
+
+
+@unsound
+def a_branch_between_calls(model, x, y):
+    out = model(x) if x.std() < 100 else model(-x)
+    return F.cross_entropy(out, y)
+
+
+@unsound
+def a_weight_that_a_branch_sets(model, x, y):
+    weight = 1.0
+    if y.numpy().mean() > 0.1:
+        weight = 2.0
+    return classify(model, (x, y)) * weight
+
+
+@unsound
+def a_meter_s_attribute(model, x, y):
+    meter, loss = Meter(), classify(model, (x, y))
+    meter.update(loss.item())
+    return loss / round(meter.mean + 1)
+
+
+@unsound
+def a_meter_s_method(model, x, y):
+    tools, loss = types.SimpleNamespace(meter=Meter()), classify(model, (x, y))
+    tools.meter.update(loss.item())
+    return loss / round(tools.meter.average() + 1)
+
+
+@unsound
+def a_module_s_attribute(model, x, y):
+    return Task().scaled_step(model, x, y)
+
+
+def set_share(y):
+    global SHARE
+    SHARE = round(2 + y.numpy().mean())
+
+
+@unsound
+def a_global(model, x, y):
+    set_share(y)
+    return classify(model, (x, y)) * SHARE
+
+
+@unsound
+def a_criterion_with_the_batch_s_weights(model, x, y):
+    weights = torch.zeros(3).double()
+    for label in y.tolist():
+        weights[label] += 1
+    criterion = nn.BCEWithLogitsLoss(pos_weight=SIZE / (1 + weights))
+    return criterion(model(x), hot(y))
+
+
+def weighted(loss, weight):
+    return loss * weight
+
+
+@unsound
+def an_argument(model, x, y):
+    return weighted(classify(model, (x, y)), len(set(y.tolist())) + 1)
+
+
+@unsound
+def a_count_of_picked_rows(model, x, y):
+    return classify(model, (x, y)) * x[y > 0].shape[0]
+
+
+@pytest.mark.parametrize("loss", SOUND)
+def test_a_read_that_stays_out_of_the_loss(loss):
+    check_exact(lambda model, batch: loss(model, *batch), data=table)
+
+
+@pytest.mark.parametrize("loss", UNSOUND)
+def test_a_read_that_reaches_the_loss(loss):
+    text = check_refused("was read", lambda model, batch: loss(model, *batch), data=table)
+    assert "test_engine_reads.py" in text
+
+
+def test_without_a_source_only_literals_may_follow_a_read():
+    names = {"classify": classify, "ARGS": ARGS}
+    check_exact(eval("lambda m, b: [b[1].tolist(), classify(m, b) * 0.5][1]", names))
+    check_refused(
+        "was read", eval("lambda m, b: classify(m, b) * b[1].tolist().count(1) ** 3", names)
+    )
