@@ -1,7 +1,7 @@
 """The two processes of test_private_ddp.py: ``ddp_worker.py DIRECTORY``."""
 
+import itertools
 import sys
-import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -128,12 +128,15 @@ def refusal(**options):
     return "accepted"
 
 
-def warning_without_ddp():
-    run = setup()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        train(run, run.loader)
-    return " ".join(str(warning.message) for warning in caught)
+def step_without_ddp():
+    """As under Lightning, whose DDP goes around a module that holds the private one."""
+    run = setup(wrap_model=False)
+    run.model, before = DDP(nn.Sequential(run.model)), weights(run)
+    try:
+        train(run, itertools.islice(run.loader, 1))
+    except RuntimeError as error:
+        return str(error) * (run.engine.steps == 0 and torch.equal(weights(run), before))
+    return "accepted"
 
 
 def differences(rank):
@@ -211,7 +214,7 @@ def main(rank, directory):
         "refusals": {
             "FSDP": refusal(model=sharded, grad_sample_mode="hooks"),
             "static_graph": refusal(model=DDP(network(), static_graph=True)),
-            "in DDP first": warning_without_ddp(),
+            "in DDP first": step_without_ddp(),
             "subgroup": refusal(model=DDP(network(), process_group=alone)),
             "DistributedSampler": refusal(model=DDP(network()), poisson_sampling=False),
         },

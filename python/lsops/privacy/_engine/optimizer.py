@@ -302,6 +302,8 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
         _release.check_update(self._sum, self._noise_multiplier)
         if self._ledger is None:
             guards.check_uncounted(self._sum.everything())
+        else:
+            refusals.check_ranks(self._ranks.size)
 
     def _gain(self, spent: Spent) -> float:
         self._batches = spent.batches

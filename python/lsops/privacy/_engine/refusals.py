@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import distributed, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -81,6 +81,16 @@ def check_not_sharded(model: nn.Module) -> None:
         raise RuntimeError(
             "fully_shard was called after make_private, and has replaced the parameters that it "
             "made private; call fully_shard first, then make the optimizer, and then make_private"
+        )
+
+
+def check_ranks(count: int) -> None:
+    """For a step that so many ranks take together."""
+    is_grouped = distributed.is_available() and distributed.is_initialized()
+    if is_grouped and distributed.get_world_size() > count:
+        raise RuntimeError(
+            "there are other ranks, and each would step and count on its own; wrap the model in "
+            "DDP first, and give that to make_private. Under Lightning, use one device"
         )
 
 
