@@ -238,3 +238,18 @@ def test_a_pickled_optimizer_holds_no_data_set(shuffle):
 def test_the_plain_model_holds_no_clipped_sum(mode):
     model = trained(grad_sample_mode=mode).model.to_standard_module()
     assert all(param.summed_grad is None for param in model.parameters())
+
+
+@pytest.mark.parametrize("mode", ["hooks", "one_pass"])
+@pytest.mark.parametrize("part", ["model", "parameters", "optimizer", "copy"])
+def test_a_pickle_before_zero_grad_holds_no_raw_gradient(mode, part):
+    run, file = trained(grad_sample_mode=mode), io.BytesIO()
+    params = list(run.model.parameters())
+    params[0].note = "kept"
+    parts = {"model": run.model, "parameters": params, "optimizer": run.optimizer}
+    torch.save(parts.get(part) or copy.deepcopy((run.model, run.optimizer)), file)
+    assert part == "copy" or b"kept" in file.getvalue()
+    for param in params:
+        assert param.detach().numpy().tobytes() in file.getvalue()
+        for raw in [param.summed_grad] + [param.grad_sample] * (mode == "hooks"):
+            assert raw.numpy().tobytes() not in file.getvalue()

@@ -134,7 +134,7 @@ class Installation:
             type(model).zero_grad(model, True)
         if self.clipper is not None:
             self.clipper.discard()
-        for param in model.parameters():  # these have no noise, and would be pickled
+        for param in model.parameters():
             param.summed_grad = param.grad_sample = None  # type: ignore[attr-defined]
 
 
@@ -170,8 +170,6 @@ class _State(_Override):
     def __call__(self) -> Any:
         kind: Any = type(self.model)
         state = kind.__getstate__(self.model)
-        for param in self.model.parameters():
-            vars(param).pop("summed_grad", None)
         return _torch_compat.without_interceptor(state, ("zero_grad", "__getstate__"))
 
 

@@ -26,6 +26,7 @@ from .forwards import Pass
 from .installation import Installation, Wiring
 from .marks import Marked
 from .open_batch import OpenBatch, Spent
+from .pickling import without_raw_gradients
 
 Clipper = OnePassClipper | GradSampleClipper
 _SETTINGS = ("expected_batch_size", "loss_reduction", "mechanism", "strategy", "secure_mode")
@@ -111,6 +112,7 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
     def _assemble(self) -> None:
         """Make the parts that no copy shares, and that hold nothing between batches."""
         Optimizer.__setstate__(self, {})  # torch's hook tables
+        torch.nn.Parameter.__getstate__ = without_raw_gradients  # type: ignore[assignment]
         wiring = self._wiring
         self._ledger = wiring.ledger if wiring else None
         self._batch = OpenBatch(wiring.sampler if wiring else None)

@@ -1,9 +1,14 @@
-"""Keeps private classes out of pickles, which would otherwise not outlast a release."""
+"""Keeps out of pickles what has no noise, and private classes, which do not outlast a release."""
 
 import copy
 import operator
 from multiprocessing.context import get_spawning_popen
 from typing import Any
+
+
+def without_raw_gradients(param: Any) -> dict[str, Any]:
+    """The attributes that a pickle of any parameter gets, once there is a private optimizer."""
+    return {k: None if k in ("grad_sample", "summed_grad") else v for k, v in vars(param).items()}
 
 
 class CopiesWhole:
