@@ -1,6 +1,7 @@
 """``check_independence`` passes sound losses, and says where the others mix examples."""
 
 import random
+import types
 
 import pytest
 import torch
@@ -112,3 +113,11 @@ def test_cudnn_s_tf32_raises_no_alarm_and_stays_on():
     model = Net(forward, conv=nn.Conv1d(3, 8, 3))
     assert check_independence(model, lambda m, x: m(x).cos().mean(), 30 * torch.randn(6, 3, 9))
     assert torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize("kind", [dict, types.SimpleNamespace])
+def test_a_batch_that_refers_to_itself_is_named(kind):
+    rows = kind(x=torch.randn(4, 3))
+    (rows if kind is dict else vars(rows))["whole"] = rows
+    with pytest.raises(ValueError, match="refers to itself"):
+        check_independence(nn.Linear(3, 1), lambda model, rows: 0, rows)

@@ -46,6 +46,10 @@ def check_independence(
     """
     if loss_reduction is not None:
         _checks.choice("loss_reduction", loss_reduction, ("mean", "sum"))
+    try:
+        batches.leaves(batch)
+    except RecursionError:
+        raise ValueError("batch refers to itself, so it cannot be cut into examples") from None
     tensors = [tensor for tensor in _torch_compat.tensors_in(batch) if tensor.ndim]
     size = tensors[0].shape[_axis(tensors[0], batch_first)] if tensors else 0
     if size < 2:
