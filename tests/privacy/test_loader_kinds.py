@@ -4,7 +4,7 @@ import pytest
 import torch
 from counting import doubts, no_warnings
 from private_support import dataset, setup, train, weights
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from lsops import NoiseStream
 from lsops.privacy import PrivacyEngine
@@ -88,3 +88,18 @@ def test_a_batch_that_fails_to_load_costs_only_itself():
                 failures += 1
     assert 0 < failures == 15 - run.engine.steps
     assert doubts(run.engine) == []
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("collate", [None, lambda rows: default_collate(rows[::1])])
+def test_rows_of_tensors_are_the_batches_that_single_fetches_give(collate, workers, monkeypatch):
+    data = Subset(Subset(dataset(), range(39, 0, -1)), [-1, *range(20)])
+
+    def batches(data):
+        loader = DataLoader(data, 1, collate_fn=collate, num_workers=workers)
+        return list(setup(loader=loader, noise=NoiseStream(0)).loader)
+
+    expected = batches([data[index] for index in range(len(data))])
+    if collate is None:
+        monkeypatch.delattr(TensorDataset, "__getitem__")
+    torch.testing.assert_close(batches(data), expected, rtol=0, atol=0)

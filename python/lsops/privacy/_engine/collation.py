@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
-from torch.utils.data import Dataset, Subset, default_collate, get_worker_info
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
 from .._clipping import batches, lines, packing
 from .._clipping.batches import Path, corner, is_dense
@@ -40,6 +40,13 @@ class Whole(NamedTuple):
     """What a data set has returned for a batch, if that is no list of examples."""
 
     batch: Any
+    rows: Rows
+
+
+class _Stacked(Subset[Any]):
+    """Rows of a ``TensorDataset``, left unfetched since one call may gather them all."""
+
+    dataset: TensorDataset
     rows: Rows
 
 
@@ -136,6 +143,13 @@ class Fetching(PicklesPlain, Dataset[Any]):
             indices = Labelled([0], indices.rows if isinstance(indices, Labelled) else self.blank)
         if not isinstance(indices, Labelled):
             return self._fetch(indices)
+        data, places = self.wrapped, list(indices)
+        while type(data) is Subset:
+            data, places = data.dataset, [int(data.indices[place]) for place in places]
+        if type(data) is TensorDataset and min(places) >= 0 and all(map(is_dense, data.tensors)):
+            stacked = _Stacked(data, places)
+            stacked.rows = indices.rows
+            return stacked
         with self.generators.borrowed():
             self.generators.seed(_seed(indices.rows, "examples"))
             before = _drawn() if _fetches_batches(self.wrapped) else None
@@ -176,9 +190,15 @@ class Collate(PicklesPlain):
         self._calls = self._next_test = 0
 
     def __call__(self, examples: Any) -> Any:
-        if not isinstance(examples, (Labelled, Whole)):
+        if type(examples) is _Stacked and self.wrapped is not default_collate:
+            examples = Labelled(map(examples.dataset.__getitem__, examples.indices), examples.rows)
+        if type(examples) is _Stacked:
+            places, tensors = torch.tensor(examples.indices), examples.dataset.tensors
+            batch = [tensor.index_select(0, places.to(tensor.device)) for tensor in tensors]
+            arrival = _Arrival(batch, examples.rows)
+        elif not isinstance(examples, (Labelled, Whole)):
             return self.wrapped(examples)
-        if self.wrapped is default_collate and type(examples) is Labelled and not examples.alone:
+        elif self.wrapped is default_collate and type(examples) is Labelled and not examples.alone:
             arrival = _Arrival(default_collate(examples), examples.rows)
         else:
             with self._generators.borrowed():
