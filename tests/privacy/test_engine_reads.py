@@ -2,7 +2,9 @@
 
 import argparse
 import collections
+import functools
 import math
+import sys
 import types
 
 import numpy as np
@@ -12,6 +14,8 @@ from test_engine_outside import table
 from test_engine_scripts import SIZE, check_exact, check_refused, classify, each, hot
 from torch import nn
 from torch.nn import functional as F
+
+from lsops.privacy._engine import flow
 
 ARGS = argparse.Namespace(weight=1 / 3, scale=math.e, classes=[0.7, 1 / 7, 2.0], smoothing=0.1)
 SOUND, UNSOUND = [], []
@@ -78,7 +82,7 @@ def settings_after_a_log(model, x, y):
     log = [y.cpu().numpy(), x.mean().item()]
     out = model(x / ARGS.scale)
     loss = F.cross_entropy(out * ARGS.weight, y, label_smoothing=ARGS.smoothing)
-    log.append(loss.item())
+    ARGS.last_loss = loss.item(), log
     return (1 - ARGS.weight) * loss + math.sqrt(ARGS.weight) * out.square().mean()
 
 
@@ -121,6 +125,18 @@ def a_progress_bar(model, x, y):
         loss = classify(model, batch)
         bar.set_postfix(loss=loss.item())
         loss = loss * (index / ARGS.scale)
+    return loss
+
+
+@sound
+def a_generator_that_counts(model, x, y):
+    def batches():
+        seen.extend(y.tolist())
+        yield x, y
+
+    seen = []
+    for batch in batches():
+        loss = F.cross_entropy(model(batch[0] / ARGS.scale), batch[1])
     return loss
 
 
@@ -252,6 +268,13 @@ def a_criterion_with_the_batch_s_weights(model, x, y):
     return criterion(model(x), hot(y))
 
 
+@unsound
+def a_criterion_that_is_given_weights(model, x, y):
+    criterion = nn.BCEWithLogitsLoss()
+    criterion.pos_weight = torch.from_numpy(SIZE / (1 + np.bincount(y.numpy(), minlength=3)))
+    return criterion(model(x), hot(y))
+
+
 def weighted(loss, weight):
     return loss * weight
 
@@ -275,6 +298,14 @@ def test_a_read_that_stays_out_of_the_loss(loss):
 def test_a_read_that_reaches_the_loss(loss):
     text = check_refused("was read", lambda model, batch: loss(model, *batch), data=table)
     assert "test_engine_reads.py" in text
+
+
+@pytest.mark.parametrize("loss", SOUND[:4] + UNSOUND)
+def test_whole_statements_serve_where_python_has_no_columns(loss, monkeypatch):
+    monkeypatch.setattr(flow, "sys", types.SimpleNamespace(**vars(sys) | {"version_info": (3, 10)}))
+    monkeypatch.setattr(flow, "_node_at", flow._node_at.__wrapped__)
+    check = check_exact if loss in SOUND else functools.partial(check_refused, "was read")
+    check(lambda model, batch: loss(model, *batch), data=table)
 
 
 def test_without_a_source_only_literals_may_follow_a_read():

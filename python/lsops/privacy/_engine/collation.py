@@ -145,7 +145,8 @@ class Fetching(PicklesPlain, Dataset[Any]):
             return self._fetch(indices)
         data, places = self.wrapped, list(indices)
         while type(data) is Subset:
-            data, places = data.dataset, [int(data.indices[place]) for place in places]
+            places = [int(data.indices[place]) for place in places]
+            data = data.dataset
         if type(data) is TensorDataset and min(places) >= 0 and all(map(is_dense, data.tensors)):
             stacked = _Stacked(data, places)
             stacked.rows = indices.rows

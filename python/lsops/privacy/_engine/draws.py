@@ -19,7 +19,7 @@ from . import checkpointing
 class Draws:
     """Those of one model, and of the thread that trains it."""
 
-    _holder: ClassVar["Draws | None"] = None
+    _holder: ClassVar[tuple["Draws", torch.device | None] | None] = None
     _borrowed: ClassVar = contextlib.ExitStack()
     _key: ClassVar = b""  # of this step
     _seeds: ClassVar[set[int]] = set()  # by which torch's generator is known to be still secret
@@ -54,11 +54,11 @@ class Draws:
 
     def _seed(self, seed: bytes) -> None:
         self._generators = self._generators or Generators(self._model)
-        if self._holder is not self or torch.initial_seed() not in self._seeds:
+        device = next((param.device for param in self._model.parameters()), None)
+        if self._holder != (self, device) or torch.initial_seed() not in self._seeds:
             self._put_back()
-            device = next((param.device for param in self._model.parameters()), None)
             self._borrowed.enter_context(self._generators.borrowed(device))
-            Draws._holder = self
+            Draws._holder = self, device
         self._generators.seed(seed)
         self._seeds.add(torch.initial_seed())
 

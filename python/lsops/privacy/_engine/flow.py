@@ -14,13 +14,14 @@ import re
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import torch
 
 from .._clipping import lines
+from .._clipping.one_pass.axes import Lost
 
 _LIBRARIES = {"torch", "lsops", "transformers", "accelerate", "lightning", "pytorch_lightning"}
 _PASSING = "lsops.", "torch._tensor", "torch.overrides", "torch._dynamo"
@@ -43,44 +44,50 @@ def is_script_s() -> bool:
 
 
 class Search:
-    """From a read to a later call. The calls that both lie within play no part."""
+    """From reads to the running call. The calls that they all lie within play no part."""
 
-    def __init__(self, read: Collection[Site], now: dict[Site, FrameType]) -> None:
-        self._ended = [_node_at(site) for site in read if site not in now]
-        self._running = {_node_at(site): frame for site, frame in now.items() if site not in read}
+    def __init__(self, reads: Mapping[tuple[Site, ...], Lost]) -> None:
+        now = stack()
+        ended = {site: lost for read, lost in reads.items() for site in read if site not in now}
+        running = [site for site in now if not all(site in read for read in reads)]
+        self._ended = {_node_at(site): lost for site, lost in ended.items()}
+        self._running = {_node_at(site): now[site] for site in running}
         self._frames = {_scopes(node)[0]: frame for node, frame in self._running.items() if node}
-        self._files = {code.co_filename for code, _, _ in now.keys() ^ read}
+        self._files = {code.co_filename for code, _, _ in (*ended, *running)}
 
-    def reaches(self, operands: Collection[Any]) -> bool:
-        """Whether an operand may come from the read. With no source, all but literals may."""
+    def reaching(self, operands: Collection[Any]) -> Lost | None:
+        """A read that an operand may come from. With no source, any but a literal may."""
         is_blind = None in (*self._ended, *self._running)
         own = [getattr(each, "value", None) for each in _parts(next(iter(self._running), None))]
         written = [row[0] for row in lines.literals() if row] if is_blind else own
         if all(type(each) in (int, float) and each in written for each in operands):
-            return False
-        return is_blind or self._depend([*self._running])
+            return None
+        return next(iter(self._ended.values()), None) if is_blind else self._find([*self._running])
 
-    def decides(self) -> bool:
-        """Whether the call is within a branch on the read."""
-        return self._depend([test for node in self._running for test in _tests(node)])
+    def deciding(self) -> Lost | None:
+        """A read on which a branch around the call depends."""
+        choices = (n.body for each in self._running for n in _parts(each) if type(n) is ast.IfExp)
+        return self._find([test for node in (*self._running, *choices) for test in _tests(node)])
 
-    def _depend(self, nodes: list[Any]) -> bool:
-        """A variable that now holds a marked tensor does not, since its tag speaks for it."""
+    def _find(self, nodes: list[Any]) -> Lost | None:
+        """A variable that now holds a marked tensor ends the search, as its tag speaks for it."""
         pairs = (pair for node in self._ended for pair in itertools.pairwise(_around(node)))
         # A loop around the read has got its item before that, as from a progress bar.
         seen = {up.iter for node, up in pairs if type(up) is ast.For and node in up.body}
-        for node in filter(lambda node: not _is_width(node), nodes):
-            if any(each in self._ended for each in _around(node)):
-                return True
+        for node in (each for each in nodes if not _is_width(each)):
+            if lost := next(filter(None, map(self._ended.get, _around(node))), None):
+                return lost
             if node not in seen and not _is_settled(self._value(node)):
                 seen.add(node)
                 stored = (_parsed(f)[1].get(key, ()) for f in self._files for key in _keys(node))
                 nodes += itertools.chain(_parts(node), *stored)
-        return False
+        return None
 
     def _value(self, node: Any) -> Any:
-        if type(node) is ast.Subscript and isinstance(owner := self._value(node.value), dict):
-            return owner.get(getattr(node.slice, "value", None))
+        if type(node) is ast.Subscript:
+            owner, key = self._value(node.value), getattr(node.slice, "value", None)
+            items = dict(enumerate(owner[:8])) if type(owner) in (list, tuple) else owner
+            return items.get(key) if isinstance(items, dict) else None
         frame = self._frames.get(_scopes(node)[0]) if type(node) is ast.Name else None
         return frame and frame.f_locals.get(node.id, frame.f_globals.get(node.id))
 
@@ -98,7 +105,8 @@ def _is_width(node: Any) -> bool:
 
 
 def _parts(node: Any) -> list[Any]:
-    return list(ast.iter_child_nodes(node)) if node else []
+    """Without the operators and contexts, which all trees share."""
+    return [each for each in ast.iter_child_nodes(node) if each._fields] if node else []
 
 
 def _around(node: Any) -> list[Any]:
@@ -120,11 +128,16 @@ def _tests(node: Any) -> Iterator[Any]:
 @functools.lru_cache(maxsize=4096)
 def _keys(node: Any) -> list[Any]:
     """What a variable, an attribute or a function's result is known by. The first is its own."""
+    is_called = getattr(getattr(node, "parent", None), "func", None) is node
     if type(node) is ast.Attribute:
-        is_called = getattr(node.parent, "func", None) is node  # type: ignore[attr-defined]
         return [node.attr + "()"] if is_called else [node.attr, node.attr + "()"]
     name = node.id if type(node) is ast.Name else node.arg if type(node) is ast.arg else "self"
-    return [] if name == "self" else [*((scope, name) for scope in _scopes(node)), name + "()"]
+    own = [] if name == "self" else [(scope, name) for scope in _scopes(node)]
+    return own + [name + "()"] * is_called
+
+
+def _last_name(node: Any) -> str:
+    return ast.unparse(node).split(".")[-1]
 
 
 @functools.lru_cache(maxsize=64)
@@ -133,17 +146,20 @@ def _parsed(file: str) -> tuple[list[Any], dict[Any, list[Any]]]:
     nodes: list[Any] = []
     with contextlib.suppress(SyntaxError):
         nodes += ast.walk(ast.parse("".join(linecache.getlines(file))))
-    calls, stored, shared = defaultdict[str, list[Any]](list), defaultdict[Any, list[Any]](list), []
+    calls, stored = defaultdict[str, list[Any]](list), defaultdict[Any, list[Any]](list)
+    shared: list[str] = []
     for node in nodes:
         for part in _parts(node):
             part.parent = node
         if type(node) is ast.Call:
-            calls[ast.unparse(node.func).split(".")[-1]] += *node.args, *node.keywords
+            calls[_last_name(node.func)] += *node.args, *node.keywords
         shared += node.names if type(node) in (ast.Global, ast.Nonlocal) else ()
 
     def store(target: Any, *values: Any) -> None:
         for key in _keys(target)[: None if getattr(target, "id", "") in shared else 1]:
             stored[key] += *values, *_tests(target)
+        if type(target) is ast.Attribute:  # a call of its owner may use it
+            stored[_last_name(target.value) + "()"] += values
         if type(target) is ast.Subscript:
             store(target.value, *values, target.slice)
         for each in _parts(target) if type(target) in (ast.Tuple, ast.List, ast.Starred) else ():
@@ -170,10 +186,12 @@ def _parsed(file: str) -> tuple[list[Any], dict[Any, list[Any]]]:
 @functools.lru_cache(maxsize=4096)
 def _node_at(site: Site) -> Any:
     """The expression that an instruction works out; before Python 3.11, its whole statement."""
-    (code, offset, line), found = site, None
-    first, last, start, end = line, line, None, None
+    code, offset, line = site
+    found: Any = None
+    place: Any = line, line, None, None
     if sys.version_info >= (3, 11):
-        first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+        place = next(itertools.islice(code.co_positions(), offset // 2, None))
+    first, last, start, end = place
     for node in _parsed(code.co_filename)[0] if first and last else ():
         if start is None:
             is_around = isinstance(node, ast.stmt) and node.lineno <= line <= node.end_lineno
@@ -182,4 +200,4 @@ def _node_at(site: Site) -> Any:
             is_around &= (last, end) == (node.end_lineno, node.end_col_offset)
         found = node if is_around else found
     is_target = type(getattr(found, "ctx", None)) is ast.Store
-    return found.parent if is_target else getattr(found, "test", found)
+    return found.parent if is_target else getattr(found, "test", getattr(found, "iter", found))

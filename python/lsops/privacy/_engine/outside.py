@@ -76,15 +76,16 @@ class Outside:
             self.reads[tuple(flow.stack())] = _Read(lost, places, is_statistic)
 
     def fault(self, operands: Sequence[Any], places: Sequence[int]) -> Lost | None:
-        """For the running call on these rows, and those of its operands that have no mark."""
-        reads = [pair for pair in self.reads.items() if operands or pair[1].is_statistic]
-        now = flow.stack() if reads and lines.calling_package() != "transformers" else {}
-        for sites, read in reads if now else ():
-            if len(places) > 1 or read.places != places:  # else it stays with its one example
-                search = flow.Search(sites, now)
-                if search.reaches(operands) or (read.is_statistic and search.decides()):
-                    return read.lost
-        return None
+        """For the running call on these rows, and those of its operands that have no mark.
+
+        What was read from one example may be used on that one.
+        """
+        reads = {k: r for k, r in self.reads.items() if len(places) > 1 or r.places != places}
+        if not reads or lines.calling_package() == "transformers":
+            return None
+        found = operands and flow.Search({k: r.lost for k, r in reads.items()}).reaching(operands)
+        statistics = {sites: read.lost for sites, read in reads.items() if read.is_statistic}
+        return found or (flow.Search(statistics).deciding() if statistics else None)
 
     def _copied(self, tensor: Tensor) -> _Copy | None:
         for copy in self._copies[::-1]:
