@@ -143,3 +143,18 @@ def test_two_engines_in_one_loop():
             step(model, optimizer, x, y)
         assert states() == before
     assert len(set(found)) == len(found)
+
+
+@pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.grad])
+def test_draws_are_secret_under_torch_func(transform):
+    def noisy(x):
+        found.append(random.random())
+        return model(x).sum()
+
+    found = []
+    for _ in range(2):
+        seed_all(0)
+        _, model, _, loader = start(mlp(), table(), grad_sample_mode="no_op")
+        for x, _ in loader:
+            transform(noisy)(x)
+    assert found[0] != found[1]

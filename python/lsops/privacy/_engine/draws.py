@@ -12,6 +12,7 @@ from typing import ClassVar
 import torch
 from torch import nn
 
+from ... import _torch_compat
 from .._randomness import Generators
 from . import checkpointing
 
@@ -29,8 +30,11 @@ class Draws:
         self._generators: Generators | None = None
 
     def _is_away(self) -> bool:
-        """In a thread that fetches ahead, or within the model, whose experiments set seeds."""
-        return self._thread != threading.get_ident() or checkpointing.is_recording.get()
+        """In a thread that fetches ahead; in the model, whose experiments set seeds; or under
+        ``torch.func.grad``, where no generator's state can be written.
+        """
+        is_elsewhere = self._thread != threading.get_ident() or checkpointing.is_recording.get()
+        return is_elsewhere or not _torch_compat.is_ordinary(torch.empty(0, device="cpu"))
 
     def before_forward(self) -> None:
         """A checkpoint repeats its draws from torch's state, so it must get no new seed."""

@@ -188,13 +188,13 @@ def _node_at(site: Site) -> Any:
     """The expression that an instruction works out; before Python 3.11, its whole statement."""
     code, offset, line = site
     found: Any = None
-    place: Any = line, line, None, None
+    place: tuple[Any, ...] = line, line, None, None
     if sys.version_info >= (3, 11):
         place = next(itertools.islice(code.co_positions(), offset // 2, None))
     first, last, start, end = place
     for node in _parsed(code.co_filename)[0] if first and last else ():
         if start is None:
-            is_around = isinstance(node, ast.stmt) and node.lineno <= line <= node.end_lineno
+            is_around = node.lineno <= line <= node.end_lineno and isinstance(node, ast.stmt)
         else:
             is_around = (node.lineno, node.col_offset) <= (first, start)
             is_around &= (last, end) == (node.end_lineno, node.end_col_offset)
