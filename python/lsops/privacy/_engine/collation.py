@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
-from torch.utils.data import Dataset, Subset, default_collate, get_worker_info
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
 from .._clipping import batches, lines, packing
 from .._clipping.batches import Path, corner, is_dense
-from .._clipping.one_pass.axes import TOTAL, WHOLE, Axis, Lost, Owned, Owners
+from .._clipping.one_pass.axes import WHOLE, Axis, Lost, Owned, Owners
 from .._clipping.one_pass.owned.segments import steps_of
 from .._randomness import Generators, drawn_state
 from .marks import Trace
@@ -43,6 +43,13 @@ class Whole(NamedTuple):
     rows: Rows
 
 
+class _Stacked(Subset[Any]):
+    """Rows of a ``TensorDataset``, left unfetched since one call may gather them all."""
+
+    dataset: TensorDataset
+    rows: Rows
+
+
 class _Arrival(NamedTuple):
     """A batch, with what is known of it. It is marked in the loop's process.
 
@@ -65,9 +72,8 @@ def _marked(batch: Any, rows: Rows, tags: Any, padding: Padding | None, totals: 
     ticket, size, values = rows.ticket, len(rows.places), _leaves(batch)
     trace, book = Trace(size, rows, padding), TicketBook.named.get(ticket.book) or TicketBook()
     serial = book.issued - 1 if ticket == book.blank() else ticket.serial
-    trace.outside = outside = Outside(book.arrivals, serial, ticket.epoch, size)
-    for total in totals:
-        trace.numbers.note_read(TOTAL, total)
+    trace.outside = outside = Outside(book, serial, size)
+    trace.numbers.totals += totals
     stacked = Axis(0) if size > 1 else WHOLE
     for path, leaf in values.items():
         tag = stacked if tags is None else tags.get(path)
@@ -75,6 +81,8 @@ def _marked(batch: Any, rows: Rows, tags: Any, padding: Padding | None, totals: 
             outside.note(leaf, trace.places, tag)
         elif not is_dense(leaf) and not isinstance(leaf, (int, float, type(None))):
             outside.is_opaque = trace.numbers.knows_lengths = True
+    if draws := book.draws():
+        draws.renew()
 
     def mark(path: Path, leaf: Any) -> Any:
         if own := _attributes(leaf):
@@ -135,6 +143,14 @@ class Fetching(PicklesPlain, Dataset[Any]):
             indices = Labelled([0], indices.rows if isinstance(indices, Labelled) else self.blank)
         if not isinstance(indices, Labelled):
             return self._fetch(indices)
+        data, places = self.wrapped, list(indices)
+        while type(data) is Subset:
+            places = [int(data.indices[place]) for place in places]
+            data = data.dataset
+        if type(data) is TensorDataset and min(places) >= 0 and all(map(is_dense, data.tensors)):
+            stacked = _Stacked(data, places)
+            stacked.rows = indices.rows
+            return stacked
         with self.generators.borrowed():
             self.generators.seed(_seed(indices.rows, "examples"))
             before = _drawn() if _fetches_batches(self.wrapped) else None
@@ -175,9 +191,15 @@ class Collate(PicklesPlain):
         self._calls = self._next_test = 0
 
     def __call__(self, examples: Any) -> Any:
-        if not isinstance(examples, (Labelled, Whole)):
+        if type(examples) is _Stacked and self.wrapped is not default_collate:
+            examples = Labelled(map(examples.dataset.__getitem__, examples.indices), examples.rows)
+        if type(examples) is _Stacked:
+            places, tensors = torch.tensor(examples.indices), examples.dataset.tensors
+            batch = [tensor.index_select(0, places.to(tensor.device)) for tensor in tensors]
+            arrival = _Arrival(batch, examples.rows)
+        elif not isinstance(examples, (Labelled, Whole)):
             return self.wrapped(examples)
-        if self.wrapped is default_collate and type(examples) is Labelled and not examples.alone:
+        elif self.wrapped is default_collate and type(examples) is Labelled and not examples.alone:
             arrival = _Arrival(default_collate(examples), examples.rows)
         else:
             with self._generators.borrowed():

@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import secrets
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -24,12 +22,10 @@ from .._clipping.one_pass.reads import MISCOUNTS, Reading
 from .._clipping.one_pass.recorder import Recorder
 from .._clipping.one_pass.tags import CONSTANT, memory_of
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
-from .._randomness import Generators
 from . import checkpointing, packed
 from .experiment import USES_PADDING, Experiment, reaches_padding
 from .lineage import PLAIN, Lineage
 from .marks import Marked, Trace, unmarked
-from .outside import is_odd
 from .padding import Padding
 from .powers import SMALL_COUNT
 from .tickets import Rows, TicketBook
@@ -76,10 +72,12 @@ class _Visit:
 
     Attributes:
         strangers: Its inputs that have rows, if none of them had a mark.
+        faults: What speaks against those, for each batch that the loop had read by then.
     """
 
     trace: Trace
     strangers: list[Tensor]
+    faults: Mapping[Any, Lost | None] = dataclasses.field(default_factory=dict)
     backward: int = -1
     lost: Lost | None = None
 
@@ -106,7 +104,6 @@ class Forwards:
     """Refuses, in its backward pass, a forward pass whose examples the loop has mixed.
 
     Args:
-        is_seeded: The run is to be repeatable, so dropout is not made secret.
         may_experiment: False where an extra forward pass would need the other ranks.
     """
 
@@ -116,15 +113,11 @@ class Forwards:
         book: TicketBook,
         batch_first: bool,
         loss_reduction: str,
-        is_seeded: bool,
         may_experiment: bool,
     ) -> None:
         self._recorder, self._batch_first, self._reduction = recorder, batch_first, loss_reduction
-        self._book, self._is_seeded, self._may_experiment = book, is_seeded, may_experiment
-        self._is_secret = is_seeded  # the running call needs no secret seed, or has one
-        self._key = secrets.token_bytes(32)  # for the draws within this step's checkpoints
+        self._book, self._may_experiment = book, may_experiment
         self._passes: list[tuple[weakref.ref[Gathered], Pass]] = []
-        self._draws: Generators | None = None
         self._ruled_out: set[tuple[Any, int]] = set()  # axes of inputs that are not the examples'
         self._constants: set[Any] = set()  # the last loss's divisors that were not its batch's
         self._unlikely: set[int] = set()  # the latest sizes, while the losses seemed to follow them
@@ -134,7 +127,7 @@ class Forwards:
 
     def take(self, count: int) -> list[Pass]:
         """Hand over the last so many backward passes, and forget any before them."""
-        passes, self._passes, self._key = self._passes, [], secrets.token_bytes(32)
+        passes, self._passes = self._passes, []
         return [each for _, each in passes[len(passes) - count :]]
 
     def _is_due(self, test: Any) -> bool:
@@ -145,30 +138,15 @@ class Forwards:
         if not is_free():  # within a private model, perhaps another
             return self._recorder.around(call, args, kwargs)
         if checkpointing.is_within() and torch.is_grad_enabled():
-            return self._checkpointed(layer, call, args, kwargs)
+            with checkpointing.left():  # it saves nothing of a recording, so a rerun needs none
+                if _torch_compat.backward_id() < 0:
+                    return self.around(layer, call, args, kwargs)
+                with checkpointing.recording():
+                    return call(*args, **kwargs)
         if layer is not self._recorder.model and not self._takes(layer, args, kwargs):
             return call(*args, **kwargs)  # any raw gradient that it leaves is refused
         self._called = 0 if layer is self._recorder.model else id(layer)
         return self._recorder.around(call, args, kwargs)
-
-    def _checkpointed(self, layer: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
-        """A checkpoint of the loop's own saves nothing of a recording, so any rerun needs none.
-
-        It puts torch's generator back for that, which then gives the same secret seed again.
-        """
-        generators, param = Generators(), next(layer.parameters())
-        seed = None if self._is_seeded else self._key + str(torch.rand(2).tolist()).encode()
-        with checkpointing.left(), generators.borrowed(param.device) if seed else nullcontext():
-            if seed:
-                generators.seed(seed)
-            if _torch_compat.backward_id() >= 0:
-                with checkpointing.recording():
-                    return call(*args, **kwargs)
-            self._is_secret = True
-            try:
-                return self.around(layer, call, args, kwargs)
-            finally:
-                self._is_secret = self._is_seeded
 
     def _takes(self, layer: nn.Module, args: tuple[Any, ...], kwargs: Any) -> bool:
         """Whether a layer's own call can be recorded.
@@ -206,13 +184,8 @@ class Forwards:
                 if type(each) is list and len(each) == trace.size and all(map(_is_length, each)):
                     reading.lists[id(each)] = trace.tag_of_stranger(torch.tensor(each)) or Axis(0)
             given = self._enter(reading, visit, inputs, known)
-            if (
-                trace.outside
-                and trace.outside.has_data
-                and any(map(is_odd, (*args, *kwargs.values())))
-            ):
-                visit.lost = trace.outside.fault
-            output = self._run(reading, lambda: call(*args, **kwargs))
+            visit.lost = trace.fault([n for n in (*args, *kwargs.values()) if isinstance(n, float)])
+            output = recorder.run(reading, lambda: call(*args, **kwargs))
             reading.forget()
             lineages = [t.lsops_lineage for _, t in inputs if hasattr(t, "lsops_lineage")]
             lost = self._test(visit, reading, call, (args, kwargs), given, output)
@@ -266,9 +239,10 @@ class Forwards:
                 is_first = False
             if _may_be_reused(tensor, is_marked):
                 reading.taps.reused.add(id(memory_of(tensor)))
+        waiting = [trace.outside] if trace.outside else list(self._book.arrivals)
         if not known:
             visit.strangers = [tensor for _, tensor in guessed]
-        waiting = [trace.outside] if trace.outside else self._book.arrivals.waiting
+            visit.faults = {each: each.judge(visit.strangers) for each in waiting if each.reads}
         if guessed and self._batch_first and any(each.is_opaque for each in waiting):
             trace.note_padding(Padding.of_tokens(guessed))
         return given
@@ -281,17 +255,6 @@ class Forwards:
             elif is_first or ((self._called, place), dim) not in self._ruled_out:
                 return Axis(dim) if size > 1 else WHOLE
         return CONSTANT
-
-    def _run(self, reading: Reading, call: Callable[[], Any]) -> Any:
-        """Under a known seed, one more example would shift the dropout of those after it."""
-        if self._is_secret:
-            return self._recorder.run(reading, call)
-        model = self._recorder.model
-        self._draws = self._draws or Generators(model)
-        first = next(iter(self._recorder.params.values()), None)
-        param = first.param if first else next(model.parameters(), None)
-        run = functools.partial(self._recorder.run, reading, call)
-        return self._draws.run(run, None if param is None else param.device)
 
     def _test(
         self,
@@ -383,10 +346,10 @@ class Forwards:
 
     def _is_foreign(self, visit: _Visit, trace: Trace) -> bool:
         """For unmarked inputs. They are a fault if they stand for a batch that is at hand."""
-        waiting = [trace.outside] if trace.outside else list(self._book.arrivals.waiting)
-        places, faults = trace.places if trace.outside else None, []
+        waiting = [trace.outside] if trace.outside else list(self._book.arrivals)
+        faults = []
         for outside in waiting:
-            if (lost := outside.judge(visit.strangers, places)) is None:
+            if (lost := visit.faults.get(outside) or outside.judge(visit.strangers)) is None:
                 return False
             faults += [lost] * bool(trace.outside or outside.size == trace.size)
         if faults:

@@ -26,6 +26,7 @@ from .forwards import Pass
 from .installation import Installation, Wiring
 from .marks import Marked
 from .open_batch import OpenBatch, Spent
+from .pickling import without_raw_gradients
 
 Clipper = OnePassClipper | GradSampleClipper
 _SETTINGS = ("expected_batch_size", "loss_reduction", "mechanism", "strategy", "secure_mode")
@@ -111,6 +112,7 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
     def _assemble(self) -> None:
         """Make the parts that no copy shares, and that hold nothing between batches."""
         Optimizer.__setstate__(self, {})  # torch's hook tables
+        torch.nn.Parameter.__getstate__ = without_raw_gradients  # type: ignore[assignment]
         wiring = self._wiring
         self._ledger = wiring.ledger if wiring else None
         self._batch = OpenBatch(wiring.sampler if wiring else None)
@@ -192,7 +194,13 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
     @_torch_compat.as_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one private step, and return the closure's loss."""
-        loss = evaluate(closure)
+        try:
+            return self._step(evaluate(closure))
+        finally:
+            if self._wiring:
+                self._wiring.sampler.book.rest()
+
+    def _step(self, loss: Any) -> Any:
         total, ledger, clipper = self._sum, self._ledger, self._clipper()
         is_idle = not (total.is_open or clipper.count())
         if is_idle and _optimizer_state.is_being_initialized(self.original_optimizer):
@@ -296,6 +304,8 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
         _release.check_update(self._sum, self._noise_multiplier)
         if self._ledger is None:
             guards.check_uncounted(self._sum.everything())
+        else:
+            refusals.check_ranks(self._ranks.size)
 
     def _gain(self, spent: Spent) -> float:
         self._batches = spent.batches
