@@ -90,7 +90,8 @@ def check_ranks(count: int) -> None:
     if is_grouped and distributed.get_world_size() > count:
         raise RuntimeError(
             "there are other ranks, and each would step and count on its own; wrap the model in "
-            "DDP first, and give that to make_private. Under Lightning, use one device"
+            "DDP first, and give that to make_private. Under Lightning, use one device. For a "
+            "separate model on each rank, use lsops.privacy.PrivateRun"
         )
 
 
