@@ -158,3 +158,25 @@ def test_draws_are_secret_under_torch_func(transform):
         for x, _ in loader:
             transform(noisy)(x)
     assert found[0] != found[1]
+
+
+def test_sampling_from_a_trained_model_follows_the_script_s_seed():
+    _, model, optimizer, loader = start(mlp(F.dropout), table(), batch=4)
+    for x, y in loader:
+        step(model, optimizer, x, y)
+    found, public = [], torch.stack([x for x, _ in table()])
+    for _ in range(2):
+        seed_all(0)
+        found.append((model(public).tolist(), draw(1)))
+    assert found[0] == found[1]
+
+
+def test_a_new_trial_keeps_its_seeds_after_a_batch_that_got_no_step():
+    earlier = start(mlp(), table())
+    next(iter(earlier[3]))[0].mean()
+    _, model, optimizer, loader = start(mlp(), table())
+    seed_all(7)
+    expected = states()[1:]
+    for x, y in loader:
+        step(model, optimizer, x, y)
+    assert states()[1:] == expected

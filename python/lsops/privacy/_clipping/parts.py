@@ -72,7 +72,7 @@ class Part:
 
     @classmethod
     def stacked(cls, batch: Any, counts: list[int]) -> "Part":
-        """From torch's default collation, which keeps records apart, but for a dict's attributes."""
+        """From torch's default collation, which stacks all but a dict's attributes."""
         found = batches.leaves(batch)
         rows = (path for path in found if batches.Attribute not in map(type, path))
         fields = {path: Field(found[path]) for path in rows if is_dense(found[path])}

@@ -16,7 +16,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, ge
 
 from .._clipping import batches, lines, packing
 from .._clipping.batches import Path, corner, is_dense
-from .._clipping.one_pass.axes import WHOLE, Axis, Lost, Owned, Owners
+from .._clipping.one_pass.axes import TOTAL, WHOLE, Axis, Lost, Owned, Owners
 from .._clipping.one_pass.owned.segments import steps_of
 from .._randomness import Generators, drawn_state
 from .marks import Trace
@@ -72,8 +72,9 @@ def _marked(batch: Any, rows: Rows, tags: Any, padding: Padding | None, totals: 
     ticket, size, values = rows.ticket, len(rows.places), _leaves(batch)
     trace, book = Trace(size, rows, padding), TicketBook.named.get(ticket.book) or TicketBook()
     serial = book.issued - 1 if ticket == book.blank() else ticket.serial
-    trace.outside = outside = Outside(book, serial, size)
-    trace.numbers.totals += totals
+    trace.outside = outside = Outside(book, serial, ticket.epoch, size)
+    for total in totals:
+        trace.numbers.note_read(TOTAL, total)
     stacked = Axis(0) if size > 1 else WHOLE
     for path, leaf in values.items():
         tag = stacked if tags is None else tags.get(path)

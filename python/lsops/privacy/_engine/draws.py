@@ -36,6 +36,9 @@ class Draws:
         is_elsewhere = self._thread != threading.get_ident() or checkpointing.is_recording.get()
         return is_elsewhere or not _torch_compat.is_ordinary(torch.empty(0, device="cpu"))
 
+    def _is_secret(self) -> bool:
+        return torch.initial_seed() in self._seeds
+
     def before_forward(self) -> None:
         """A checkpoint repeats its draws from torch's state, so it must get no new seed."""
         self._thread = threading.get_ident()
@@ -47,7 +50,7 @@ class Draws:
 
     def keep(self) -> None:
         """A seed that the script sets twice in a step gives the same draws, but secret ones."""
-        if torch.initial_seed() not in self._seeds and not self._is_away():
+        if not self._is_secret() and not self._is_away():
             Draws._key = self._key or secrets.token_bytes(32)
             self._seed(self._key + str(torch.initial_seed()).encode())
 
@@ -59,7 +62,10 @@ class Draws:
     def _seed(self, seed: bytes) -> None:
         self._generators = self._generators or Generators(self._model)
         device = next((param.device for param in self._model.parameters()), None)
-        if self._holder != (self, device) or torch.initial_seed() not in self._seeds:
+        if self._holder != (self, device) or not self._is_secret():
+            if self._holder and self._holder[0] is not self and not self._is_secret():
+                with self._generators.borrowed(device):  # a new trial has seeded them all since
+                    self._put_back()
             self._put_back()
             self._borrowed.enter_context(self._generators.borrowed(device))
             Draws._holder = self, device
@@ -67,7 +73,7 @@ class Draws:
         self._seeds.add(torch.initial_seed())
 
     def _put_back(self) -> None:
-        is_script_s = self._holder and torch.initial_seed() not in self._seeds
+        is_script_s = self._holder and not self._is_secret()
         seeded = torch.get_rng_state() if is_script_s else None  # a seed outlasts the step
         self._borrowed.close()
         if seeded is not None:

@@ -1,203 +1,205 @@
-"""Finds in the script's source whether what it has read from a batch can reach a running call.
+"""Finds in the script's source whether a number, or a branch, comes from a read of the batch.
 
-Nothing follows a value through NumPy or Python. But a call can get it only from an expression that
-holds the read, or from a name that such an expression has gone into. So a log is free whatever it
-does, and so is a constant wherever it comes from.
+A round number or a weight on a whole loss looks like any constant, and a branch leaves no trace in
+a tensor. It follows a function's own variables and no more, so that a log raises no false alarm.
 """
 
 import ast
-import contextlib
+import collections
 import functools
 import itertools
 import linecache
+import math
+import numbers
 import re
 import sys
 import traceback
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from types import CodeType, FrameType, ModuleType
+from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 from .._clipping import lines
 from .._clipping.one_pass.axes import Lost
+from .._clipping.one_pass.owned.uses import nodes_in
 
 _LIBRARIES = {"torch", "lsops", "transformers", "accelerate", "lightning", "pytorch_lightning"}
-_PASSING = "lsops.", "torch._tensor", "torch.overrides", "torch._dynamo"
-_SCOPES = ast.FunctionDef, ast.Lambda, ast.Module
-_GUARD = re.compile(r" 0$|None$|\bis(nan|inf|finite)\(")  # a loop tests these to leave work out
-Site = tuple[CodeType, int, int]  # with an instruction's offset and line
+_SCOPES = ast.FunctionDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
+_ARITHMETIC = re.compile(
+    "[ri]?(add|sub|mul|(true_?|floor_?)?div|pow|mod|clamp|clip|([gl][te]|eq)$)"
+)
+# A loop tests these to leave out work that would add nothing.
+_GUARD = re.compile(r"(>|==|!=) 0$|None$|\b(isnan|isinf|isfinite|any|all)\(")
+_REASON = (
+    "takes a statistic or a count over the whole batch out of torch, and line {} then uses it or "
+    "branches on it; use each example's own values, as tensors, or move the work into the data set"
+)
 
 
-def stack() -> dict[Site, FrameType]:
-    """The script's running calls, innermost first."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    own = (frame for frame in frames if lines.package_of(frame) not in _LIBRARIES)
-    return {(frame.f_code, frame.f_lasti, frame.f_lineno): frame for frame in own}
+class Flow:
+    """The reads of one batch, by the script's calls that they were made in."""
 
+    def __init__(self) -> None:
+        self._reads: dict[CodeType, dict[Any, tuple[Lost, bool]]] = {}
 
-def is_script_s() -> bool:
-    """Whether the script has called the running method of a tensor, and not a library."""
-    names = (str(f.f_globals.get("__name__")) for f, _ in traceback.walk_stack(sys._getframe()))
-    return next(n for n in names if not n.startswith(_PASSING)).split(".")[0] not in _LIBRARIES
+    def note(self, name: str) -> None:
+        lost = Lost(_REASON, name, line=lines.here())
+        for depth, frame in enumerate(_frames()):
+            if (node := _node_of(frame)) is not None:
+                self._reads.setdefault(frame.f_code, {})[node] = lost, depth == 0
 
-
-class Search:
-    """From reads to the running call. The calls that they all lie within play no part."""
-
-    def __init__(self, reads: Mapping[tuple[Site, ...], Lost]) -> None:
-        now = stack()
-        ended = {site: lost for read, lost in reads.items() for site in read if site not in now}
-        running = [site for site in now if not all(site in read for read in reads)]
-        self._ended = {_node_at(site): lost for site, lost in ended.items()}
-        self._running = {_node_at(site): now[site] for site in running}
-        self._frames = {_scopes(node)[0]: frame for node, frame in self._running.items() if node}
-        self._files = {code.co_filename for code, _, _ in (*ended, *running)}
-
-    def reaching(self, operands: Collection[Any]) -> Lost | None:
-        """A read that an operand may come from. With no source, any but a literal may."""
-        is_blind = None in (*self._ended, *self._running)
-        own = [getattr(each, "value", None) for each in _parts(next(iter(self._running), None))]
-        written = [row[0] for row in lines.literals() if row] if is_blind else own
-        if all(type(each) in (int, float) and each in written for each in operands):
+    def fault(self, name: str, args: Any, kwargs: Any, size: int) -> Lost | None:
+        """For a running call on so many rows. Neither a shape nor their number is a statistic."""
+        if not self._reads:
             return None
-        return next(iter(self._ended.values()), None) if is_blind else self._find([*self._running])
-
-    def deciding(self) -> Lost | None:
-        """A read on which a branch around the call depends."""
-        choices = (n.body for each in self._running for n in _parts(each) if type(n) is ast.IfExp)
-        return self._find([test for node in (*self._running, *choices) for test in _tests(node)])
-
-    def _find(self, nodes: list[Any]) -> Lost | None:
-        """A variable that now holds a marked tensor ends the search, as its tag speaks for it."""
-        pairs = (pair for node in self._ended for pair in itertools.pairwise(_around(node)))
-        # A loop around the read has got its item before that, as from a progress bar.
-        seen = {up.iter for node, up in pairs if type(up) is ast.For and node in up.body}
-        for node in (each for each in nodes if not _is_width(each)):
-            if lost := next(filter(None, map(self._ended.get, _around(node))), None):
-                return lost
-            if node not in seen and not _is_settled(self._value(node)):
-                seen.add(node)
-                stored = (_parsed(f)[1].get(key, ()) for f in self._files for key in _keys(node))
-                nodes += itertools.chain(_parts(node), *stored)
+        kind = numbers.Real if _ARITHMETIC.match(name.strip("_")) else (float, np.floating)
+        given = [each for each in (*args, *kwargs.values()) if isinstance(each, kind)]
+        given = [each for each in given if each not in (size, 1 / (size or 1))]
+        has_odd = any(map(is_odd, given))
+        for depth, frame in enumerate(_frames()):
+            if frame.f_code in self._reads and (node := _node_of(frame)) is not None:
+                parts = _parts(node)[: None if depth == 0 else has_odd] if given else []
+                nodes = parts + _tests(node)
+                if nodes and (lost := self._find(nodes, frame, node, has_odd)):
+                    reason = lost.reason.format(frame.f_lineno)
+                    return Lost(reason, lost.function, line=lost.line)
         return None
 
-    def _value(self, node: Any) -> Any:
-        if type(node) is ast.Subscript:
-            owner, key = self._value(node.value), getattr(node.slice, "value", None)
-            items = dict(enumerate(owner[:8])) if type(owner) in (list, tuple) else owner
-            return items.get(key) if isinstance(items, dict) else None
-        frame = self._frames.get(_scopes(node)[0]) if type(node) is ast.Name else None
-        return frame and frame.f_locals.get(node.id, frame.f_globals.get(node.id))
+    def _find(self, nodes: list[Any], frame: FrameType, running: Any, has_odd: bool) -> Lost | None:
+        """A helper that reads may only log, so its result counts once it is seen to be a number.
+
+        So may an object, as in meter.update(loss.item()), which counts only for an odd number.
+        """
+        reads, seen = self._reads[frame.f_code], {running}
+        names = collections.ChainMap(frame.f_locals, frame.f_globals)
+        fed = {_receiver(n): own[0] for n, own in reads.items() if has_odd and n is not running}
+        pending = [(node, False) for node in nodes]
+        for node, is_number in pending:
+            if node in seen or _is_size(node):
+                continue
+            lost, is_direct = reads.get(node, (None, False))
+            if lost and (is_direct or is_number):
+                return lost
+            if fed and _text(node) in fed and not _is_only_counted(node):
+                return fed[_text(node)]
+            seen.add(node)
+            if type(node) is ast.Name and _holds_numbers(names.get(node.id)):
+                pending += ((each, True) for each in _sources(node))
+            elif type(node) is ast.Call and _is_torch_s(names.get(_root(node))):
+                pending.append((node.func, False))  # its arguments go into a tensor
+            else:
+                pending += ((each, is_number) for each in _parts(node))
+        return None
 
 
-def _is_settled(value: Any) -> bool:
-    return isinstance(value, ModuleType) or (
-        torch.is_tensor(value) and "lsops_trace" in vars(value)
-    )
+def is_odd(number: Any) -> bool:
+    """Whether it has more digits than a script's constants do."""
+    if not (isinstance(number, float) and 1e-100 < abs(number) < 1e100):
+        return False
+    return not math.isclose(float(f"{number:.4g}"), number, rel_tol=2e-7)
 
 
-def _is_width(node: Any) -> bool:
-    """Such as ``x.shape[-1]``, which is no count of rows."""
-    is_shape = type(node) is ast.Subscript and getattr(node.value, "attr", "") == "shape"
-    return is_shape and ast.unparse(node.slice).lstrip("-") in "123"
+def _frames() -> Iterator[FrameType]:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return (frame for frame in frames if lines.package_of(frame) not in _LIBRARIES)
 
 
+def _holds_numbers(value: Any) -> bool:
+    value = value[0] if type(value) in (list, tuple) and value else value
+    return isinstance(value, (numbers.Number, np.ndarray, np.generic))
+
+
+def _is_torch_s(value: Any) -> bool:
+    is_module = type(value) is type(torch) and value.__name__.startswith("torch")
+    return is_module or isinstance(value, (torch.Tensor, torch.nn.Module))
+
+
+def _is_size(node: Any) -> bool:
+    """Of an array, whose rows are the batch's unless they were picked."""
+    return getattr(node, "attr", "") == "shape" and type(node.value) is ast.Name
+
+
+def _is_only_counted(node: Any) -> bool:
+    """As a history is for its length, or a progress bar for its items."""
+    return type(node.parent) is ast.For or _root(node.parent) in ("len", "enumerate")
+
+
+def _root(node: Any) -> str:
+    inner = getattr(node, "func", None) or getattr(node, "value", None)
+    return _root(inner) if isinstance(inner, ast.AST) else getattr(node, "id", "")
+
+
+@functools.lru_cache(maxsize=4096)
 def _parts(node: Any) -> list[Any]:
-    """Without the operators and contexts, which all trees share."""
-    return [each for each in ast.iter_child_nodes(node) if each._fields] if node else []
+    return [each for each in ast.iter_child_nodes(node) if hasattr(each, "lineno") or each._fields]
 
 
 def _around(node: Any) -> list[Any]:
-    return [node, *_around(getattr(node, "parent", None))] if node else []
+    """The node and those that hold it, up to its function."""
+    is_last = isinstance(node, _SCOPES) or not hasattr(node, "parent")
+    return [node] if is_last else [node, *_around(node.parent)]
 
 
-def _scopes(node: Any) -> list[Any]:
-    return [each for each in _around(node) if isinstance(each, _SCOPES)]
+@functools.lru_cache(maxsize=4096)
+def _text(node: Any) -> str:
+    return ast.unparse(node)
 
 
-def _tests(node: Any) -> Iterator[Any]:
-    """Those that decide whether it runs."""
+@functools.lru_cache(maxsize=4096)
+def _receiver(node: Any) -> str:
+    """The object whose method its statement calls, unless that is a whole trainer or module."""
+    call = next((each.value for each in _around(node) if type(each) is ast.Expr), None)
+    is_method = type(call) is ast.Call and type(call.func) is ast.Attribute
+    return _text(call.func.value).removesuffix("self") if is_method else ""  # type: ignore[union-attr]
+
+
+@functools.lru_cache(maxsize=4096)
+def _tests(node: Any) -> list[Any]:
+    """Those that decide whether it runs, unless the other way gives up the batch."""
+    found: list[Any] = []
     for inner, outer in itertools.pairwise(_around(node)):
-        if type(outer) in (ast.If, ast.IfExp, ast.While) and inner is not outer.test:
-            parts = outer.test.values if type(outer.test) is ast.BoolOp else [outer.test]
-            yield from (each for each in parts if not _GUARD.search(ast.unparse(each)))
+        if type(outer) in (ast.If, ast.IfExp) and inner is not outer.test:
+            ways = outer.body + outer.orelse if type(outer) is ast.If else []
+            if not any(type(each) in (ast.Raise, ast.Break, ast.Continue) for each in ways):
+                found += outer.test.values if type(outer.test) is ast.BoolOp else [outer.test]
+    return [each for each in found if not _GUARD.search(_text(each))]
 
 
 @functools.lru_cache(maxsize=4096)
-def _keys(node: Any) -> list[Any]:
-    """What a variable, an attribute or a function's result is known by. The first is its own."""
-    is_called = getattr(getattr(node, "parent", None), "func", None) is node
-    if type(node) is ast.Attribute:
-        return [node.attr + "()"] if is_called else [node.attr, node.attr + "()"]
-    name = node.id if type(node) is ast.Name else node.arg if type(node) is ast.arg else "self"
-    own = [] if name == "self" else [(scope, name) for scope in _scopes(node)]
-    return own + [name + "()"] * is_called
+def _sources(name: Any) -> list[Any]:
+    """What has gone into a variable above this use, since it was last set for sure."""
+    found: list[Any] = []
+    around = _around(name)
+    stores = (each for each in ast.walk(around[-1]) if type(getattr(each, "ctx", 0)) is ast.Store)
+    own: Any = (s for s in stores if _root(s) == name.id and _around(s)[-1] is around[-1])
+    for target in sorted(own, key=lambda each: (each.lineno, each.col_offset)):
+        setter = next(each for each in _around(target)[1:] if type(each) is not ast.Tuple)
+        value = getattr(setter, "value", None) or getattr(setter, "iter", None)
+        is_before = setter not in around and target.lineno <= name.lineno
+        if value and (is_before or (type(setter) is not ast.Assign and setter in around)):
+            is_whole = type(setter) is ast.Assign and type(target) is ast.Name
+            found = [] if is_whole and setter.parent in around else found
+            found += [value] * (not _GUARD.search(_text(value)))
+            found += *_parts(target)[1:], *_tests(setter)
+    return found
 
 
-def _last_name(node: Any) -> str:
-    return ast.unparse(node).split(".")[-1]
-
-
-@functools.lru_cache(maxsize=64)
-def _parsed(file: str) -> tuple[list[Any], dict[Any, list[Any]]]:
-    """A file's expressions and statements, outer ones first, and what goes into each key."""
-    nodes: list[Any] = []
-    with contextlib.suppress(SyntaxError):
-        nodes += ast.walk(ast.parse("".join(linecache.getlines(file))))
-    calls, stored = defaultdict[str, list[Any]](list), defaultdict[Any, list[Any]](list)
-    shared: list[str] = []
-    for node in nodes:
-        for part in _parts(node):
-            part.parent = node
-        if type(node) is ast.Call:
-            calls[_last_name(node.func)] += *node.args, *node.keywords
-        shared += node.names if type(node) in (ast.Global, ast.Nonlocal) else ()
-
-    def store(target: Any, *values: Any) -> None:
-        for key in _keys(target)[: None if getattr(target, "id", "") in shared else 1]:
-            stored[key] += *values, *_tests(target)
-        if type(target) is ast.Attribute:  # a call of its owner may use it
-            stored[_last_name(target.value) + "()"] += values
-        if type(target) is ast.Subscript:
-            store(target.value, *values, target.slice)
-        for each in _parts(target) if type(target) in (ast.Tuple, ast.List, ast.Starred) else ():
-            store(each, *values)
-
-    for node in nodes:
-        match node:
-            case ast.Assign(targets, value):
-                for target in targets:
-                    store(target, value)
-            case ast.AugAssign() | ast.AnnAssign() | ast.NamedExpr() if node.value:
-                store(node.target, node.value)
-            case ast.For() | ast.comprehension():
-                store(node.target, node.iter)
-            case ast.Expr(ast.Call(ast.Attribute(owner), args, keywords)):  # such as append
-                store(owner, *args, *keywords)
-            case ast.arg():
-                store(node, *calls[getattr(_scopes(node)[0], "name", "")])
-            case ast.Return() | ast.Yield():
-                stored[getattr(_scopes(node)[0], "name", "") + "()"] += node, *_tests(node)
-    return [node for node in nodes if isinstance(node, (ast.expr, ast.stmt))], stored
+def _node_of(frame: FrameType) -> Any:
+    return _node_at(frame.f_code.co_filename, frame.f_code, frame.f_lasti)
 
 
 @functools.lru_cache(maxsize=4096)
-def _node_at(site: Site) -> Any:
-    """The expression that an instruction works out; before Python 3.11, its whole statement."""
-    code, offset, line = site
-    found: Any = None
-    place: tuple[Any, ...] = line, line, None, None
-    if sys.version_info >= (3, 11):
-        place = next(itertools.islice(code.co_positions(), offset // 2, None))
-    first, last, start, end = place
-    for node in _parsed(code.co_filename)[0] if first and last else ():
-        if start is None:
-            is_around = node.lineno <= line <= node.end_lineno and isinstance(node, ast.stmt)
-        else:
-            is_around = (node.lineno, node.col_offset) <= (first, start)
-            is_around &= (last, end) == (node.end_lineno, node.end_col_offset)
-        found = node if is_around else found
-    is_target = type(getattr(found, "ctx", None)) is ast.Store
-    return found.parent if is_target else getattr(found, "test", getattr(found, "iter", found))
+def _node_at(file: str, code: CodeType, offset: int) -> Any:
+    """The expression that an instruction works out, if there is a source with columns."""
+    if sys.version_info < (3, 11):
+        return None
+    linecache.checkcache(file)
+    first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    found = None
+    for node in nodes_in("".join(linecache.getlines(file))):
+        is_same = (node.end_lineno, node.end_col_offset) == (last, end)
+        if is_same and start is not None and (node.lineno, node.col_offset) <= (first, start):
+            found = node
+    return getattr(found, "test", found)

@@ -24,6 +24,7 @@ from .._clipping.one_pass.tags import CONSTANT, memory_of
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
 from . import checkpointing, packed
 from .experiment import USES_PADDING, Experiment, reaches_padding
+from .flow import is_odd
 from .lineage import PLAIN, Lineage
 from .marks import Marked, Trace, unmarked
 from .padding import Padding
@@ -72,12 +73,10 @@ class _Visit:
 
     Attributes:
         strangers: Its inputs that have rows, if none of them had a mark.
-        faults: What speaks against those, for each batch that the loop had read by then.
     """
 
     trace: Trace
     strangers: list[Tensor]
-    faults: Mapping[Any, Lost | None] = dataclasses.field(default_factory=dict)
     backward: int = -1
     lost: Lost | None = None
 
@@ -184,7 +183,10 @@ class Forwards:
                 if type(each) is list and len(each) == trace.size and all(map(_is_length, each)):
                     reading.lists[id(each)] = trace.tag_of_stranger(torch.tensor(each)) or Axis(0)
             given = self._enter(reading, visit, inputs, known)
-            visit.lost = trace.fault([n for n in (*args, *kwargs.values()) if isinstance(n, float)])
+            if (outside := trace.outside) and not trace.is_used:
+                visit.lost = outside.flow.fault("", args, kwargs, trace.size)
+                if outside.has_data and any(map(is_odd, (*args, *kwargs.values()))):
+                    visit.lost = outside.fault
             output = recorder.run(reading, lambda: call(*args, **kwargs))
             reading.forget()
             lineages = [t.lsops_lineage for _, t in inputs if hasattr(t, "lsops_lineage")]
@@ -239,10 +241,9 @@ class Forwards:
                 is_first = False
             if _may_be_reused(tensor, is_marked):
                 reading.taps.reused.add(id(memory_of(tensor)))
-        waiting = [trace.outside] if trace.outside else list(self._book.arrivals)
         if not known:
             visit.strangers = [tensor for _, tensor in guessed]
-            visit.faults = {each: each.judge(visit.strangers) for each in waiting if each.reads}
+        waiting = [trace.outside] if trace.outside else self._book.arrivals.waiting
         if guessed and self._batch_first and any(each.is_opaque for each in waiting):
             trace.note_padding(Padding.of_tokens(guessed))
         return given
@@ -346,10 +347,10 @@ class Forwards:
 
     def _is_foreign(self, visit: _Visit, trace: Trace) -> bool:
         """For unmarked inputs. They are a fault if they stand for a batch that is at hand."""
-        waiting = [trace.outside] if trace.outside else list(self._book.arrivals)
-        faults = []
+        waiting = [trace.outside] if trace.outside else list(self._book.arrivals.waiting)
+        places, faults = trace.places if trace.outside else None, []
         for outside in waiting:
-            if (lost := visit.faults.get(outside) or outside.judge(visit.strangers)) is None:
+            if (lost := outside.judge(visit.strangers, places)) is None:
                 return False
             faults += [lost] * bool(trace.outside or outside.size == trace.size)
         if faults:

@@ -117,11 +117,18 @@ class Installation:
         for layer in self._norms:  # model.train() would switch a frozen one back on
             refusals.check_statistics(layer)
 
+    def _may_train(self, *arguments: Any) -> bool:
+        """False for a call on other data between loops, which leaves the generators alone."""
+        sampler = self._wiring.sampler
+        if sampler.book.is_looping or sampler.sample_rate == 1:
+            return True
+        return any(hasattr(each, "lsops_trace") for each in _torch_compat.tensors_in(arguments))
+
     @_torch_compat.outside_compiler
     def around(self, layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if layer is self.root or torch.is_grad_enabled():
             self._check_norms()
-        if self._draws and torch.is_grad_enabled() and is_free():
+        if self._draws and torch.is_grad_enabled() and is_free() and self._may_train(args, kwargs):
             self._wiring.sampler.book.draws = weakref.ref(self._draws)
             self._draws.before_forward()
         if self.forwards is None:

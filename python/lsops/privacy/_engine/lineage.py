@@ -6,23 +6,25 @@ that was read with ``item()``, the length to which the batch was padded, or its 
 
 import math
 import numbers
-import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .._clipping import lines
 from .._clipping.one_pass.axes import TOTAL, WHOLE, Axis, Lost
 from .._clipping.one_pass.call import Call
 from . import powers
-from .outside import is_odd
+from .flow import is_odd
+from .outside import is_written
 from .powers import SMALL_COUNT, Power
 
 _PRODUCTS = {"mul", "rmul", "imul", "multiply"}
 _QUOTIENTS = {"div", "truediv", "itruediv", "true_divide", "divide"}
-_ARITHMETIC = re.compile("[ri]?(add|sub|mul|(true_?|floor_?)?div|pow|mod|clamp|clip|[gl][te]$)")
+_LARGE = 1 << 20  # elements
+_CONSTANTS = (math.pi, math.log(2), math.log(2 * math.pi), math.log(2 * math.pi) / 2)
 _READ = Lost(
     "uses a number that was read from the whole batch, so one example changes every other's "
     "gradient; take such statistics within each example"
@@ -87,7 +89,6 @@ class Numbers:
     Attributes:
         is_length_kept: The model's outputs have a padded axis too.
         constants: The divisors that were seen not to be the batch's.
-        totals: Those that the collator has made from all the examples, or the loop has read.
         knows_lengths: The loop may have them from a list or a text, and not only from a shape.
     """
 
@@ -95,7 +96,10 @@ class Numbers:
         self._size, self.knows_lengths = size, False
         self._asked: set[int] = set()
         self._lengths: set[int] = set()
-        self.totals: list[float] = []
+        self._values: list[float] = []
+        self._counts: set[float] = set()
+        self._shares: set[float] = set()
+        self._ends: set[int] = set()
         self.is_length_kept = False
         self.constants: set[Any] = set()
 
@@ -117,16 +121,54 @@ class Numbers:
         is_asked = (not size % (n + shift) for size in asked for n in lengths for shift in (0, 1))
         return bool(lengths) and (self.knows_lengths or any(is_asked))
 
+    def note_read(self, tag: Any, value: Any) -> None:
+        self.knows_lengths |= type(value) not in (bool, str, float)
+        if tag is not TOTAL and type(tag) is not Lost:
+            return
+        if type(value) is float:
+            self._values.append(value)
+        if type(value) is int:
+            self._ends.add(value)
+        if type(value) is int or (tag is TOTAL and type(value) is float):
+            self.note_count(value)
+
+    def note_count(self, count: float) -> None:
+        """With the shares of the batch that a loop would weigh classes or a mask by."""
+        self._counts |= {count} if count > SMALL_COUNT else set()
+        if count % 1 == 0 and 0 < count < self._size:
+            rest = self._size - count
+            self._shares |= {count / self._size, rest / self._size, count / rest}
+
+    def _is_share(self, number: float) -> bool:
+        pairs = ((each, share) for each in (number, 1 / number) for share in self._shares)
+        return any(math.isclose(*pair, rel_tol=2e-7) for pair in pairs) and not is_written(number)
+
+    def note_values(self, tensor: Tensor) -> None:
+        """The usual statistics of outputs that have gone to NumPy or a list."""
+        if tensor.is_floating_point() and 1 < tensor.numel() < _LARGE:
+            own = tensor.detach().float()
+            found = own.mean(), own.sum(), own.abs().max(), own.std(), own.std(correction=0)
+            self._values += torch.stack(found).tolist()
+
+    def is_read(self, end: Any) -> bool:
+        """Whether the end of a slice may be a number that was read from the batch."""
+        return type(end) is int and end in self._ends
+
     def follow(
         self, call: Call, out: Any, tag: Any, lineage: Lineage, picked_from: int
     ) -> tuple[Lineage, Any]:
         """A result's lineage and tag. A mask may have ``picked_from`` so many examples."""
-        if not isinstance(out, Tensor) or type(tag) is Lost:
+        if not isinstance(out, Tensor):
+            return lineage, tag
+        if type(tag) is Lost:
             return lineage, tag
         name = call.name.strip("_")
         given = [float(each) for each in call.args if isinstance(each, numbers.Real)]
-        if self.totals and any(map(self._was_read, given_numbers(call))):
+        if self._values and any(map(self._was_read, (*given, *_others(call)))):
             return lineage, _READ
+        for number in filter(is_odd, (*given, *_others(call)) if self._shares else ()):
+            reason = _COUNT if self._is_share(number) else None
+            lineage = self._suspecting(lineage, call, number, reason)
         size = picked_from or call.size
         has_length = bool(self._lengths) and (self.is_length_kept or not out.requires_grad)
         if name in _PRODUCTS or name in _QUOTIENTS:
@@ -137,8 +179,7 @@ class Numbers:
                 is_length = may_be_length and self._knows(
                     {divisor, divisor / call.size} & self._lengths
                 )
-                is_count = divisor > SMALL_COUNT and divisor in self.totals
-                is_count = is_count and (divisor,) not in lines.literals()
+                is_count = divisor in self._counts and not is_written(divisor)
                 reason = _COUNT if is_count else _LENGTH if is_length else None
                 lineage = self._suspecting(lineage, call, divisor, reason)
             if out.requires_grad:
@@ -173,9 +214,14 @@ class Numbers:
         return lineage._replace(factor=lineage.factor * factor, divisor=number if is_divisor else 1)
 
     def _was_read(self, number: Any) -> bool:
-        """The very object that was read, or one too odd to be near it by chance."""
-        near = (n for n in self.totals if is_odd(number) and math.isclose(number, n, rel_tol=2e-5))
-        return any(near) or any(number is n for n in self.totals if type(n) is float and n)
+        """The very object that was read, or one too odd to be near it or its root by chance."""
+        if any(number is value for value in self._values):
+            return bool(number)
+        return is_odd(number) and any(
+            math.isclose(each, value, rel_tol=2e-5, abs_tol=2e-5 * (abs(value) > 0.01))
+            for value in self._values
+            for each in (number, 1 / number, number**2, 1 / number**2)
+        )
 
     def _suspecting(self, lineage: Lineage, call: Call, number: float, reason: Any) -> Lineage:
         key = call.name, number
@@ -186,12 +232,24 @@ class Numbers:
         return lineage._replace(suspects=(*lineage.suspects, (key, lost)))
 
 
-def given_numbers(call: Call) -> list[Any]:
-    """The operands that may be statistics: no defaults, no shapes, and not the batch's size."""
-    kind = numbers.Real if _ARITHMETIC.match(call.name.strip("_")) else (float, np.floating)
-    known = call.size, 1 / call.size, *(getattr(call.func, "__defaults__", None) or ())
-    given = (each for each in (*call.args, *call.kwargs.values()) if isinstance(each, kind))
-    return [each for each in given if each not in known]
+def uses_odd_number(call: Call, out: Any, tag: Any, has_data: bool) -> bool:
+    """Whether an operand may be a statistic of what was read: the outputs, or the data too.
+
+    That is likelier for one of NumPy's scalars, and less so for a weight on a whole loss.
+    """
+    name = call.name.strip("_")
+    is_weight = tag is TOTAL and (name in _PRODUCTS or name in _QUOTIENTS) and out.requires_grad
+    given, known = (*call.args, *call.kwargs.values()), (1 / call.size, *_CONSTANTS)
+    found = [n for n in given if isinstance(n, np.floating)] if has_data or not is_weight else []
+    found += filter(is_odd, given) if has_data and not is_weight else ()
+    others = (n for n in found if not any(math.isclose(n, each) for each in known))
+    return not all(map(is_written, others))
+
+
+def _others(call: Call) -> list[Any]:
+    """The keywords' values, and those of constant tensors that hold one number."""
+    small = (t for t in call.tensors if call.tag(t) is None and t.is_cpu and t.numel() == 1)
+    return [*call.kwargs.values(), *(t.item() for t in small if t.is_floating_point())]
 
 
 def _is_mean(name: str, call: Call) -> bool:

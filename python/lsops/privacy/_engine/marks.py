@@ -39,14 +39,13 @@ from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
 from .._clipping.one_pass.tracking.totals import OVER_THE_BATCH
 from . import checkpointing, guards, patches, powers, selections
 from .experiment import USES_PADDING
-from .lineage import PLAIN, Lineage, Numbers, given_numbers
-from .outside import COMES_BACK, Outside, is_same, sample_of
+from .lineage import PLAIN, Lineage, Numbers, uses_odd_number
+from .outside import Outside, is_same, sample_of
 from .padding import Padding
 from .tickets import Rows
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 _DOTS = ("dot", "matmul", "__matmul__", "__rmatmul__")
-_GUARDS = ("any", "all", "isnan", "isinf", "isfinite")  # a loop tests these to leave work out
 _JOINS = Lost(
     "joins values from different batches, or from different rows of one; call backward() and "
     "step() for each batch, and carry nothing from one batch into the next"
@@ -151,7 +150,7 @@ class Trace(recording.Recording):
         self._heir: Trace | None = None
         self._members: weakref.WeakValueDictionary[Any, Trace] | None = None
         self._born = time.perf_counter_ns()
-        self._arrays: list[Any] = []  # tensors, each with a version, a sample and a line
+        self._arrays: list[tuple[Tensor, int, Tensor]] = []  # with a version and a sample
         self._flags: list[tuple[Tensor, Lost]] = []
         self._suspect: Any = _Suspect(self._flags)
 
@@ -208,13 +207,11 @@ class Trace(recording.Recording):
 
     def tag_of_stranger(self, tensor: Tensor) -> Any:
         """For an unmarked tensor that meets these rows. None if nothing speaks against it."""
-        outside = None if self.is_used else self.outside
-        return outside and outside.tag_of(tensor, self.places)
-
-    def fault(self, numbers: Sequence[Any]) -> Lost | None:
-        """For a call that is given these, if they or its being made may rest on a read."""
-        outside = None if self.is_used else self.outside
-        return outside.fault(numbers, self.places) if outside else None
+        outside = self.outside
+        if outside is None or self.is_used:
+            return None
+        tag = outside.tag_of(tensor, self.places)
+        return None if type(tag) is Lost and lines.calling_package() == "transformers" else tag
 
     def note_use(self) -> None:
         if self.rows and self.outside:
@@ -223,36 +220,34 @@ class Trace(recording.Recording):
     def note_size(self, tensor: Tensor, sizes: Any) -> None:
         """That of rows that the batch's values have picked is a count."""
         self.numbers.note_sizes(sizes)
-        is_picked = tensor.ndim and (self._is_ragged or type(self.tags.get(tensor)) is Lost)
-        is_count = is_picked and len(tensor) != self.root.size and sizes not in tensor.shape[1:]
-        if is_count and self.outside and not self.is_used:
-            self.outside.note_read("the number of rows", self.places, is_statistic=False)
+        if tensor.ndim and (self._is_ragged or type(self.tags.get(tensor)) is Lost):
+            self.numbers.note_count(len(tensor))
 
     def _note_read(self, call: Call, out: Any) -> None:
         tensor, outside = call.tensors[0], self.outside
-        tag = call.tag(tensor)
-        is_guard = getattr(tag, "function", "") in _GUARDS
-        is_statistic = type(tag) in (Lost, Total) and not is_guard
-        self.numbers.knows_lengths |= type(out) not in (bool, str, float)
-        self.numbers.totals += [out] * (is_statistic and type(out) is float)
-        if outside is None or self.is_used or type(out) is str:
+        self.numbers.note_read(call.tag(tensor), out)
+        is_output = getattr(tensor, "lsops_lineage", PLAIN).is_output
+        is_harmless = type(out) in (bool, str) or (is_output and type(out) in (int, float))
+        if outside and not self.is_used and self.size > 1 and type(out) is not str:
+            outside.flow.note(call.name)
+        if outside is None or self.is_used or is_harmless:
             return
-        if type(out) is not bool:
-            outside.note(tensor, self.places, tag)
-        if is_statistic or type(out) is not bool:
-            outside.note_read(call.name, self.places, is_statistic)
+        if lines.calling_package() != "transformers":
+            outside.note(tensor, self.places, call.tag(tensor))
+            outside.note_read(call.name, lines.here())
+            outside.has_data |= not is_output
+            if is_output:
+                self.numbers.note_values(tensor)
         if call.name in ("numpy", "__array__"):
             version = _torch_compat.version_or_zero(tensor)
-            self.root._arrays.append((tensor.detach(), version, sample_of(tensor), lines.here()))
+            self.root._arrays.append((tensor.detach(), version, sample_of(tensor)))
 
-    def written_by_numpy(self) -> Lost | None:
-        """The read of an array that shares a tensor's memory, and has been changed."""
-        for tensor, version, own, line in self.root._arrays:
-            if _torch_compat.version_or_zero(tensor) == version and not is_same(
-                sample_of(tensor), own
-            ):
-                return Lost(COMES_BACK, "numpy", line=line)
-        return None
+    def written_by_numpy(self) -> bool:
+        """Whether an array that shares a tensor's memory has been changed."""
+        return any(
+            _torch_compat.version_or_zero(tensor) == version and not is_same(sample_of(tensor), own)
+            for tensor, version, own in self.root._arrays
+        )
 
     def _written_out(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Not within a checkpoint, whose second run would save other tensors."""
@@ -295,8 +290,11 @@ class Trace(recording.Recording):
         if self._flags:
             lineage = lineage._replace(flags=(*lineage.flags, *self._flags))
             self._flags.clear()
-        if type(tag) is not Lost and self.outside and self.outside.reads:
-            tag = self.fault(given_numbers(call)) or tag
+        outside = self.outside
+        if outside and outside.fault and uses_odd_number(call, out, tag, outside.has_data):
+            tag = outside.fault if lines.calling_package() != "transformers" else tag
+        if outside and not self.is_used and type(tag) is not Lost:
+            tag = outside.flow.fault(call.name, call.args, call.kwargs, call.size) or tag
         picked_from = self._is_ragged * len(self.covered or self.root.places)
         lineage, tag = self.numbers.follow(call, out, tag, lineage, picked_from)
         super()._tagged(call, out, tag)
@@ -336,8 +334,7 @@ class Trace(recording.Recording):
         """Padding that is cut back to the batch's longest row is as a collator's would be."""
         cut = index[1] if type(index) is tuple and len(index) > 1 else None
         end = cut.stop if type(cut) is slice and out.ndim == source.ndim else None
-        is_read = type(end) is Marked or (type(end) is int and self.fault([None]))
-        if is_read and len(out) == self.size > 1:
+        if (type(end) is Marked or self.numbers.is_read(end)) and len(out) == self.size > 1:
             self.note_padding(Padding.after_trimming(source, out))
 
     def _adopt(self, orphan: "Trace") -> None:
@@ -530,7 +527,8 @@ def _backward(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     with _torch_compat.without_subclasses():
         trace = Trace.common(marked)
         tags = [_PICKED_SUM if type(tag) is Owned else tag for tag in map(trace.tags.get, marked)]
-        tags.append(trace.written_by_numpy())
+        if trace.outside and trace.written_by_numpy():
+            tags.append(trace.outside.fault)
     lineage = Lineage.merged([tensor.lsops_lineage for tensor in marked])
     earlier, trace.root.verdict = trace.root.verdict, Verdict(trace.covered, tags, lineage)
     try:

@@ -135,7 +135,7 @@ class OpenBatch:
         if guessed is None:
             is_one = not places and len(sizes) == 1 and sizes[0] <= sampler.book.largest
             is_any = is_one and sampler.sample_rate == 1  # so it does not matter which it was
-            if not is_any or (is_foreign and sampler.book.arrivals):
+            if not is_any or (is_foreign and sampler.book.arrivals.waiting):
                 ledger.doubt(_NO_TICKET)
         tickets = [*places, *(guessed or ())]
         for ticket in (ticket for ticket in tickets if ticket != sampler.book.blank()):

@@ -1,10 +1,14 @@
 """Values that leave torch, or lose their mark, and then come back into the loop.
 
-An unmarked tensor is the batch's if it is a copy of one of those. Any other tensor or number is
-refused if a read of the batch can have gone into it.
+Nothing follows them through NumPy or Python. So once the loop has read from its batch, a tensor
+without a mark is trusted only if it is a copy of the batch's, is older than the read, or is too
+plain to hold a statistic. What goes to a log never comes back, and so is free.
 """
 
+import gc
 import math
+import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +19,10 @@ from ... import _torch_compat
 from .._clipping import lines
 from .._clipping.batches import is_dense
 from .._clipping.one_pass.axes import WHOLE, Axis, Lost
-from . import flow
+from .flow import Flow, is_odd
 
 _SAMPLE = 512  # elements, by which a copy is known
+_MOST_WAITING = 1024  # batches that a copy can still be traced to
 _CURE = "stay with torch's functions, or move the work into the data set"
 UNMARKED = Lost(
     "gets inputs that are not the tensors of the private loader's batch, nor copies of them, so "
@@ -25,16 +30,40 @@ UNMARKED = Lost(
     f"{_CURE}",
     "the model",
 )
-COMES_BACK = (
-    "takes values of the batch out of torch, and the loop then uses or branches on what was read, "
-    f"which may be a statistic or a count over the whole batch; {_CURE}"
+_COMES_BACK = (
+    "takes values of the batch out of torch, and the loss then uses a new tensor or number, which "
+    f"may be a statistic of the whole batch; {_CURE}. If the values are only logged, read them "
+    "after backward(), or make the constant before the loop"
 )
 
 
-class _Read(NamedTuple):
-    lost: Lost
-    places: Sequence[int]
-    is_statistic: bool
+class Arrivals:
+    """The batches of one engine that have reached the loop, and wait for their step."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[Outside] = deque(maxlen=_MOST_WAITING)
+        self._old: dict[int, list[tuple[weakref.ref[Tensor], int]]] = {}  # by size, with versions
+        self._epoch: int | None = None
+        self._is_asked, self._has_frozen = True, False
+
+    def note_tensors(self, epoch: int) -> None:
+        """Those that exist before a read. The search is slow, and so made once an epoch at most."""
+        if epoch != self._epoch and self._is_asked:
+            self._epoch, self._is_asked, self._has_frozen = epoch, False, gc.get_freeze_count() > 0
+            self._old = {}
+            for each in (each for each in gc.get_objects() if type(each) is Tensor):
+                version = _torch_compat.version_or_zero(each)
+                self._old.setdefault(each.numel(), []).append((weakref.ref(each), version))
+
+    def is_old(self, tensor: Tensor) -> bool:
+        """Whether it is one of those, unchanged, or a view or a cast of one."""
+        self._is_asked, base = True, _torch_compat.base_of(tensor)
+        for own in (tensor,) if base is None else (tensor, base):
+            found = ((ref(), version) for ref, version in self._old.get(own.numel(), ()))
+            old = [t for t, n in found if t is not None and _torch_compat.version_or_zero(t) == n]
+            if any(t is own for t in old) or any(_is_cast(own, t) for t in old):
+                return True
+        return self._has_frozen and id(own) not in map(id, gc.get_objects())  # by gc.freeze()
 
 
 class _Copy(NamedTuple):
@@ -50,15 +79,19 @@ class Outside:
     Attributes:
         is_opaque: It holds texts or objects, from which the loop has to make tensors itself.
         is_given: A model has been given its marked tensors.
+        fault: For what may have come back, once the loop has read something.
+        has_data: That was the batch's own values, and not only what the model made of them.
     """
 
-    def __init__(self, book: Any, serial: int, size: int) -> None:
-        self.book, self.serial, self.size = book, serial, size
+    def __init__(self, book: Any, serial: int, epoch: int, size: int) -> None:
+        self.book, arrivals = book, book.arrivals
+        self._arrivals, self.serial, self._epoch, self.size = arrivals, serial, epoch, size
         self._copies: list[_Copy] = []
         self._statistics: list[tuple[Tensor, Lost]] = []
-        self.reads: dict[tuple[flow.Site, ...], _Read] = {}
-        self.is_opaque = self.is_given = False
-        book.arrivals.append(self)
+        self.is_opaque = self.is_given = self.has_data = False
+        self.fault: Lost | None = None
+        self.flow = Flow()
+        arrivals.waiting.append(self)
 
     def note(self, tensor: Tensor, places: Sequence[int], tag: Any) -> None:
         """Remember a tensor whose rows are the batch's at these places."""
@@ -70,22 +103,9 @@ class Outside:
         if is_dense(tensor) and tensor.dtype != torch.bool and tensor.numel() <= _SAMPLE:
             self._statistics.append((tensor.detach().clone(), lost))
 
-    def note_read(self, name: str, places: Sequence[int], is_statistic: bool) -> None:
-        if self.size > 1 and flow.is_script_s():
-            lost = Lost(COMES_BACK, name, line=lines.here())
-            self.reads[tuple(flow.stack())] = _Read(lost, places, is_statistic)
-
-    def fault(self, operands: Sequence[Any], places: Sequence[int]) -> Lost | None:
-        """For the running call on these rows, and those of its operands that have no mark.
-
-        What was read from one example may be used on that one.
-        """
-        reads = {k: r for k, r in self.reads.items() if len(places) > 1 or r.places != places}
-        if not reads or lines.calling_package() == "transformers":
-            return None
-        found = operands and flow.Search({k: r.lost for k, r in reads.items()}).reaching(operands)
-        statistics = {sites: read.lost for sites, read in reads.items() if read.is_statistic}
-        return found or (flow.Search(statistics).deciding() if statistics else None)
+    def note_read(self, name: str, line: str) -> None:
+        self._arrivals.note_tensors(self._epoch)
+        self.fault = Lost(_COMES_BACK, name, line=line)
 
     def _copied(self, tensor: Tensor) -> _Copy | None:
         for copy in self._copies[::-1]:
@@ -104,19 +124,21 @@ class Outside:
         if isinstance(tensor, nn.Parameter) or tensor.grad_fn:
             return None
         for own, lost in self._statistics:
-            if own.shape == tensor.shape and is_same(tensor, own) and not _is_plain(tensor, True):
+            if own.shape == tensor.shape and is_same(tensor, own) and not _is_plain(tensor, self):
                 return lost
         if (copy := self._copied(tensor)) and list(copy.places) == list(places):
-            return None if not self.reads and _is_plain(tensor, True) else copy.tag
-        fault = self.fault([tensor], places)
-        return None if fault and _is_plain(tensor) else fault
+            return None if self.fault is None and _is_plain(tensor, self) else copy.tag
+        if self.fault is None or self._arrivals.is_old(tensor) or _is_plain(tensor, self):
+            return None
+        is_few = is_dense(tensor) and tensor.numel() <= _SAMPLE
+        return None if is_few and is_written(*tensor.flatten().tolist()) else self.fault
 
-    def judge(self, inputs: Sequence[Tensor]) -> Lost | None:
-        """Why a model's unmarked inputs cannot be taken for this batch's."""
+    def judge(self, inputs: Sequence[Tensor], places: Sequence[int] | None) -> Lost | None:
+        """Why a model's unmarked inputs cannot be taken for this batch's, at those places."""
         copies = [copy for copy in map(self._copied, inputs) if copy]
         tags = [copy.tag for copy in copies]
-        if self.reads:
-            tags += (self.tag_of(tensor, range(self.size)) for tensor in inputs)
+        if self.fault:
+            tags += (self.tag_of(tensor, places or range(self.size)) for tensor in inputs)
         lost = next((tag for tag in tags if type(tag) is Lost), None)
         return lost or (None if copies or self.is_opaque or self.is_given else UNMARKED)
 
@@ -136,20 +158,36 @@ def is_same(one: Tensor, other: Tensor) -> bool:
     return torch.allclose(one, other, 2e-7 * one.is_floating_point(), 0, equal_nan=True)
 
 
-def is_odd(number: Any) -> bool:
-    """Whether it has more digits than a script's constants do."""
-    if not (isinstance(number, float) and 1e-100 < abs(number) < 1e100):
+def _is_cast(one: Tensor, other: Tensor) -> bool:
+    if (one.dtype, one.device) == (other.dtype, other.device) or not other.is_floating_point():
         return False
-    return not math.isclose(float(f"{number:.4g}"), number, rel_tol=2e-7)
+    is_alike = is_dense(one) and is_dense(other) and _torch_compat.is_ordinary(other)
+    return is_alike and one.is_floating_point() and is_same(sample_of(one), sample_of(other))
 
 
-def _is_plain(tensor: Tensor, may_be_round: bool = False) -> bool:
-    """Zeros or ones, an order of places, or a square mask such as a causal one."""
+def is_written(*values: Any) -> bool:
+    """Whether the running script has these numbers as a literal, or one's root or reciprocal."""
+    literals = lines.literals()
+    if len(values) > 2:  # Python keeps a list of so many in one piece
+        rows = (each for each in literals if len(each) == len(values))
+        return any(all(map(_is_near, values, each)) for each in rows)
+    numbers = [each[0] for each in literals if len(each) == 1]
+    forms = [[v, *((1 / v, v * v, 1 / v / v) if is_odd(v) else ())] for v in values]
+    return all(any(_is_near(form, each) for form in own for each in numbers) for own in forms)
+
+
+def _is_near(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=4e-7)
+
+
+def _is_plain(tensor: Tensor, outside: Outside) -> bool:
+    """One round number throughout, an order of places, or a square mask such as a causal one."""
     if tensor.layout is not torch.strided or not tensor.numel():
         return not tensor.numel()
     flat = tensor.flatten()
     if (flat == flat[0]).all():
-        return not is_odd(flat[0].item()) if may_be_round else flat[0].item() in (0, 1)
+        value = flat[0].item()
+        return not (is_odd(value) and not math.isclose(value * outside.size, 1, rel_tol=2e-7))
     if tensor.dtype == torch.int64 and len(flat) in tensor.shape:
         return flat.sort().values.tolist() == list(range(len(flat)))
     is_square = tensor.ndim > 1 and tensor.shape[-1] == tensor.shape[-2]

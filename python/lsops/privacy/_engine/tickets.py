@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from .draws import Draws
-from .outside import Outside
+from .outside import Arrivals
 
 _MOST_WAITING = 1 << 12  # unspent tickets that a step on unmarked tensors can still be matched with
 
@@ -87,7 +87,6 @@ class TicketBook:
 
     Attributes:
         named: The books of this process, in which a worker's batches find theirs.
-        arrivals: The batches that have reached the loop, and wait for their step.
         draws: Gives those of the model that was made private or called last, unless seeded.
         largest: The most rows that a batch has had.
     """
@@ -96,8 +95,7 @@ class TicketBook:
 
     def __init__(self) -> None:
         self.name, self.largest = secrets.token_hex(8), 0
-        self.named[self.name] = self
-        self.arrivals: deque[Outside] = deque(maxlen=_MOST_WAITING // 4)
+        self.named[self.name], self.arrivals = self, Arrivals()
         self.draws: Callable[[], Draws | None] = lambda: None
         self._is_spent = bytearray()
         self._waiting: deque[Ticket] = deque(maxlen=_MOST_WAITING)
@@ -149,13 +147,13 @@ class TicketBook:
         """After a step or a loop. Nothing would show the first use of a batch of texts."""
         if draws := self.draws():
             draws.give_back()
-            if any(each.is_opaque for each in self.arrivals):
+            if any(each.is_opaque for each in self.arrivals.waiting):
                 draws.renew()
 
     def spend(self, ticket: Ticket) -> bool:
         """Say whether the ticket was new. No earlier one waits any more."""
         is_new, self._is_spent[ticket.serial] = not self._is_spent[ticket.serial], True
-        for waiting in self._waiting, self.arrivals:
+        for waiting in self._waiting, self.arrivals.waiting:
             while waiting and waiting[0].serial <= ticket.serial:
                 waiting.popleft()
         return is_new
