@@ -161,6 +161,12 @@ def a_test_for_divergence(model, x, y):
     return loss
 
 
+@sound
+def a_distribution_that_checks_its_arguments(model, x, y):
+    out = model(x)
+    return -torch.distributions.Normal(out, out.exp(), validate_args=True).log_prob(hot(y)).mean()
+
+
 @unsound
 def the_rarest_class(model, x, y):
     losses, rare = each(model(x), y), torch.bincount(y).argmin().item()

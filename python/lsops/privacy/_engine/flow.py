@@ -26,6 +26,7 @@ from .._clipping.one_pass.axes import Lost
 from .._clipping.one_pass.owned.uses import nodes_in
 
 _LIBRARIES = {"torch", "lsops", "transformers", "accelerate", "lightning", "pytorch_lightning"}
+_PASSING = "lsops.", "torch._tensor", "torch.overrides", "torch._dynamo"
 _SCOPES = ast.FunctionDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
 _ARITHMETIC = re.compile(
     "[ri]?(add|sub|mul|(true_?|floor_?)?div|pow|mod|clamp|clip|([gl][te]|eq)$)"
@@ -33,7 +34,7 @@ _ARITHMETIC = re.compile(
 # A loop tests these to leave out work that would add nothing.
 _GUARD = re.compile(r"(>|==|!=) 0$|None$|\b(isnan|isinf|isfinite|any|all)\(")
 _REASON = (
-    "takes a statistic or a count over the whole batch out of torch, and line {} then uses it or "
+    "reads a statistic or a count over the whole batch out of torch, and line {} then uses it or "
     "branches on it; use each example's own values, as tensors, or move the work into the data set"
 )
 
@@ -45,6 +46,11 @@ class Flow:
         self._reads: dict[CodeType, dict[Any, tuple[Lost, bool]]] = {}
 
     def note(self, name: str) -> None:
+        """What a library reads, such as a distribution's check of its arguments, stays there."""
+        stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        caller = next(f for f in stack if not str(f.f_globals.get("__name__")).startswith(_PASSING))
+        if lines.package_of(caller) in _LIBRARIES:
+            return
         lost = Lost(_REASON, name, line=lines.here())
         for depth, frame in enumerate(_frames()):
             if (node := _node_of(frame)) is not None:
