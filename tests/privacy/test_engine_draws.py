@@ -43,12 +43,11 @@ FEEDS = {
 }
 
 
-def drawn_in_a_loop(feed="plain", collate=None, within=lambda: None, **options):
+def drawn_in_a_loop(feed="plain", collate=None, **options):
     seed_all(0)
     _, model, optimizer, loader = start(mlp(), table(), collate, **options)
     found = []
     for x, y in FEEDS[feed](loader):
-        within()
         found += draw(len(x))
         step(model, optimizer, x, y)
     return found
@@ -71,8 +70,14 @@ def test_draws_are_secret_with_workers(pins):
     check_secret(loader={"num_workers": 1, "pin_memory": pins})
 
 
-def test_draws_are_secret_after_a_seed_within_the_loop():
-    check_secret(within=lambda: seed_all(5))
+def test_a_seed_within_the_loop_gives_what_all_examples_share():
+    _, model, optimizer, loader = start(mlp(), table(), batch=4)
+    for x, y in loader:
+        with torch.random.fork_rng():
+            torch.manual_seed(7)
+            order = torch.randperm(x.size(1), device=x.device)
+        step(model, optimizer, x[:, order], y)
+        assert order.equal(torch.randperm(len(order), generator=torch.Generator().manual_seed(7)))
 
 
 def test_a_seeded_run_repeats_its_draws():
@@ -114,12 +119,11 @@ def test_one_seed_twice_in_a_step_gives_the_same_draws_and_outlasts_the_step():
         pair = []
         for tensor in x, y:  # as for an image and its mask
             torch.manual_seed(7)
-            pair.append(torch.rand(len(tensor)))
+            pair.append(torch.rand_like(tensor.float().reshape(len(y), -1)[:, 0]).tolist())
         step(model, optimizer, x, y)
-    known = torch.rand(SIZE, generator=torch.Generator().manual_seed(7))
-    assert torch.equal(*pair)
-    assert not torch.equal(pair[0], known)
-    assert torch.equal(torch.rand(SIZE), known)
+    known = torch.rand(SIZE, generator=torch.Generator().manual_seed(7)).tolist()
+    assert pair[0] == pair[1] != known
+    assert torch.rand(SIZE).tolist() == known
 
 
 def test_the_model_s_draws_are_secret_after_a_seed_for_numpy_alone():

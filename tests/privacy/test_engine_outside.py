@@ -27,6 +27,7 @@ from test_engine_scripts import (
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
+from torch.utils.data import default_collate
 
 pytestmark = pytest.mark.filterwarnings("ignore:To copy construct", "ignore:.*torch.jit")
 
@@ -84,6 +85,19 @@ def test_inputs_that_are_mixed_out_of_sight(name, labels):
         data=table,
     )
     assert "test_engine_" in text
+
+
+def test_an_attribute_of_the_batch_does_not_excuse_inputs_from_a_constructor():
+    def collate(records):
+        x, y = default_collate(records)
+        batch = collections.UserDict(x=x, y=y)
+        batch.split = "train"
+        return batch
+
+    _, model, _, loader = start(mlp(), table(), collate)
+    batch = next(iter(loader))
+    with pytest.raises(ValueError, match="nor copies of them"):
+        classify(model, (centred(torch.tensor(batch["x"])), batch["y"])).backward()
 
 
 COUNTS = {

@@ -167,6 +167,26 @@ def a_distribution_that_checks_its_arguments(model, x, y):
     return -torch.distributions.Normal(out, out.exp(), validate_args=True).log_prob(hot(y)).mean()
 
 
+@sound
+def other_spellings_of_a_guard(model, x, y):
+    losses, is_rare = each(model(x), y), y == 1
+    loss, count = losses.mean(), int(is_rare.sum())
+    for has_any in count, is_rare.sum() >= 1:
+        if has_any:
+            loss = loss + ARGS.scale * (losses * is_rare).mean()
+    if is_rare.sum() > 1e-8:
+        loss = loss + ARGS.scale * (losses * is_rare).mean()
+    return loss
+
+
+@sound
+def a_logger_s_settings_and_a_counter_beside_a_total(model, x, y):
+    task, loss, total, count = Task(), classify(model, (x, y)), 0.0, 0
+    task.log("loss", loss.item())
+    total, count = total + loss.item(), count + 1
+    return loss * task.beta * min(1, count / 7)
+
+
 @unsound
 def the_rarest_class(model, x, y):
     losses, rare = each(model(x), y), torch.bincount(y).argmin().item()

@@ -9,7 +9,7 @@ import pytest
 import torch
 from run_support import classify, definition, each, flat, mlp, one_step, start, table
 from torch import nn
-from torch.utils.data import default_collate
+from torch.utils.data import TensorDataset, default_collate
 
 
 @dataclasses.dataclass
@@ -163,3 +163,12 @@ def test_complex_weights_and_a_half_made_optimizer_get_a_cure():
         start(nn.Linear(6, 3, dtype=torch.complex64))
     with pytest.raises(TypeError, match=r"Wrapper has not called Optimizer\.__init__"):
         start(optimizer=Wrapper)
+
+
+def test_labels_that_are_wide_unsigned_numbers():
+    def loss(model, batch):
+        return classify(model, (batch[0], batch[1].long()))
+
+    model, data = mlp(), table()
+    found = one_step(model, TensorDataset(data[:][0], data[:][1].to(torch.uint16)), loss, 0.1)
+    assert (found.total - definition(model, data, loss, 0.1)).norm() < 1e-9

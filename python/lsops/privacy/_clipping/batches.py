@@ -24,9 +24,13 @@ class Unpacked(NamedTuple):
 
 
 class Attribute(NamedTuple):
-    """The key of a mapping's attribute, among those of its items."""
+    """The key of an attribute that is none of a mapping's items or of a dataclass's fields."""
 
     name: str
+
+
+def is_aside(path: Path) -> bool:
+    return Attribute in map(type, path)
 
 
 def unpacked(path: Path, leaf: Any) -> Any:
@@ -48,7 +52,11 @@ def _children(node: Any) -> Mapping[Any, Any] | None:
         return dict(enumerate(node)) if any(map(_holds_tensor, node)) else None
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         names = (field.name for field in dataclasses.fields(node) if hasattr(node, field.name))
-        return {name: getattr(node, name) for name in names} | getattr(node, "__dict__", {})
+        return {name: getattr(node, name) for name in names} | {
+            Attribute(name): value
+            for name, value in getattr(node, "__dict__", {}).items()
+            if name not in node.__dataclass_fields__
+        }
     return vars(node) if isinstance(node, types.SimpleNamespace) else None
 
 
@@ -129,6 +137,11 @@ def copied_to(batch: Any, device: torch.device) -> Any:
         return twin if moved is None else moved
 
     return mapped(batch, move)
+
+
+def taken(tensor: Tensor, axis: int, places: Tensor) -> Tensor:
+    """``index_select``, which torch lacks for one axis of wide unsigned numbers."""
+    return tensor[places] if tensor.ndim == 1 else tensor.index_select(axis, places)
 
 
 def corner(shape: Sequence[int], is_left: bool) -> tuple[slice, ...]:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from . import batches, lines, packing
-from .batches import Path, corner, is_dense
+from .batches import Path, corner, is_aside, is_dense
 from .one_pass.axes import Axis
 from .unproven import Unproven
 
@@ -74,8 +74,7 @@ class Part:
     def stacked(cls, batch: Any, counts: list[int]) -> "Part":
         """From torch's default collation, which stacks all but a dict's attributes."""
         found = batches.leaves(batch)
-        rows = (path for path in found if batches.Attribute not in map(type, path))
-        fields = {path: Field(found[path]) for path in rows if is_dense(found[path])}
+        fields = {p: Field(leaf) for p, leaf in found.items() if is_dense(leaf) and not is_aside(p)}
         return cls(batch, fields, found.keys() - fields.keys(), counts)
 
     def batch(self, device: torch.device) -> tuple[Callable[[], Any], list[tuple[Tensor, Any]]]:
@@ -138,7 +137,7 @@ class Part:
         rows = torch.tensor([row for u in units for row in range(starts[u], starts[u + 1])])
         fields = {
             path: field._replace(
-                values=field.values.index_select(field.axis, _sent(rows, field.values.device)),
+                values=batches.taken(field.values, field.axis, _sent(rows, field.values.device)),
                 shapes=field.shapes and [field.shapes[unit] for unit in units],
             )
             for path, field in self.fields.items()

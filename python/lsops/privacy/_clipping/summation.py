@@ -143,7 +143,7 @@ class Summation:
         """Parameters that could hold statistics. A copy shows even a write by NumPy, at first."""
         is_due = self._steps == 1 and not self._pace.is_sharded
         found = parameters_in(layers) if is_due else ()
-        return [param for param in found if param.numel() <= _STATISTICS]
+        return [param for param in found if param.numel() <= _STATISTICS and param.itemsize > 1]
 
     def _fit(self, layers: list[nn.Module]) -> None:
         """Follow a script that has frozen, added or switched layers between steps."""

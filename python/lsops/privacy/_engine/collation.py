@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
 from .._clipping import batches, lines, packing
-from .._clipping.batches import Path, corner, is_dense
+from .._clipping.batches import Path, corner, is_aside, is_dense
 from .._clipping.one_pass.axes import TOTAL, WHOLE, Axis, Lost, Owned, Owners
 from .._clipping.one_pass.owned.segments import steps_of
 from .._randomness import Generators, drawn_state
@@ -80,7 +80,7 @@ def _marked(batch: Any, rows: Rows, tags: Any, padding: Padding | None, totals: 
         tag = stacked if tags is None else tags.get(path)
         if is_dense(leaf) and type(tag) in (Axis, Lost):
             outside.note(leaf, trace.places, tag)
-        elif not is_dense(leaf) and not isinstance(leaf, (int, float, type(None))):
+        elif not (is_dense(leaf) or isinstance(leaf, (int, float, type(None))) or is_aside(path)):
             outside.is_opaque = trace.numbers.knows_lengths = True
     if draws := book.draws():
         draws.renew()
@@ -196,7 +196,7 @@ class Collate(PicklesPlain):
             examples = Labelled(map(examples.dataset.__getitem__, examples.indices), examples.rows)
         if type(examples) is _Stacked:
             places, tensors = torch.tensor(examples.indices), examples.dataset.tensors
-            batch = [tensor.index_select(0, places.to(tensor.device)) for tensor in tensors]
+            batch = [batches.taken(tensor, 0, places.to(tensor.device)) for tensor in tensors]
             arrival = _Arrival(batch, examples.rows)
         elif not isinstance(examples, (Labelled, Whole)):
             return self.wrapped(examples)

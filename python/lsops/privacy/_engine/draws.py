@@ -48,9 +48,13 @@ class Draws:
         if not self._is_away():
             self._seed(secrets.token_bytes(32))
 
-    def keep(self) -> None:
-        """A seed that the script sets twice in a step gives the same draws, but secret ones."""
-        if not self._is_secret() and not self._is_away():
+    def keep(self, is_draw: bool = True) -> None:
+        """A seed that the script sets within a step stays, as for a fixed permutation.
+
+        For a draw on the batch's rows it stands for a secret one, the same throughout the step.
+        """
+        is_held = self._holder is not None and self._holder[0] is self
+        if (is_draw or not is_held) and not self._is_secret() and not self._is_away():
             Draws._key = self._key or secrets.token_bytes(32)
             self._seed(self._key + str(torch.initial_seed()).encode())
 

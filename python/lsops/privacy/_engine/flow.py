@@ -31,11 +31,14 @@ _SCOPES = ast.FunctionDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, 
 _ARITHMETIC = re.compile(
     "[ri]?(add|sub|mul|(true_?|floor_?)?div|pow|mod|clamp|clip|([gl][te]|eq)$)"
 )
-# A loop tests these to leave out work that would add nothing.
-_GUARD = re.compile(r"(>|==|!=) 0$|None$|\b(isnan|isinf|isfinite|any|all)\(")
+_FEEDS = "update", "append", "add", "extend", "step"
+# A branch counts if it has a threshold. A loop tests for nothing to leave out work that adds none.
+_THRESHOLD = re.compile(r" [<>]=? ")
+_FOR_NOTHING = re.compile(r"> (0|0\.0|\S+e-\d+)$|>= 1$|^0(\.0)? < |\b(any|all)\(")
+_GIVES_UP = re.compile(r"\b(raise|break|continue|assert)\b|exit\(")
 _REASON = (
     "reads a statistic or a count over the whole batch out of torch, and line {} then uses it or "
-    "branches on it; use each example's own values, as tensors, or move the work into the data set"
+    "branches on it; use each example's own values, as tensors, and test for no rows by any()"
 )
 
 
@@ -74,7 +77,7 @@ class Flow:
         return None
 
     def _find(self, nodes: list[Any], frame: FrameType, running: Any, has_odd: bool) -> Lost | None:
-        """A helper that reads may only log, so its result counts once it is seen to be a number.
+        """A helper that reads may only log, so its result counts only if it is a float or array.
 
         So may an object, as in meter.update(loss.item()), which counts only for an odd number.
         """
@@ -92,7 +95,7 @@ class Flow:
                 return fed[_text(node)]
             seen.add(node)
             if type(node) is ast.Name and _holds_numbers(names.get(node.id)):
-                pending += ((each, True) for each in _sources(node))
+                pending += ((each, type(names[node.id]) is not int) for each in _sources(node))
             elif type(node) is ast.Call and _is_torch_s(names.get(_root(node))):
                 pending.append((node.func, False))  # its arguments go into a tensor
             else:
@@ -155,10 +158,10 @@ def _text(node: Any) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _receiver(node: Any) -> str:
-    """The object whose method its statement calls, unless that is a whole trainer or module."""
+    """The object that its statement feeds, unless that is a whole trainer or module."""
     call = next((each.value for each in _around(node) if type(each) is ast.Expr), None)
-    is_method = type(call) is ast.Call and type(call.func) is ast.Attribute
-    return _text(call.func.value).removesuffix("self") if is_method else ""  # type: ignore[union-attr]
+    method: Any = getattr(call, "func", None)
+    return _text(method.value).removesuffix("self") if getattr(method, "attr", "") in _FEEDS else ""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -167,10 +170,11 @@ def _tests(node: Any) -> list[Any]:
     found: list[Any] = []
     for inner, outer in itertools.pairwise(_around(node)):
         if type(outer) in (ast.If, ast.IfExp) and inner is not outer.test:
-            ways = outer.body + outer.orelse if type(outer) is ast.If else []
-            if not any(type(each) in (ast.Raise, ast.Break, ast.Continue) for each in ways):
+            ways = (outer.body, outer.orelse) if type(outer) is ast.If else ()
+            others = (each for way in ways if inner not in way for each in way)
+            if not any(_GIVES_UP.search(_text(each)) for each in others):
                 found += outer.test.values if type(outer.test) is ast.BoolOp else [outer.test]
-    return [each for each in found if not _GUARD.search(_text(each))]
+    return [t for t in found if _THRESHOLD.search(_text(t)) and not _FOR_NOTHING.search(_text(t))]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -183,12 +187,15 @@ def _sources(name: Any) -> list[Any]:
     for target in sorted(own, key=lambda each: (each.lineno, each.col_offset)):
         setter = next(each for each in _around(target)[1:] if type(each) is not ast.Tuple)
         value = getattr(setter, "value", None) or getattr(setter, "iter", None)
+        if type(setter) is ast.Assign and type(target.parent) is ast.Tuple:
+            value = dict(zip(target.parent.elts, getattr(value, "elts", ()), strict=False)).get(
+                target
+            )
         is_before = setter not in around and target.lineno <= name.lineno
         if value and (is_before or (type(setter) is not ast.Assign and setter in around)):
             is_whole = type(setter) is ast.Assign and type(target) is ast.Name
             found = [] if is_whole and setter.parent in around else found
-            found += [value] * (not _GUARD.search(_text(value)))
-            found += *_parts(target)[1:], *_tests(setter)
+            found += value, *_parts(target)[1:], *_tests(setter)
     return found
 
 

@@ -8,6 +8,7 @@ backward pass reaches the private model.
 
 import contextlib
 import dataclasses
+import re
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -46,6 +47,7 @@ from .tickets import Rows
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 _DOTS = ("dot", "matmul", "__matmul__", "__rmatmul__")
+_DRAWS = re.compile("dropout|rand|bernoulli|normal|uniform|gumbel|multinomial")
 _JOINS = Lost(
     "joins values from different batches, or from different rows of one; call backward() and "
     "step() for each batch, and carry nothing from one batch into the next"
@@ -213,9 +215,9 @@ class Trace(recording.Recording):
         tag = outside.tag_of(tensor, self.places)
         return None if type(tag) is Lost and lines.calling_package() == "transformers" else tag
 
-    def note_use(self) -> None:
+    def note_use(self, name: str = "") -> None:
         if self.rows and self.outside:
-            self.outside.book.note_use(self.rows.ticket)
+            self.outside.book.note_use(self.rows.ticket, bool(_DRAWS.search(name)))
 
     def note_size(self, tensor: Tensor, sizes: Any) -> None:
         """That of rows that the batch's values have picked is a count."""
@@ -423,7 +425,7 @@ def _follow(
     marked: list[Marked],
 ) -> Any:
     last = marked[-1].lsops_trace
-    last.note_use()
+    last.note_use(name)
     if name in ("zero_", "fill_") and len(tensors) == 1 and last.is_used:
         buffer = marked[0]  # of an earlier batch, which the next one fills anew
         del buffer.lsops_trace, buffer.lsops_lineage

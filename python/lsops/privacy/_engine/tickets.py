@@ -137,11 +137,11 @@ class TicketBook:
         finally:
             del self._held[ticket.serial]
 
-    def note_use(self, ticket: Ticket) -> None:
+    def note_use(self, ticket: Ticket, is_draw: bool) -> None:
         """A batch that has every example for sure may serve more than one step."""
         draws, is_whole = self.draws(), ticket.is_poisson and ticket.rate == 1
         if draws and (is_whole or not self._is_spent[ticket.serial]):
-            draws.keep()
+            draws.keep(is_draw)
 
     def rest(self) -> None:
         """After a step or a loop. Nothing would show the first use of a batch of texts."""

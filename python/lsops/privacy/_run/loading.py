@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from ..._noise import NoiseStream
+from .._clipping.batches import taken
 from .._clipping.parts import Collate, Joiner, Part
 from .._clipping.summation import Piece
 from .._clipping.unproven import Unproven
@@ -148,7 +149,7 @@ class _Gather:
             return self.source(self.places[rows])
         if isinstance(self.source, Tensor):
             rows = rows.to(self.source.device, non_blocking=self.source.is_cuda)
-            return self.source.detach().index_select(0, rows)
+            return taken(self.source.detach(), 0, rows)
         return [_Gather(tensor)(rows) for tensor in self.source.tensors]
 
 
