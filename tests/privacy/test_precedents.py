@@ -35,16 +35,16 @@ def test_a_second_call_that_mixes_the_examples_is_seen(name):
     recorder.enter(reading, rows, Axis(0))
     sound, mixing = PAIRS[name]
     with reading:
-        results = sound(rows), sound(rows), mixing(rows)
+        results = sound(rows), sound(rows), sound(rows), mixing(rows)
     tags = [reading.tags.get(each) for each in results]
-    assert tags[:2] == [Axis(0), Axis(0)]
-    assert type(tags[2]) is Lost
+    assert tags[:3] == [Axis(0)] * 3
+    assert type(tags[3]) is Lost
 
 
 def test_each_slice_that_ends_at_the_batch_s_longest_row_is_judged():
     def loss(model, batch):
         x, first, second = batch
-        parts = x[:, : first.max()], x[:, : second.max()]
+        parts = [x[:, : each.max()] for each in (first, first, second)]
         return sum(model(part[..., None]).mean((1, 2)).square() for part in parts)
 
     lengths = torch.full((2, 12), 4)

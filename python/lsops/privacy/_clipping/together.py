@@ -1,5 +1,6 @@
 """A part's gradients from one pass, for which the tracker follows the rows through the loss."""
 
+import contextlib
 import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -66,7 +67,8 @@ def rows_of(
             reached = _watch_padding(reading, part, known)
             reading.forget()
             axis, leaves = _checked(passes, reading, losses)
-        with _Agreed(passes, reading), grads_set_aside(leaves), eagerly():
+        second_runs = eagerly() if reading.taps.saves_memory else contextlib.nullcontext()
+        with _Agreed(passes, reading), grads_set_aside(leaves), second_runs:
             losses.backward(torch.full_like(losses, size / losses.numel()))
             found = recorder.parts.pop().close() if recorder.parts else {}
     finally:

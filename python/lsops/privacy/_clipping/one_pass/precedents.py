@@ -49,12 +49,18 @@ class Precedent(NamedTuple):
 class Precedents:
     def __init__(self, params: Mapping[int, Shared], tags: Tags, taps: Taps) -> None:
         self._params, self._tags, self._taps = params, tags, taps
-        self._known: dict[Hashable, Precedent] = {}
+        self._known: dict[Any, dict[Hashable, Precedent]] = {}  # by the function, and the form
         self.shared: dict[int, Shared] = {}  # of the call that was last looked for
         self.last_cast: tuple[weakref.ref[Tensor], Hashable, Tensor] | None = None
 
     def note(self, call: Call, out: Any, tag: Any, steps: Sequence[Any]) -> None:
-        """Remember a call that has done nothing but keep the examples apart."""
+        """Remember a call that has done nothing but keep the examples apart.
+
+        A function's first is left out, so that a model without repeats pays for no forms.
+        """
+        if call.func not in self._known:
+            self._known[call.func] = {}
+            return
         results, kinds = results_of(out), set(map(type, call.tags.values()))
         axes = tag if type(tag) is list else [tag] * len(results)
         if not kinds <= {Axis, Shared} or {*map(type, axes)} != {Axis}:
@@ -67,10 +73,11 @@ class Precedents:
         if (site or Shared not in kinds) and not has_number and all(map(_is_float, seen)):
             is_cast = site and site.input.dtype is torch.float32 and on_tensor_cores(out)
             found = Precedent(call.name, axes, steps, bool(site), out.dtype if is_cast else None)
-            self._known[self._form_of(call.func, call.args, call.kwargs)] = found
+            self._known[call.func][self._form_of(call.args, call.kwargs)] = found
 
     def find(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Precedent | None:
-        return self._known.get(self._form_of(func, args, kwargs))
+        known = self._known.get(func)
+        return known.get(self._form_of(args, kwargs)) if known else None
 
     def follow(
         self, found: Precedent, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -110,10 +117,10 @@ class Precedents:
             self.last_cast = weakref.ref(x), own, (cast := x.to(half))
         return cast
 
-    def _form_of(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    def _form_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
         self.shared = {}
         try:
-            return self._forms([func, *kwargs], (*args, *kwargs.values()) if kwargs else args)
+            return self._forms([*kwargs], (*args, *kwargs.values()) if kwargs else args)
         except RuntimeError:  # a nested tensor has no shape
             return object()
 

@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -114,7 +115,8 @@ class Recorder:
         """One forward pass, whose faults are left in its taps."""
         self._running = recording
         try:
-            with replay.eagerly(), self._singly.installed(recording), recording:
+            singly = self._singly.installed(recording) if self._singly.methods else nullcontext()
+            with replay.eagerly(), singly, recording:
                 output = call()
             self._examine(recording, output)
         finally:
