@@ -50,11 +50,6 @@ struct Batch {
   bool automatic;
 };
 
-LSOPS_DEVICE_INLINE double warp_sum(double value) {
-  for (int step = kLanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
-  return value;
-}
-
 template <class Sum, class Real, int kCount>
 LSOPS_DEVICE_INLINE Sum power_sum(const Real (&values)[kCount], Norm norm) {
   Sum sum = 0;

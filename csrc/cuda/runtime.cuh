@@ -51,6 +51,12 @@ LSOPS_INLINE int clamp_count(Integer count, int most) {
   return capped > 0 ? int(capped) : 0;
 }
 
+template <class Real>
+LSOPS_DEVICE_INLINE Real warp_sum(Real value) {
+  for (int step = kLanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  return value;
+}
+
 // The sine and cosine of pi * half_turns.
 LSOPS_DEVICE_INLINE void turn(float half_turns, float& sine, float& cosine) {
   sincospif(half_turns, &sine, &cosine);

@@ -34,8 +34,7 @@ LSOPS_DEVICE_INLINE Real mean_of(const LayerNormWork& work, int64_t row, Term te
       if (i / kPack<Real> * kRow + i % kPack<Real> < left) total += term(values[i]);
     }
   }
-  for (int step = kLanes / 2; step > 0; step /= 2) total += __shfl_xor_sync(kAllLanes, total, step);
-  return total / Real(work.features);
+  return warp_sum(total) / Real(work.features);
 }
 
 template <class Real>

@@ -344,7 +344,7 @@ unsaved_buffers_of: Callable[[nn.Module], set[str]] = _table("_non_persistent_bu
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
-    """``model.modules()``, the nearest first, in a fifth of the time."""
+    """``model.modules()``, the nearest first, without the cost of naming each layer."""
     found, seen = [model], {id(model), id(None)}
     for children in map(_children_of, found):
         for _, child in children.items():

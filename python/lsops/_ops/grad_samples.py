@@ -144,7 +144,7 @@ def norm_samples(
         return norm(x, x.shape[2:], eps=eps).mul_(grad).sum(1), grad.sum(1)
     # torch's own gradients, for one example that has the channels of all. It reads no weight.
     sizes = 1, weight.numel(), x.shape[2], len(x) * groups
-    grad, x = grad.contiguous().view(sizes[:3]), x.contiguous().view(sizes[:3])
+    grad, x = grad.view(sizes[:3]), x.view(sizes[:3])
     _, *moments = torch.native_group_norm(x, None, None, *sizes, eps)
     backward, wanted = torch.ops.aten.native_group_norm_backward.default, [False, True, True]
     _, *found = backward(grad, x, *moments, weight.view(-1), *sizes, wanted)

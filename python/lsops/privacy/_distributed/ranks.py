@@ -54,6 +54,11 @@ class Ranks:
     def rank(self) -> int:
         return distributed.get_rank() if self.size > 1 else 0
 
+    @property
+    def is_apart(self) -> bool:
+        """Whether the process group has ranks that take no part in the step."""
+        return _is_grouped() and distributed.get_world_size() > self.size
+
     def gather(self, value: Any) -> list[Any]:
         """Each rank's value."""
         everyone = [value] * self.size
@@ -124,7 +129,7 @@ class Ranks:
         self.warn_if_apart()
 
     def warn_if_apart(self) -> None:
-        if self.size == 1 and _is_grouped() and distributed.get_world_size() > 1:
+        if self.size == 1 and self.is_apart:
             warnings.warn(
                 "this private optimizer steps and counts on its own, although there are other "
                 "ranks; to train one model with them, wrap it in DDP first",

@@ -305,7 +305,7 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
         if self._ledger is None:
             guards.check_uncounted(self._sum.everything())
         else:
-            refusals.check_ranks(self._ranks.size)
+            refusals.check_ranks(self._ranks)
 
     def _gain(self, spent: Spent) -> float:
         self._batches = spent.batches

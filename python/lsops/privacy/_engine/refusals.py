@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import distributed, nn
+from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -10,6 +10,7 @@ from ... import _checks
 from .._clipping.bounds import is_per_layer
 from .._clipping.model_state import BATCH_NORM
 from .._clipping.one_pass.state import stores_data
+from .._distributed.ranks import Ranks
 from .marks import Marked
 
 
@@ -84,10 +85,8 @@ def check_not_sharded(model: nn.Module) -> None:
         )
 
 
-def check_ranks(count: int) -> None:
-    """For a step that so many ranks take together."""
-    is_grouped = distributed.is_available() and distributed.is_initialized()
-    if is_grouped and distributed.get_world_size() > count:
+def check_ranks(ranks: Ranks) -> None:
+    if ranks.is_apart:
         raise RuntimeError(
             "there are other ranks, and each would step and count on its own; wrap the model in "
             "DDP first, and give that to make_private. Under Lightning, use one device. For a "
