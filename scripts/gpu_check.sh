@@ -2,10 +2,11 @@
 # Every check that needs a GPU, in stages of under 8 minutes. $PYTHON must have a CUDA build of
 # torch. lsops is built into build/gpu first, not into that environment.
 #
-#   scripts/gpu_check.sh [--offline] [--rehearse] [stage ...]
+#   scripts/gpu_check.sh [--offline] [--rehearse] [--built] [stage ...]
 #
 # --offline builds with the environment's own scikit-build-core, pybind11 and CMake. --rehearse
-# needs no GPU: it builds, checks the CPU, and only lists what the other stages would run.
+# needs no GPU: it builds, checks the CPU, and only lists what the other stages would run. --built
+# takes build/gpu/site as it is, so a rented GPU need not wait for the compiler.
 #
 # GPU_CHECK_LOGS (out/gpu) gets each stage's output as it is written. GPU_CHECK_SECONDS (450) limits
 # a stage, and GPU_CHECK_JOBS (at most 8) is the number of processes that share the GPU.
@@ -19,16 +20,19 @@ sanitizer=${COMPUTE_SANITIZER:-compute-sanitizer}
 site=$PWD/build/gpu/site
 all_stages=(check tests memcheck racecheck ratios iteration checkpointing solves steps studies)
 
-stages=() pip_options=(--no-deps) rehearsal=()
+stages=() pip_options=(--no-deps) rehearsal=() is_built=false
 for argument in "$@"; do
   if [[ $argument == --offline ]]; then
     pip_options+=(--no-build-isolation --no-index)
   elif [[ $argument == --rehearse ]]; then
     rehearsal=(--collect-only --verbosity=-2)
+  elif [[ $argument == --built ]]; then
+    is_built=true
   elif [[ " ${all_stages[*]} " == *" $argument "* ]]; then
     stages+=("$argument")
   else
-    echo "unknown argument '$argument'; expected --offline, --rehearse or ${all_stages[*]}" >&2
+    echo "unknown argument '$argument'; expected --offline, --rehearse, --built or" \
+      "${all_stages[*]}" >&2
     exit 2
   fi
 done
@@ -149,7 +153,7 @@ run_stage() {
   return $status
 }
 
-run_stage build
+$is_built || run_stage build
 "$python" -c 'import sys, lsops
 lsops.__file__.startswith(sys.argv[1]) or sys.exit(f"{lsops.__file__} hides the new build")' "$site"
 

@@ -122,7 +122,7 @@ def test_the_units_of_the_features_do_not_matter(fit, unit):
 @both_methods
 def test_nothing_is_released_when_tol_is_not_reached(fit):
     with pytest.raises(RuntimeError, match="nothing is released"):
-        fit(*blobs(50, 4), classes=4, **SETTINGS, tol=1e-30)
+        fit(*blobs(50, 4), classes=4, **SETTINGS, tol=1e-30, noise=NoiseStream(0))
 
 
 @both_methods

@@ -226,3 +226,41 @@ def test_wav2vec2_with_its_own_masks_dropped_layers_and_loss(monkeypatch):
     inputs["labels"] = torch.randint(3, 9, (zoo.N, 5)).where(zoo.padding(5, 1) > 0, -100)
     del inputs["weights"]
     assert_exact(model, inputs, lambda model, rows: model(**rows).loss, 1e-5, **SUM)
+
+
+class Opaque(torch.autograd.Function):
+    """An RMS norm whose backward pass sums the weight's gradient over the batch."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return torch.rms_norm(x, weight.shape, weight, 1e-6)
+
+    @staticmethod
+    def backward(ctx, grad):
+        norm = lambda x, weight: torch.rms_norm(x, weight.shape, weight, 1e-6)  # noqa: E731
+        return torch.autograd.functional.vjp(norm, ctx.saved_tensors, grad)[1]
+
+
+class HubNorm:
+    """In the place of a repository of kernels."""
+
+    class Layer(nn.Module):
+        def forward(self, hidden_states):
+            return Opaque.apply(hidden_states, self.weight)
+
+    def load(self):
+        return self.Layer
+
+
+@pytest.mark.parametrize("route", ["run", "engine"])
+def test_hub_kernels_give_way_to_torch_s_layers(route):
+    kernels = require("kernels")
+    model, inputs, losses = prepared(zoo.ZOO["llama"]())
+    with kernels.use_kernel_mapping({"RMSNorm": {"cpu": HubNorm()}}):
+        model.set_use_kernels(True)  # as from_pretrained does, which has them for a GPU
+        assert "Opaque" in model.model.norm(torch.ones(zoo.D).double()).grad_fn.name()
+        if route == "run":
+            assert not warnings_of_a_run(model, inputs, losses)
+        else:
+            assert_exact(model, inputs, losses, 1e-5, **SUM)

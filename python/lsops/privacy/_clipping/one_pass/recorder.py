@@ -54,6 +54,7 @@ class Recorder:
     record: Callable[..., Any]
 
     def __init__(self, model: nn.Module) -> None:
+        _without_hub_kernels(model)
         self.model = model
         self.parts: list[Gathered] = []
         self.before_forward: Callable[[], None] | None = None
@@ -187,6 +188,13 @@ class Recorder:
         if judge is not None:
             judge(taps, current)
         return current
+
+
+def _without_hub_kernels(model: nn.Module) -> None:
+    """On a GPU, ``from_pretrained`` replaces layers by kernels that no tracker can see into."""
+    for layer in model.modules():
+        if hasattr(type(layer), "reset_kernels") and layer.use_kernels:
+            layer.use_kernels = False  # type: ignore[assignment]
 
 
 def roots_of(recording: Recording, outputs: Outputs) -> list[tuple[Tensor, Axis | Owned]]:
