@@ -185,3 +185,24 @@ def test_an_input_that_a_checkpoint_makes_again_may_not_be_changed_either(device
     )
     run = private(model)
     assert_refused(run, lambda: losses(run.model, inputs).mean().backward(), "changed in place")
+
+
+@pytest.fixture
+def _tf32():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.usefixtures("_tf32")
+@pytest.mark.parametrize("leak", [0, 1e-4])
+def test_tf32_hides_nothing_from_an_experiment(device, leak):
+    def loss(model, batch):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=torch.backends.cudnn.allow_tf32):
+            return model(batch[0]).square().mean((1, 2)) * (1 + leak * len(batch[0]))
+
+    model = nn.Sequential(nn.Conv1d(16, 32, 3), nn.Tanh(), nn.Linear(32, 16)).to(device)
+    told = one_step(model, TensorDataset(torch.randn(9, 16, 34)), loss, BOUND).warnings
+    assert any("one at a time" in text for text in told) == bool(leak)
+    assert torch.backends.cudnn.allow_tf32
+    assert torch.get_float32_matmul_precision() == "high"

@@ -1,9 +1,8 @@
 """A test by experiment of the assumption that clipping rests on: that examples don't mix."""
 
-import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from .. import _checks, _torch_compat
 from .._ops.staging import float64
 from ._clipping import batches
 from ._clipping.one_pass.terms import input_roundoff
-from ._clipping.steady import FixedDraws
+from ._clipping.steady import FixedDraws, without_tf32
 from ._engine.installation import unwrapped
 
 _LEAST_TOLERANCE = 1e-3  # of the gradients' size; rounding can flip a ReLU
@@ -58,7 +57,7 @@ def check_independence(
     take = functools.partial(_take, batch, size, batch_first)
     with (
         torch.random.fork_rng(devices=[t.device for t in tensors[:1] if t.is_cuda]),
-        _without_tf32(),
+        without_tf32(),
     ):
         whole = run(take(slice(None)))
         _check_repeatable(whole, run(take(slice(None))))
@@ -79,18 +78,6 @@ def check_independence(
         f"{error:.1%} off the {loss_reduction or 'mean and the sum'} of the examples' own, most in "
         f"{parameter!r}, and clipping does not bound that"
     )
-
-
-@contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    """cuDNN takes it by default, and its rounding changes with the batch's size."""
-    cudnn: Any = torch.backends.cudnn
-    usual = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
-    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = usual
 
 
 _IN_THE_LOSS = (

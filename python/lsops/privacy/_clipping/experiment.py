@@ -18,7 +18,7 @@ from .one_pass import sketches
 from .one_pass.terms import input_roundoff, widened, without_autocast
 from .parts import Part
 from .passes import TRIAL, Passes
-from .steady import HALVES, in_float32, steady
+from .steady import HALVES, in_float32, steady, without_tf32
 from .unproven import Unproven
 
 _PADDED = 16  # units that an experiment compares, if a part has so many padded ones
@@ -123,6 +123,7 @@ class Prover:
             pace.agree(None if search.has_gradient else Unproven(_BLANK, line, is_mild=True))
             self._most_rows = max(self._most_rows, sum(part.counts)) if search.is_shown else 0
 
+    @without_tf32()
     def _experiment(self, part: Part) -> "_Search":
         """In float32 where the model allows, since half precision would hide a small effect."""
         passes = self._passes
@@ -318,8 +319,4 @@ def _roundoff(passes: Passes, part: Part) -> float:
     dtypes = {tensor.dtype for tensor in weights if tensor.is_floating_point()}
     dtypes |= {field.values.dtype for field in part.fields.values()} & set(HALVES)
     found = [min(torch.finfo(dtype).eps / 2, 2.0**-8) for dtype in dtypes]
-    if torch.float32 in dtypes:
-        found.append(input_roundoff(passes.device, torch.float32))
-        if passes.device.type == "cuda" and any(tensor.ndim > 2 for tensor in weights):
-            found.append(2.0**-10)  # cuDNN's convolutions take TF32 unless told otherwise
-    return max(found)
+    return max(*found, *(input_roundoff(passes.device, dtype) for dtype in dtypes))

@@ -41,6 +41,34 @@ def in_float32(tensors: Sequence[Tensor]) -> Iterator[None]:
             tensor.data = values
 
 
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Its rounding changes with the batch's size, and would hide a small effect.
+
+    torch has older and newer settings for it, and refuses to read the older unless both agree.
+    """
+    backends: Any = torch.backends
+    cudnn, products = backends.cudnn, (backends.cuda.matmul, backends.mkldnn.matmul)
+    with contextlib.ExitStack() as undo:
+        for user in cudnn.conv, cudnn.rnn, *products:
+            undo.callback(_put_back, user, user.fp32_precision)
+        with contextlib.suppress(RuntimeError):
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        with contextlib.suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for user in cudnn.conv, cudnn.rnn, *products:
+            user.fp32_precision = "ieee"
+        yield
+
+
+def _put_back(user: Any, precision: str) -> None:
+    user.fp32_precision = "none"  # so that it follows its back end's setting, if that will do
+    if user.fp32_precision != precision:
+        user.fp32_precision = precision
+
+
 class FixedDraws(_torch_compat.TorchDispatchMode):  # type: ignore[misc]
     """Dropout keeps everything. Unlike a function mode, this also reaches a checkpoint's rerun.
 

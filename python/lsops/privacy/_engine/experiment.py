@@ -20,7 +20,7 @@ from .._clipping.batches import Path, corner
 from .._clipping.model_state import Snapshot
 from .._clipping.one_pass.axes import Axis, Lost, Owned, by_example, share_of
 from .._clipping.one_pass.terms import input_roundoff
-from .._clipping.steady import steady
+from .._clipping.steady import steady, without_tf32
 from .._randomness import Generators, drawn_state
 from .padding import Padding
 
@@ -170,7 +170,7 @@ class Experiment:
                 for layer in self._calmed or ():
                     layer.training = False
                 drawn = drawn_state()
-                with steady(1, device, False), _Precision(self._note_precision):
+                with steady(1, device, False), without_tf32(), _Precision(self._note_precision):
                     outputs = _torch_compat.tensors_in(self._call(*args, **kwargs))
                 if self._calmed is not None or drawn == drawn_state():
                     return outputs
@@ -184,10 +184,8 @@ class Experiment:
         self._calmed = [m for m in layers if type(m).__module__.startswith("transformers.")]
         return self._run(arguments)
 
-    def _note_precision(self, result: Tensor, is_convolution: bool) -> None:
-        is_cut = result.dtype == torch.float32 and (
-            (is_convolution and not result.is_cpu) or input_roundoff(result.device, result.dtype)
-        )
+    def _note_precision(self, result: Tensor) -> None:
+        is_cut = input_roundoff(result.device, result.dtype)
         if is_cut or (result.is_floating_point() and result.itemsize < 4):
             self._tolerance = 0.05
 
@@ -207,14 +205,14 @@ def _gap(one: Tensor, other: Tensor) -> float:
 
 
 class _Precision(TorchFunctionMode):
-    def __init__(self, note: Callable[[Tensor, bool], None]) -> None:
+    def __init__(self, note: Callable[[Tensor], None]) -> None:
         super().__init__()
         self._note = note
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
         if isinstance(out, Tensor):
-            self._note(out, "conv" in getattr(func, "__name__", ""))
+            self._note(out)
         return out
 
 
