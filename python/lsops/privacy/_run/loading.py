@@ -215,9 +215,10 @@ class Loader:
             jobs: Any = (j for step in steps for kind in self._jobs(step, part_size) for j in kind)
             options = {"collate_fn": _as_it_is, "generator": torch.Generator(), **self._workers}
             self._results = iter(DataLoader(self._fetcher, None, sampler=jobs, **options))
-        results, self._next = self._results, None
-        yield from itertools.islice(results, count)
-        self._results, self._next = results, (self._step + 1, part_size)
+        self._next = None
+        for _ in range(count):  # a variable would keep the workers alive after ``close``
+            yield next(self._results)
+        self._next = self._step + 1, part_size
 
     def piece(self, rows: Sequence[int]) -> Any:
         found: Any = self._fetcher[Job((self._step, "piece", *rows), np.array(rows))]
