@@ -19,11 +19,14 @@ def seed_all(seed):
 
 
 def draw(count):
-    return *torch.rand(count).tolist(), *np.random.rand(count), random.random()  # noqa: NPY002
+    """In float64, since among some dozens of float32 draws two may be equal."""
+    own = torch.rand(count, dtype=torch.float64).tolist()
+    return *own, *np.random.rand(count), random.random()  # noqa: NPY002
 
 
 def states():
-    return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()  # noqa: NPY002
+    _, words, place, *_ = np.random.get_state()  # noqa: NPY002
+    return torch.get_rng_state().tolist(), (words.tolist(), place), random.getstate()
 
 
 def as_lists(rows):

@@ -53,19 +53,19 @@ def test_bad_arguments_leave_the_model_and_the_engine_usable(options, error, mes
 
 
 @pytest.mark.parametrize(
-    ("layer", "options", "message"),
+    ("layer", "message"),
     [
-        (nn.DataParallel(nn.Linear(2, 2)), {}, "DataParallel"),
-        (nn.BatchNorm1d(2), {}, "BatchNorm"),
-        (nn.BatchNorm1d(2).requires_grad_(False), {}, "statistics over the batch"),
-        (nn.BatchNorm1d(2, affine=False, track_running_stats=False), {}, "over the batch"),
-        (nn.InstanceNorm1d(2, track_running_stats=True), {}, "statistics over the batch"),
-        (nn.Embedding(2, 2, max_norm=1.0), {}, "max_norm"),
+        (nn.DataParallel(nn.Linear(2, 2)), "DataParallel"),
+        (nn.BatchNorm1d(2), "BatchNorm"),
+        (nn.BatchNorm1d(2).requires_grad_(False), "statistics over the batch"),
+        (nn.BatchNorm1d(2, affine=False, track_running_stats=False), "over the batch"),
+        (nn.InstanceNorm1d(2, track_running_stats=True), "statistics over the batch"),
+        (nn.Embedding(2, 2, max_norm=1.0), "max_norm"),
     ],
 )
-def test_layers_that_break_the_guarantee(layer, options, message):
+def test_layers_that_break_the_guarantee(layer, message):
     with pytest.raises((ValueError, NotImplementedError), match=message):
-        setup(model=nn.Sequential(nn.Linear(2, 2), layer), **options)
+        setup(model=nn.Sequential(nn.Linear(2, 2), layer))
 
 
 def test_frozen_batch_norm_in_eval_mode_is_accepted_while_it_stays_so():

@@ -487,7 +487,7 @@ def test_a_term_that_is_switched_on_later_is_tested_then():
     run, _, optimizer = start(
         model, torch.optim.SGD, records, loss, {"collate_fn": pad_right}, noise_multiplier=0
     )
-    optimizer.param_groups[0]["lr"], found = 0, []
+    optimizer.param_groups[0]["lr"] = 0
     with pytest.warns(UserWarning, match="padding"):  # noqa: PT031
         for step in run:
             found = torch.cat([param.grad.flatten() for param in model.parameters()]) * 10

@@ -189,10 +189,11 @@ def test_a_public_size_that_is_off_moves_neither_the_bound_nor_the_share(size):
     assert run.statistics().clipped_share < 0.06
 
 
-def test_a_resume_takes_the_saved_bound_whatever_its_plan_starts_from():
+@pytest.mark.parametrize("factor", [1, 7])
+def test_a_resume_takes_the_saved_bound_whatever_its_plan_starts_from(factor):
     first = start(max_grad_norm=20.0, clipping="adaptive")[0]
     list(itertools.islice(first, 4))
-    resumed = start(max_grad_norm=first.max_grad_norm, clipping="adaptive")[0]
+    resumed = start(max_grad_norm=factor * first.max_grad_norm, clipping="adaptive")[0]
     resumed.load_state_dict(first.state_dict())
     assert resumed.max_grad_norm == pytest.approx(first.max_grad_norm)
     assert "1.9% more" in " ".join(str(resumed.report()).split())

@@ -328,6 +328,6 @@ def test_batches_that_lose_their_mark_are_matched_by_size(is_split, mode):
     twin.train(epochs(twin.loader, 4))
     assert (run.engine.steps, run.doubts) == (24, [])
     assert not all(release.any() for release in twin.releases)
-    assert all(
-        (ours <= theirs).all() for ours, theirs in zip(run.releases, twin.releases, strict=True)
-    )
+    for ours, theirs in zip(run.releases, twin.releases, strict=True):
+        may_pass_for_a_stand_in = theirs.sum() == 1
+        assert torch.equal(ours, theirs) or (may_pass_for_a_stand_in and not ours.any())

@@ -1,5 +1,6 @@
 """A loop that would break the bound is refused, and one that voids the count draws a doubt."""
 
+import contextlib
 import copy
 import math
 import pickle
@@ -22,14 +23,16 @@ def run(request, copies):
     return Counting(request.param, copies)
 
 
+@contextlib.contextmanager
 def refused(run, message):
     """Nothing has been released yet, and this error leaves it so."""
     assert not run.releases
-    return pytest.raises(ValueError, match=message)
+    with pytest.raises(ValueError, match=message):
+        yield
+    assert (run.releases, run.engine.steps) == ([], 0)
 
 
 def check_it_recovers(run):
-    assert not run.releases
     run.train(run.loader)
     assert (run.engine.steps, run.most_uses, run.doubts) == (6, 1, [])
 
