@@ -1,8 +1,6 @@
 """What passes may leave behind: in the model, in ``.grad``, and in the generators."""
 
 import copy
-import gc
-import multiprocessing
 import random
 
 import numpy as np
@@ -315,17 +313,6 @@ def test_a_seeded_stream_repeats_a_run_with_or_without_workers(sampling, loss):
 
     assert torch.equal(weights(0), weights(0, workers=2))
     assert not torch.equal(weights(0), weights(1))
-
-
-def test_workers_end_with_the_loop_even_after_a_change_of_route(loss):
-    before = set(multiprocessing.active_children())
-    run, _, _ = start(loss=loss, options={"num_workers": 2, "part_size": 4})
-    gc.disable()  # a collection would end them too, but takes five seconds for each
-    try:
-        assert max(len(set(multiprocessing.active_children()) - before) for _ in run) == 2
-    finally:
-        gc.enable()
-    assert set(multiprocessing.active_children()) <= before
 
 
 def test_a_generator_that_is_made_at_the_first_call_is_secret_too():

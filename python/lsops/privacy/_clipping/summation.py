@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import math
+import sys
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -213,6 +215,7 @@ class Summation:
         if not self._rest:
             total.free_if_large()
         parts, pieces = source.split(0 if self._rest else self.part_size)
+        outer = sys.exc_info()[1]
         try:
             for own in pace.in_turn(parts):
                 part = source.spare_part() if own is None else own
@@ -227,10 +230,12 @@ class Summation:
                     self._add_rows(losses, gradients, some.counts if some else [])
                     pace.after_round()
         except Unproven as error:
-            return Unproven(*error.args)  # without the frames, which hold the pass's memory
+            _free_frames(error, outer)
+            return Unproven(*error.args)
         except (RuntimeError, MemoryError) as error:
             if pace.is_sharded or not is_out_of_memory(error):
                 raise
+            _free_frames(error, outer)
             return MemoryError(rows or self.part_size)
         self._next_rest = 1.0 if rows else self._next_rest
         last = self._add_pieces(pieces, source)
@@ -347,6 +352,13 @@ class Summation:
             self._loss_of(batch, TRIAL)
         passes.expected = Snapshot(layers, passes.start.written)
         passes.start.restore()
+
+
+def _free_frames(error: BaseException | None, outer: BaseException | None) -> None:
+    """They hold the pass's memory and the error, in a cycle. ``outer`` is the script's own."""
+    while error is not None and error is not outer:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _blank(path: batches.Path, leaf: Any) -> Any:

@@ -1,6 +1,7 @@
 """Batches of indices, drawn from a secure stream and issued with tickets."""
 
 import math
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -42,13 +43,14 @@ class TicketedSampler(PicklesPlain, BatchSampler):
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Labelled]:
-        issued = None
+        issued, is_exiting = None, sys.is_finalizing  # by then the modules may be empty
         try:
             for batch in self._issue():
                 issued = self.book.issued
                 yield batch
         finally:
-            if issued == self.book.issued:  # and not when an abandoned loop is collected later
+            # Not when an abandoned loop is collected later.
+            if issued == self.book.issued and not is_exiting():
                 self.book.rest()
 
     def _issue(self) -> Iterator[Labelled]:

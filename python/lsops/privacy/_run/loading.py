@@ -176,6 +176,7 @@ class Loader:
 
     def close(self) -> None:
         """End the workers."""
+        self._pool: DataLoader[Any] | None = None
         self._results: Iterator[Any] = iter(())
         self._next: tuple[int, int] | None = None  # the step and part size that they have come to
 
@@ -210,15 +211,23 @@ class Loader:
 
     def _from_workers(self, part_size: int, count: int) -> Iterator[Any]:
         if self._next != (self._step, part_size):
-            self.close()
-            steps = range(self._step, self._steps)
-            jobs: Any = (j for step in steps for kind in self._jobs(step, part_size) for j in kind)
-            options = {"collate_fn": _as_it_is, "generator": torch.Generator(), **self._workers}
-            self._results = iter(DataLoader(self._fetcher, None, sampler=jobs, **options))
+            if self._pool is None:
+                own = {"collate_fn": _as_it_is, "generator": torch.Generator(), "sampler": self}
+                options: Any = own | self._workers
+                self._pool = DataLoader(self._fetcher, None, persistent_workers=True, **options)
+            self._next = self._step, part_size
+            self._results = iter(self._pool)
         self._next = None
         for _ in range(count):  # a variable would keep the workers alive after ``close``
             yield next(self._results)
         self._next = self._step + 1, part_size
+
+    def __iter__(self) -> Iterator[Job]:
+        """As the workers' sampler, all jobs from where they are to go on."""
+        assert self._next is not None
+        first, size = self._next
+        steps = range(first, self._steps)
+        return (job for step in steps for kind in self._jobs(step, size) for job in kind)
 
     def piece(self, rows: Sequence[int]) -> Any:
         found: Any = self._fetcher[Job((self._step, "piece", *rows), np.array(rows))]

@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import hashlib
 import math
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -148,14 +150,16 @@ class PrivateRun:
         is_sharded = isinstance(total, ShardedSum)
         pace = ShardedPace(root, total) if is_sharded else Pace(Recorder(root))  # type: ignore[arg-type]
         patience = min(_PATIENCE, len(self._units), -(-len(self) * plan.batch_size // 2))
+        this = weakref.proxy(self)  # so that a run that is dropped frees its model at once
         self._summation = Summation(
-            Passes(model, loss, pace, self._seed_of),
+            Passes(model, loss, pace, functools.partial(PrivateRun._seed_of, this)),
             total,
             part_size or self._usual_rows(),
             patience,
         )
         fetcher = Fetcher(dataset, collate_fn, noise)
-        self._loader = Loader(fetcher, self._draw, len(self), part_size or _PIECE_ROWS, workers)
+        draw = functools.partial(PrivateRun._draw, this)
+        self._loader = Loader(fetcher, draw, len(self), part_size or _PIECE_ROWS, workers)
         self._lineage = Lineage(root, optimizer, dataset, self._budget.account)
         if earlier := saving.account_of(optimizer):
             self._lineage.take(earlier)
