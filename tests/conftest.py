@@ -22,6 +22,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript")
 on_stand_in_gpu = [
     needs_gpu,
     pytest.mark.skipif("stand_in_gpu" not in sys.modules, reason="see make stand-in-gpu"),

@@ -255,6 +255,9 @@ def has_hooks(param: Tensor) -> bool:
 # Modules
 
 _call_module = _require("torch.nn:Module._call_impl", _ENGINE)
+# torch is removing TorchScript.
+ScriptModule: Any = _find("torch.jit:ScriptModule", type("Gone", (), {}))
+SCRIPT_CALLS = [_find(f"torch:{name}", None) for name in ("ScriptFunction", "ScriptMethod")]
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 

@@ -36,6 +36,8 @@ def assert_caught(model, records, loss, collate):
 
 def geometric(layer="GCNConv", pool=lambda gnn, h, data: gnn.global_mean_pool(h, data.batch)):
     """A model that takes a ``Batch``, with its records, loss and collator."""
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("PyTorch Geometric needs TorchScript")
     gnn, kinds = require("torch_geometric.nn"), require("torch_geometric.data")
     sizes = (nn.Linear(D, D),) if layer == "GINConv" else (D, D)
 

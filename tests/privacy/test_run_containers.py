@@ -132,7 +132,7 @@ def test_a_model_that_shadows_torch_s_names_or_is_one_compiled_graph(wrap, is_sc
     inner, data = mlp(), table()
     found = one_step(nn.Sequential(wrap(inner)), data, loss, 0.1)
     assert (found.total - definition(inner, data, loss, 0.1)).norm() < 1e-9
-    assert len(found.warnings) == is_scalar
+    assert sum("one at a time" in text for text in found.warnings) == is_scalar
 
 
 class Versioned(nn.Linear):

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset, default_collate
 
+from conftest import needs_torchscript
 from lsops import NoiseStream
 
 pytestmark = pytest.mark.filterwarnings("ignore:units are worked one at a time")
@@ -105,6 +106,7 @@ def test_a_frozen_parameter_that_stores_data_is_refused_and_left_as_it_was(name,
     assert not keeper.shift.any()
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_large_frozen_parameter_that_torchscript_writes_to_is_refused():
     write = torch.jit.trace(lambda param, x: param.add_(x.sum()), (torch.ones(1), torch.ones(1)))
@@ -362,6 +364,7 @@ def test_no_activation_and_no_statistic_stays_behind(loss):
     assert not teacher[2].running_mean.any()
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("is_frozen", [True, False])
 @pytest.mark.parametrize("kind", ["script", "trace"])

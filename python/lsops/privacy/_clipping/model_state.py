@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.jit import ScriptModule
 
 from ... import _torch_compat
 from .batches import is_dense
 from .one_pass.tags import memory_of
 
 BATCH_NORM: Any = nn.BatchNorm1d.__mro__[1]  # the base of every kind, SyncBatchNorm included
+_MAY_NORMALIZE = BATCH_NORM, _torch_compat.ScriptModule
 _buffers_of = _torch_compat.buffers_of
 
 
@@ -23,7 +23,7 @@ _buffers_of = _torch_compat.buffers_of
 def stored_statistics(layers: Sequence[nn.Module]) -> Iterator[None]:
     """Keep BatchNorm in eval mode, even if the loss calls ``train()``."""
     with contextlib.ExitStack() as stack:
-        for layer in (each for each in layers if isinstance(each, (BATCH_NORM, ScriptModule))):
+        for layer in (each for each in layers if isinstance(each, _MAY_NORMALIZE)):
             if isinstance(layer, BATCH_NORM):
                 stack.enter_context(layer.register_forward_pre_hook(_evaluate))
             elif "BatchNorm" not in getattr(layer, "original_name", ""):

@@ -188,7 +188,8 @@ def _intercept(around: _Call) -> _torch_compat.Interceptor:
 def _may_be_called(layer: nn.Module) -> bool:
     """Whether it has parameters, is Python's, and is not a private model already."""
     around = getattr(_torch_compat.Interceptor.on(layer), "around", None)
-    is_taken = isinstance(layer, torch.jit.ScriptModule) or getattr(around, "installation", None)
+    is_script = isinstance(layer, _torch_compat.ScriptModule)
+    is_taken = is_script or getattr(around, "installation", None)
     return not is_taken and next(layer.parameters(), None) is not None
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.utils.checkpoint
 
+from ... import _torch_compat
 from .._clipping.one_pass.axes import Axis
 from .._clipping.one_pass.call import Call, operands, results_of
 from . import checkpointing
@@ -34,8 +35,7 @@ def install() -> None:
     )
     module.CheckpointFunction = CheckpointFunction
     type(torch.autograd.Variable).__call__ = _variable  # type: ignore[method-assign, assignment]
-    kinds: Any = torch.ScriptFunction, torch.ScriptMethod
-    for kind in kinds:
+    for kind in filter(None, _torch_compat.SCRIPT_CALLS):
         kind.__call__ = _shown(kind.__call__)
 
 
