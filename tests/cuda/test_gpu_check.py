@@ -54,6 +54,12 @@ def test_a_stage_that_runs_too_long_fails_and_the_next_one_runs(environment):
     assert "== tests: passed" in result.stdout
 
 
+@pytest.mark.parametrize("options", [[], ["--built"]])
+def test_a_finished_build_can_be_taken(environment, tmp_path, options):
+    subprocess.run([SCRIPT, *options, "tests"], env=environment, check=True)
+    assert (tmp_path / "logs" / "build.log").exists() == (not options)
+
+
 def test_being_killed_keeps_the_log_and_ends_the_stage(environment, tmp_path):
     log = tmp_path / "logs" / "check.log"
     with subprocess.Popen([SCRIPT, "check"], env=environment, stdout=subprocess.DEVNULL) as script:

@@ -25,7 +25,8 @@ def dense_filter(own, group):
     sizes, dims = torch.empty(own).view(shape).shape, np.atleast_1d(group["dim"] or 0).tolist()
     rough = dense.roughness([sizes[dim] for dim in dims], group["order"], group["boundary"])
     a = np.eye(len(rough)) + group["sigma"] * rough
-    p, last = torch.from_numpy(linalg.sqrtm(a / np.diag(a).mean())), [*range(-len(dims), 0)]
+    root = linalg.sqrtm(a / np.diag(a).mean()).real  # which SciPy 1.15 gives as complex
+    p, last = torch.from_numpy(root), [*range(-len(dims), 0)]
 
     def apply(gradient):
         grids = gradient.view(sizes).movedim(dims, last)
