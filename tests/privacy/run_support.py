@@ -94,6 +94,10 @@ def classify(model, batch):
     return each(model(batch[0]), batch[1])
 
 
+def as_a_whole(model, batch):
+    return classify(model, batch).mean()
+
+
 def sentences(size=10):
     return [torch.randint(1, 20, (2 + 3 * place % 7,)) for place in range(size)]
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import rnn
 from torch.testing import assert_close
 
+from conftest import needs_torchscript
 from optional import require
 
 pytestmark = pytest.mark.filterwarnings(
@@ -36,8 +37,6 @@ def assert_caught(model, records, loss, collate):
 
 def geometric(layer="GCNConv", pool=lambda gnn, h, data: gnn.global_mean_pool(h, data.batch)):
     """A model that takes a ``Batch``, with its records, loss and collator."""
-    if not hasattr(torch.jit, "script"):
-        pytest.skip("PyTorch Geometric needs TorchScript")
     gnn, kinds = require("torch_geometric.nn"), require("torch_geometric.data")
     sizes = (nn.Linear(D, D),) if layer == "GINConv" else (D, D)
 
@@ -91,18 +90,21 @@ MIXING = {
 LAYERS = "SAGEConv GATConv GATv2Conv GINConv GraphConv TransformerConv TAGConv ResGatedGraphConv"
 
 
+@needs_torchscript
 @pytest.mark.slow
 @pytest.mark.parametrize("layer", ["GCNConv", *LAYERS.split()])
 def test_layers_take_one_pass(layer):
     assert_one_pass(*geometric(layer))
 
 
+@needs_torchscript
 @pytest.mark.slow
 @pytest.mark.parametrize("name", POOLS)
 def test_pools_take_one_pass(name):
     assert_one_pass(*geometric(pool=POOLS[name]))
 
 
+@needs_torchscript
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MIXING)
 def test_a_pool_that_mixes_graphs_is_caught(name):

@@ -7,7 +7,7 @@ import sys
 import weakref
 
 import pytest
-from run_support import Apply, classify, mlp, start
+from run_support import Apply, as_a_whole, classify, mlp, start
 
 pytestmark = pytest.mark.filterwarnings("ignore:units are worked one at a time")
 
@@ -18,10 +18,6 @@ def _without_collections():
     gc.disable()
     yield
     gc.enable()
-
-
-def as_a_whole(model, batch):
-    return classify(model, batch).mean()
 
 
 def by_the_largest(model, batch):

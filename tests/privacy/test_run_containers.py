@@ -132,7 +132,8 @@ def test_a_model_that_shadows_torch_s_names_or_is_one_compiled_graph(wrap, is_sc
     inner, data = mlp(), table()
     found = one_step(nn.Sequential(wrap(inner)), data, loss, 0.1)
     assert (found.total - definition(inner, data, loss, 0.1)).norm() < 1e-9
-    assert sum("one at a time" in text for text in found.warnings) == is_scalar
+    told = [text for text in found.warnings if "slower on Python 3.13.0" not in text]  # torch's
+    assert len(told) == is_scalar
 
 
 class Versioned(nn.Linear):

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from run_support import classify, mlp, start, table, unit_gradients
+from run_support import as_a_whole, classify, mlp, start, table, unit_gradients
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset
@@ -23,11 +23,7 @@ def still(params, lr):
     return torch.optim.SGD(params, 0)
 
 
-def scalar_loss(model, batch):
-    return classify(model, batch).mean()
-
-
-@pytest.mark.parametrize("loss", [classify, scalar_loss])
+@pytest.mark.parametrize("loss", [classify, as_a_whole])
 @pytest.mark.parametrize("units", [None, [0] * 9 + [1, 1, 2, 2, *range(3, 20)]])
 @pytest.mark.parametrize("bound", [3.0, [2.0, 1.0, 2.5, 1.0]])
 @pytest.mark.parametrize("mechanism", ["gaussian", "laplace"])

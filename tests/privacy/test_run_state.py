@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from run_support import classify, definition, each, flat, mlp, one_step, start, table
+from run_support import as_a_whole, classify, definition, each, flat, mlp, one_step, start, table
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -18,11 +18,7 @@ from lsops import NoiseStream
 pytestmark = pytest.mark.filterwarnings("ignore:units are worked one at a time")
 
 
-def mean_loss(model, batch):
-    return classify(model, batch).mean()
-
-
-@pytest.fixture(params=[classify, mean_loss], ids=["one pass", "alone"])
+@pytest.fixture(params=[classify, as_a_whole], ids=["one pass", "alone"])
 def loss(request):
     return request.param
 
@@ -185,8 +181,8 @@ def test_batch_norm_on_one_row_whose_gradient_is_permuted():
 
     model = Patches().double().eval()
     data = TensorDataset(torch.randn(4, 2, 3, 3, dtype=torch.float64), torch.arange(4) % 3)
-    twice = definition(model, data, mean_loss, 0.5, lambda rows: default_collate(rows * 2))
-    assert_close(one_step(model, data, mean_loss, 0.5).total, twice)
+    twice = definition(model, data, as_a_whole, 0.5, lambda rows: default_collate(rows * 2))
+    assert_close(one_step(model, data, as_a_whole, 0.5).total, twice)
 
 
 def test_no_raw_gradient_is_left_on_a_second_model(loss):
@@ -212,7 +208,7 @@ def test_a_parameter_outside_the_model_and_one_that_is_unfrozen_later(loss):
         assert (model[0].weight.grad is None) == (step == 1)
         model.requires_grad_()
     params = [model[0].weight, scale]
-    expected = torch.autograd.grad(mean_loss(model, data[:]) * scale, params)
+    expected = torch.autograd.grad(as_a_whole(model, data[:]) * scale, params)
     assert_close([param.grad for param in params], list(expected))
 
 

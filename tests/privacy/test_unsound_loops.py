@@ -33,6 +33,7 @@ def refused(run, message):
 
 
 def check_it_recovers(run):
+    assert not run.releases
     run.train(run.loader)
     assert (run.engine.steps, run.most_uses, run.doubts) == (6, 1, [])
 
