@@ -521,6 +521,31 @@ def test_bfloat16_weights_do_not_blunt_the_experiment(is_sound):
     assert len(one_step(model, records, loss, 1.0, pad_right).warnings) == (not is_sound)
 
 
+@pytest.mark.parametrize("is_sound", [True, False])
+@pytest.mark.parametrize("residual", [0, 1e-4])
+def test_rounding_that_a_small_residual_magnifies_is_no_gap(residual, is_sound):
+    model, x = nn.Linear(6, 1), torch.randn(12, 6)
+
+    def predict(model, x):
+        ulps = 2.0**-23 if x.dtype == torch.float32 else 2.0**-52
+        return (model(x) + 30) * (1 + (len(x) > 1) * (4 * ulps if is_sound else 1e-6))
+
+    def loss(model, batch):
+        return (predict(model, batch[0]) - batch[1]).square()[:, 0]
+
+    records = TensorDataset(x, model(x).detach() + 30 + residual)
+    assert len(one_step(model, records, loss, 1.0).warnings) == (not is_sound)
+    assert model.weight.dtype == torch.float32
+
+
+def test_a_clear_gap_stands_although_float64_has_none():
+    def loss(model, batch):
+        return classify(model, batch) * (len(batch[0]) if batch[0].dtype == torch.float32 else 1)
+
+    records = TensorDataset(torch.randn(12, 6), torch.arange(12) % 3)
+    assert one_step(mlp().float(), records, loss, 1.0).warnings
+
+
 def test_a_key_that_some_records_lack():
     def loss(model, batch):
         return each(model(batch["x"]), batch["y"]) * batch.get("weight", 1)

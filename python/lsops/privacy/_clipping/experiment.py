@@ -1,5 +1,6 @@
 """Tests by experiment what the tracker cannot see: what shapes and padding do to a gradient."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -18,13 +19,14 @@ from .one_pass import sketches
 from .one_pass.terms import input_roundoff, widened, without_autocast
 from .parts import Part
 from .passes import TRIAL, Passes
-from .steady import HALVES, in_float32, steady, without_tf32
+from .steady import held_in, steady, without_tf32
 from .unproven import Unproven
 
 _PADDED = 16  # units that an experiment compares, if a part has so many padded ones
 _FIRST_REPEAT, _LONGEST_GAP = 32, 256  # parts between two experiments, at first and at most
-_LARGEST_COPY = 1 << 29  # half-precision weights that an experiment turns into float32
+_LARGEST_COPY = 1 << 31  # bytes of weights that an experiment widens
 _FAINT = 1e-6  # a gradient's norm that may be rounding alone
+_SLIGHT = 1e-2  # the same for a gap, where the loss cancels large numbers
 _NAMES_HALF = re.compile("half|b?float16|[bf][fp]16", re.IGNORECASE)
 _DIFFERS = "a unit's gradient in its batch is not its gradient alone"
 _PADDING = (
@@ -62,6 +64,10 @@ _TOLERANCES = {  # by the unit roundoff
     2.0**-10: Tolerance(4e-3, 1e-1, 1e-3),
     2.0**-8: Tolerance(3e-2, 2e-1, 4e-3),
 }
+
+
+class _SlightGap(Unproven):
+    """One that is small beside the gradient, or small by itself."""
 
 
 class Prover:
@@ -125,28 +131,45 @@ class Prover:
 
     @without_tf32()
     def _experiment(self, part: Part) -> "_Search":
-        """In float32 where the model allows, since half precision would hide a small effect."""
+        """float64 has the last word on a slight gap, since a small residual magnifies rounding."""
+        search = self._in_float32(part)
+        if type(search.gap) is _SlightGap:
+            with contextlib.suppress(Exception):  # the model insists on its type, or is too large
+                search = self._in(torch.float64, part) or search
+        self._passes.pace.agree(search.gap)
+        return search
+
+    def _in_float32(self, part: Part) -> "_Search":
+        """Where the model allows, since half precision would hide a small effect."""
+        search = None
+        try:
+            search = self._in(torch.float32, part)
+        except Exception as error:
+            if not (self._may_widen and _NAMES_HALF.search(getattr(error, "reason", str(error)))):
+                raise
+            self._may_widen = False  # the model insists on half precision somewhere
+        return search or self._at_both_ends(part, False)
+
+    def _in(self, dtype: torch.dtype, part: Part) -> "_Search | None":
+        """None if the weights cannot be widened to that type."""
         passes = self._passes
         tensors = [*passes.model.parameters(), *torch.nn.Module.buffers(passes.model)]
-        halves = sum(tensor.numel() for tensor in tensors if tensor.dtype in HALVES)
+        narrow = [tensor for tensor in tensors if _is_narrower(tensor, dtype)]
+        size = sum(map(Tensor.numel, narrow)) * dtype.itemsize
         is_fixed = passes.pace.is_sharded or passes.expected is not None
-        if self._may_widen and not (halves and (is_fixed or halves > _LARGEST_COPY)):
-            passes.start.by_memory()  # so that a write to a copy is not taken for the model's
-            try:
-                with in_float32(tensors):
-                    return self._at_both_ends(_widened(part), True)
-            except Exception as error:
-                if not _NAMES_HALF.search(getattr(error, "reason", str(error))):
-                    raise
-                self._may_widen = False  # the model insists on half precision somewhere
-        return self._at_both_ends(part, False)
+        is_needless = dtype is torch.float64 and not narrow
+        if not self._may_widen or is_needless or (size and (is_fixed or size > _LARGEST_COPY)):
+            return None
+        passes.start.by_memory()  # so that a write to a copy is not taken for the model's
+        with held_in(dtype, narrow):
+            return self._at_both_ends(_widened(part, dtype), True)
 
     def _at_both_ends(self, part: Part, is_wide: bool) -> "_Search":
         """With each row's draws high, and if there are any, low."""
         search, has_drawn = self._compare_some(part, is_wide, is_low=False)
         if self._passes.pace.any(has_drawn):
             low, _ = self._compare_some(part, is_wide, is_low=True)
-            return max(search, low, key=lambda each: (each.is_shown, each.has_gradient))
+            return max(search, low, key=lambda s: (bool(s.gap), s.is_shown, s.has_gradient))
         return search
 
     def _compare_some(self, part: Part, is_wide: bool, is_low: bool) -> tuple["_Search", bool]:
@@ -164,14 +187,13 @@ class Prover:
             with passes.one(TRIAL), steady(1, device, is_wide, is_low):
                 return alone.gradient_of(passes, batch)
 
-        search, failure = _Search(part, rows), None
+        search = _Search(part, rows)
         for unit in pace.in_turn(search):
             twice = functools.partial(part.alone, unit or 0, device, 2)
             found = alone.with_two_rows(passes, work, part.alone(unit or 0, device), twice)
-            if unit is not None and (failure := self._compare(part, rows, search, unit, *found)):
-                search.stop()
+            if unit is not None and (gap := self._compare(part, rows, search, unit, *found)):
+                search.stop(gap)
             del found  # before the next unit's gradient is made
-        pace.agree(failure)
         self._passed.update(rows.branches)
         self._seen.update(search.shown())
         return search, draws.has_drawn
@@ -211,7 +233,8 @@ class Prover:
             return None
         cure = _PADDING if any(field.shapes for field in part.fields.values()) else _SIZE
         line = lines.of_function(self._passes.loss)
-        return Unproven(f"{_DIFFERS}, by {error:.2%}{cure}", line, is_final=error > tolerance.kink)
+        kind = _SlightGap if error <= tolerance.kink or gap < _SLIGHT else Unproven
+        return kind(f"{_DIFFERS}, by {error:.2%}{cure}", line, is_final=error > tolerance.kink)
 
 
 class _Search:
@@ -219,6 +242,7 @@ class _Search:
 
     Attributes:
         is_shown: Each list has had one.
+        gap: Says that a unit had another gradient alone.
     """
 
     def __init__(self, part: Part, rows: together.Rows) -> None:
@@ -233,6 +257,7 @@ class _Search:
         self._spread = _spread(part, _PADDED)
         self._tried: dict[int, bool] = {}
         self.is_shown = True
+        self.gap: Unproven | None = None
 
     def note_gradient(self, unit: int) -> None:
         self._tried[unit] = True
@@ -241,8 +266,8 @@ class _Search:
         """The branches of which a unit with a gradient was compared."""
         return (key for key, units in self._branches.items() if any(map(self._tried.get, units)))
 
-    def stop(self) -> None:
-        self._lists, self._spread = [], []
+    def stop(self, gap: Unproven) -> None:
+        self._lists, self._spread, self.gap = [], [], gap
 
     @property
     def has_gradient(self) -> bool:
@@ -286,11 +311,15 @@ def _copy(part: Part) -> Part:
     return part.of(range(len(part.counts)))
 
 
-def _widened(part: Part) -> Part:
+def _is_narrower(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.is_floating_point() and 1 < tensor.itemsize < dtype.itemsize
+
+
+def _widened(part: Part, dtype: torch.dtype) -> Part:
     def wide(fields: dict[Any, Any]) -> dict[Any, Any]:
         return {
-            path: own._replace(values=own.values.float()) if own.values.dtype in HALVES else own
-            for path, own in fields.items()
+            path: f._replace(values=f.values.to(dtype)) if _is_narrower(f.values, dtype) else f
+            for path, f in fields.items()
         }
 
     return dataclasses.replace(part, fields=wide(part.fields), packed=wide(part.packed))
@@ -317,6 +346,7 @@ def _roundoff(passes: Passes, part: Part) -> float:
     """That of the coarsest weights or products, or of half-precision inputs."""
     weights = [*passes.model.parameters(), *passes.pace.stand_for(passes.params)]
     dtypes = {tensor.dtype for tensor in weights if tensor.is_floating_point()}
-    dtypes |= {field.values.dtype for field in part.fields.values()} & set(HALVES)
+    inputs = (field.values for field in part.fields.values())
+    dtypes |= {values.dtype for values in inputs if _is_narrower(values, torch.float32)}
     found = [min(torch.finfo(dtype).eps / 2, 2.0**-8) for dtype in dtypes]
     return max(*found, *(input_roundoff(passes.device, dtype) for dtype in dtypes))

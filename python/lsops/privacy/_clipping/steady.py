@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from ... import _torch_compat
 from .one_pass.replay import eagerly
 
-HALVES = (torch.float16, torch.bfloat16)
 _OFF = {"dropout_p": 0.0, "dropout": 0.0}
 _UNIFORM = {"rand": (0.0, 1.0), "bernoulli": (0.0, 1.0), "exponential": (0.5, 1.5)}
 _UNIFORM |= dict.fromkeys(("randn", "normal"), (-0.5, 0.5))
@@ -29,15 +28,15 @@ def steady(
 
 
 @contextlib.contextmanager
-def in_float32(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Give half-precision weights a float32 copy of their values for a while."""
-    halves = [(each, each.data) for each in tensors if each.dtype in HALVES]
+def held_in(dtype: torch.dtype, tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Give these weights a copy of their values in another type for a while."""
+    kept = [(each, each.data) for each in tensors]
     try:
-        for tensor, values in halves:
-            tensor.data = values.float()
+        for tensor, values in kept:
+            tensor.data = values.to(dtype)
         yield
     finally:
-        for tensor, values in halves:
+        for tensor, values in kept:
             tensor.data = values
 
 
