@@ -102,6 +102,20 @@ def test_a_frozen_parameter_that_stores_data_is_refused_and_left_as_it_was(name,
     assert not keeper.shift.any()
 
 
+@pytest.mark.parametrize("as_array", [torch.Tensor.numpy, np.asarray])
+def test_a_large_parameter_that_numpy_writes_to_in_a_later_step(as_array, loss):
+    def write(keeper, x):
+        if run.steps:
+            as_array(keeper.large.detach())[:24] = x[0].tolist()
+
+    keeper = Keeper(write)
+    keeper.large = nn.Parameter(torch.zeros(20_000), requires_grad=False)
+    run, _, _ = start(mlp(keeper), loss=loss, batch_size=40)
+    with pytest.raises(ValueError, match=r"'2\.large' stores values"):
+        list(run)
+    assert (run.steps, keeper.large.any()) == (1, False)
+
+
 @needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_large_frozen_parameter_that_torchscript_writes_to_is_refused():

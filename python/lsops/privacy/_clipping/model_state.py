@@ -141,6 +141,8 @@ def _contents(*tables: Iterable[dict[str, Any]]) -> Iterator[Any]:
 @functools.lru_cache(maxsize=4096)
 def _writes(func: Any) -> bool:
     name = getattr(func, "__name__", "").partition(".")[0]  # without an operator's overload
+    if name in ("numpy", "__array__", "__dlpack__"):  # whose writes no torch function shows
+        return True
     if name.endswith("__"):
         return name.startswith("__set") or (name.startswith("__i") and hasattr(operator, name))
     return name.endswith("_") and name != "requires_grad_"

@@ -36,6 +36,7 @@ _FEEDS = "update", "append", "add", "extend", "step"
 _THRESHOLD = re.compile(r" [<>]=? ")
 _FOR_NOTHING = re.compile(r"> (0|0\.0|\S+e-\d+)$|>= 1$|^0(\.0)? < |\b(any|all)\(")
 _GIVES_UP = re.compile(r"\b(raise|break|continue|assert)\b|exit\(")
+_DECIDES = re.compile(r"\b(continue|return( None)?)$|(step|backward)\(", re.MULTILINE)
 _REASON = (
     "reads a statistic or a count over the whole batch out of torch, and line {} then uses it or "
     "branches on it; use each example's own values, as tensors, and test for no rows by any()"
@@ -101,6 +102,22 @@ class Flow:
             else:
                 pending += ((each, is_number) for each in _parts(node))
         return None
+
+
+def deciding_line() -> str:
+    """The running line, if a test of what it reads decides whether the batch gets a step."""
+    nodes = map(_node_of, itertools.islice(_frames(), 2))  # the test may be in a helper
+    return lines.here() if any(node and _decides(node) for node in nodes) else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _decides(read: Any) -> bool:
+    branches = (each for each in ast.walk(_around(read)[-1]) if type(each) is ast.If)
+    pending = [each.test for each in branches if _DECIDES.search(_text(each))]
+    for node in pending:
+        inner = _sources(node) if type(node) is ast.Name else _parts(node)
+        pending += (each for each in inner if each not in pending)
+    return read in pending
 
 
 def is_odd(number: Any) -> bool:

@@ -32,6 +32,10 @@ _NO_TICKET = (
     "a step was taken on other rows than a new batch from the loader that make_private returned; "
     "train on that loader's batches, each once"
 )
+_SKIPPED = (
+    "a batch got no step after a test of its values or its size at {}, so one example can drop all "
+    "the others; step on every batch, since clipping bounds an outlier and drops a NaN"
+)
 _NOT_WHOLE = (
     "a step did not clip one gradient for each example of its batch; train on whole batches of the "
     "loader that make_private returned"
@@ -140,6 +144,8 @@ class OpenBatch:
         tickets = [*places, *(guessed or ())]
         for ticket in (ticket for ticket in tickets if ticket != sampler.book.blank()):
             sampler.note_step(ticket)
+            if line := sampler.book.skipped_before(ticket):
+                ledger.doubt(_SKIPPED.format(line))
             if not sampler.book.spend(ticket) and ticket.rate < 1:
                 ledger.doubt(_NO_TICKET)
             if ticket.is_poisson and ticket in places and len(places[ticket]) < ticket.rows:

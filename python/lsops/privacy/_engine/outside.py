@@ -19,7 +19,7 @@ from ... import _torch_compat
 from .._clipping import lines
 from .._clipping.batches import is_dense
 from .._clipping.one_pass.axes import WHOLE, Axis, Lost
-from .flow import Flow, is_odd
+from .flow import Flow, deciding_line, is_odd
 
 _SAMPLE = 512  # elements, by which a copy is known
 _MOST_WAITING = 1024  # batches that a copy can still be traced to
@@ -80,17 +80,18 @@ class Outside:
         is_opaque: It holds texts or objects, from which the loop has to make tensors itself.
         is_given: A model has been given its marked tensors.
         fault: For what may have come back, once the loop has read something.
+        decided_at: Where the loop has read a value by which it may skip the batch.
         has_data: That was the batch's own values, and not only what the model made of them.
     """
 
     def __init__(self, book: Any, serial: int, epoch: int, size: int) -> None:
         self.book, arrivals = book, book.arrivals
-        self._arrivals, self.serial, self._epoch, self.size = arrivals, serial, epoch, size
+        self._arrivals, self.serial, self.epoch, self.size = arrivals, serial, epoch, size
         self._copies: list[_Copy] = []
         self._statistics: list[tuple[Tensor, Lost]] = []
         self.is_opaque = self.is_given = self.has_data = False
         self.fault: Lost | None = None
-        self.flow = Flow()
+        self.flow, self.decided_at = Flow(), ""
         arrivals.waiting.append(self)
 
     def note(self, tensor: Tensor, places: Sequence[int], tag: Any) -> None:
@@ -104,8 +105,12 @@ class Outside:
             self._statistics.append((tensor.detach().clone(), lost))
 
     def note_read(self, name: str, line: str) -> None:
-        self._arrivals.note_tensors(self._epoch)
+        self._arrivals.note_tensors(self.epoch)
         self.fault = Lost(_COMES_BACK, name, line=line)
+
+    def note_look(self) -> None:
+        """At any read of the batch's values, or of a size that chance has given it."""
+        self.decided_at = self.decided_at or deciding_line()
 
     def _copied(self, tensor: Tensor) -> _Copy | None:
         for copy in self._copies[::-1]:

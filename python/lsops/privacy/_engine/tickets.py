@@ -150,6 +150,11 @@ class TicketBook:
             if any(each.is_opaque for each in self.arrivals.waiting):
                 draws.renew()
 
+    def skipped_before(self, ticket: Ticket) -> str:
+        """The line by whose value the loop has left out an earlier batch of the same pass."""
+        left = (each for each in self.arrivals.waiting.copy() if each.serial < ticket.serial)
+        return next((e.decided_at for e in left if e.decided_at and e.epoch == ticket.epoch), "")
+
     def spend(self, ticket: Ticket) -> bool:
         """Say whether the ticket was new. No earlier one waits any more."""
         is_new, self._is_spent[ticket.serial] = not self._is_spent[ticket.serial], True
