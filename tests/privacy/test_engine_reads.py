@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import sys
 import types
 
 import numpy as np
@@ -187,6 +186,61 @@ def a_logger_s_settings_and_a_counter_beside_a_total(model, x, y):
     return loss * task.beta * min(1, count / 7)
 
 
+@sound
+def early_exits_that_leave_out_nothing(model, x, y):
+    losses, is_rare = each(model(x), y), y == 1
+    if losses.mean() > 1e4:
+        return None
+    if is_rare.sum() < 1:
+        return losses.mean()
+    return losses.mean() + ARGS.scale * (losses * is_rare).mean()
+
+
+@sound
+def a_log_within_a_block_and_a_choice_by_a_setting(model, x, y):
+    with torch.autocast("cpu", enabled=False):
+        try:
+            out = model(x)
+        except MemoryError:
+            out = model(x[:1])
+        if out.max().item() > -1e3:
+            ARGS.is_alive = True
+    if y.sum() >= 0 or ARGS.weight:
+        ARGS.seen = [int(label) for label in y]
+    return F.cross_entropy(out, y) * (ARGS.scale if ARGS.smoothing else ARGS.weight)
+
+
+@unsound
+def an_early_exit(model, x, y):
+    if x.max() <= -9:
+        return classify(model, (x, y))
+    return classify(model, (x / 255, y))
+
+
+@unsound
+def the_second_half_of_an_or(model, x, y):
+    if x.max() > 1 or ARGS.smoothing > 1:
+        x = x / 255
+    return classify(model, (x, y))
+
+
+@unsound
+def a_constant_that_a_test_picks(model, x, y):
+    return classify(model, (x, y)) * (2.0 if (y == 1).any() else 1.0)
+
+
+@unsound
+def a_count_from_a_comprehension(model, x, y):
+    counts = [int((y == label).sum()) for label in range(3)]
+    return classify(model, (x, y)) / counts[1]
+
+
+@unsound
+def a_value_that_is_assigned_beside_another(model, x, y):
+    top, _ = int(x.abs().max()), 3
+    return classify(model, (x / top, y))
+
+
 @unsound
 def the_rarest_class(model, x, y):
     losses, rare = each(model(x), y), torch.bincount(y).argmin().item()
@@ -285,8 +339,23 @@ def test_a_read_that_stays_out_of_the_loss(loss):
     check_exact(lambda model, batch: loss(model, *batch), data=table)
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 keeps no columns")
 @pytest.mark.parametrize("loss", UNSOUND)
 def test_a_read_that_reaches_the_loss(loss):
     text = check_refused("out of torch|was read", lambda m, batch: loss(m, *batch), data=table)
     assert "test_engine_reads.py" in text
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "if x.max() > 1: x = x / 255",
+        "x = x / int(x.abs().max().item())",
+    ],
+)
+def test_code_that_has_no_source(lines):
+    def loss(model, batch):
+        names = {"model": model, "x": batch[0], "y": batch[1], "F": F}
+        exec(f"{lines}\nloss = F.cross_entropy(model(x), y)", names)
+        return names["loss"]
+
+    check_refused("out of torch", loss, data=table)

@@ -1,7 +1,6 @@
 """A batch that the loop skips for its data voids the count. One skipped for its place does not."""
 
 import math
-import sys
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from test_engine_scripts import classify, mlp, start
 
 import lsops
 
-pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs the source's columns")
 BY_DATA, HARMLESS = [], []
 
 

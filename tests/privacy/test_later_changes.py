@@ -1,5 +1,6 @@
 """What a script does to the engine's objects after ``make_private``."""
 
+import contextlib
 import copy
 import dataclasses
 import io
@@ -59,6 +60,31 @@ def test_a_new_engine_takes_over_what_a_live_optimizer_has_spent():
         )
     train(run, run.loader)
     assert run.engine.steps == 10
+
+
+@pytest.mark.parametrize("weights_are", ["kept", "partly new", "loaded"])
+def test_a_set_up_that_is_run_again_on_the_trained_model(weights_are):
+    run, expected = trained(), pytest.warns(UserWarning, match="private steps before")
+    if weights_are == "partly new":
+        nn.init.normal_(next(run.model.parameters()))
+    elif weights_are == "loaded":
+        run.model.load_state_dict(fresh().model.state_dict())
+        expected = contextlib.nullcontext()
+    run.engine = PrivacyEngine(accountant="rdp")
+    run.model, run.optimizer, run.loader = run.engine.make_private_with_epsilon(
+        module=run.model,
+        optimizer=sgd(run.model.parameters()),
+        data_loader=run.loader,
+        target_epsilon=3,
+        target_delta=1e-5,
+        epochs=1,
+        max_grad_norm=1.0,
+    )
+    with expected:
+        train(run, run.loader)
+    assert run.engine.steps == (5 if weights_are == "loaded" else 10)
+    with pytest.raises(RuntimeError, match="5 planned steps"):
+        train(run, run.loader)
 
 
 def test_a_failed_make_private_leaves_the_budget_in_the_inner_optimizer_s_state():

@@ -199,6 +199,15 @@ def test_runs_that_go_on_from_each_other_s_weights_count_each_other():
     assert third.report().history == ((1.5, 0.25, 1),)
 
 
+def test_a_run_that_unfreezes_more_layers_counts_the_one_before():
+    model, data, plan = mlp(), table(40), start()[0].plan
+    take(PrivateRun(model, torch.optim.SGD(model[-1].parameters()), data, classify, plan), 2)
+    second = PrivateRun(model, torch.optim.SGD(model.parameters()), data, classify, plan)
+    with pytest.warns(UserWarning, match="private steps before"):
+        take(second, 1)
+    assert second.report().history == ((1.5, 0.25, 3),)
+
+
 def test_a_shuffled_epoch_does_not_go_on_with_another_split():
     data = table(50)
     first, second = (

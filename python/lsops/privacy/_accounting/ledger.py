@@ -54,8 +54,9 @@ class Ledger:
         for account in self.accounts:
             account.doubt_if(flag, reason)
 
-    def check_room(self) -> None:
-        if self.plan is not None and count(self.accounts[0].accountant.history) >= self.plan[0]:
+    def check_room(self, others: int) -> None:
+        """So many of the account's steps are another run's, and take none of the plan's."""
+        if self.plan and count(self.accounts[0].accountant.history) - others >= self.plan[0]:
             raise RuntimeError(
                 f"the {self.plan[0]} planned steps have spent target_epsilon={self.plan[1]:g}, so "
                 "this one was not taken. Give make_private_with_epsilon the epochs or steps that "

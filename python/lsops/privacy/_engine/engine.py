@@ -151,7 +151,7 @@ class PrivacyEngine(BudgetKeeper):
             secure_mode=secure_mode,
             noise=ranks.own_stream(noise, earlier),
             _wiring=installation.Wiring(
-                model, mode, batch_first, is_seeded, ledger, sampler, ranks
+                model, mode, batch_first, is_seeded, ledger, sampler, ranks, id(dataset)
             ),
         )
         settings = _settings(private, mode, sampling, ranks.size)

@@ -202,6 +202,7 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
 
     def _step(self, loss: Any) -> Any:
         total, ledger, clipper = self._sum, self._ledger, self._clipper()
+        installation = self._installation
         is_idle = not (total.is_open or clipper.count())
         if is_idle and _optimizer_state.is_being_initialized(self.original_optimizer):
             mark_released(param.grad for param in total.everything())
@@ -211,10 +212,10 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
         try:
             if not self._clip(clipper):
                 return loss
-            if self._installation:
-                refusals.check_buffers(self._installation.root)
-            if ledger:
-                ledger.check_room()
+            if installation and ledger:
+                refusals.check_buffers(installation.root)
+                installation.earlier.before_step()
+                ledger.check_room(installation.earlier.taken)
             spent = self._batch.settle(ledger)
         except BaseException as error:
             self._abandon()
@@ -232,6 +233,8 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
         hooks = [functools.partial(hook, self) for hook in self._step_hooks]
         gain = self._gain(spent)
         _release.update(total, self._source, noise_scale, gain, clipper.stores_examples, hooks)
+        if installation:
+            installation.earlier.after_step(total.params)
         return loss
 
     def _clipper(self) -> Clipper:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.types import FileLike
+from torch.utils.hooks import RemovableHandle
 
 from ... import _checks
 from ..._noise import NoiseStream
@@ -29,15 +30,15 @@ from .._distributed.fsdp.pace import ShardedPace
 from .._distributed.fsdp.ranks import ranks_of
 from .._distributed.fsdp.sums import ShardedSum
 from .._distributed.ranks import structure
+from .._earlier_steps import EarlierSteps
 from .._noise_source import NoiseSource, check_noise
 from .._plan import Plan
 from .._randomness import new_seed
 from .._report import PrivacyReport, make_report, smoothing_in
 from .._sampling import draws
 from .._sampling.blocks import Blocks
-from . import checks, saving
+from . import checks, raw_steps, saving
 from .budget import Budget
-from .lineage import Lineage
 from .loading import Fetcher, Loader
 from .monitor import MORE_NOISE, Monitor, Statistics
 
@@ -160,9 +161,10 @@ class PrivateRun:
         fetcher = Fetcher(dataset, collate_fn, noise)
         draw = functools.partial(PrivateRun._draw, this)
         self._loader = Loader(fetcher, draw, len(self), part_size or _PIECE_ROWS, workers)
-        self._lineage = Lineage(root, optimizer, dataset, self._budget.account)
+        self._earlier = EarlierSteps(root, optimizer, id(dataset), self._budget.account)
+        self._watch: RemovableHandle | None = None
         if earlier := saving.account_of(optimizer):
-            self._lineage.take(earlier)
+            self._earlier.take(earlier)
         saving.carry(optimizer, self._budget, self._source)
 
     def _open_budget(self, dataset: Any, views: int) -> Budget:
@@ -255,7 +257,7 @@ class PrivateRun:
         factor *= MORE_NOISE if self._monitor else 1
         _release.check_update(total, multiplier * factor)
         self._ranks.warn_if_apart()
-        if self._lineage.before_step():
+        if self._earlier.before_step():
             saving.carry(total.optimizer, budget, self._source)
         with self._ranks.unsynchronized(self._model):
             self._summation.fill(self._loader.at(step))
@@ -272,9 +274,11 @@ class PrivateRun:
         scale = self._ranks.release(
             total, self._source, multiplier * factor * total.release(), None
         )
-        self._lineage.before_update()
+        if self._watch is not None:
+            self._watch.remove()
         _release.update(total, self._source, scale, 1 / self._plan.batch_size)
-        self._lineage.after_update()
+        self._watch = raw_steps.watch(total.optimizer, budget.account)
+        self._earlier.after_step(total.params)
         if self._monitor and sums is not None:
             self._monitor.release(sums, multiplier, position)
             self._follow_bound()
