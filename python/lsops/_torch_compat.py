@@ -9,14 +9,16 @@ import dataclasses
 import functools
 import importlib
 import operator
+import traceback
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -112,6 +114,41 @@ def is_foreign_operator(func: Any) -> bool:
 
 
 TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
+
+
+_function_modes = _require("torch.overrides:_get_current_function_mode_stack", "Ctrl-C")
+_MODE_STACKS = [
+    (_find(f"torch._C:_len_torch_{kind}_stack", int), _require(f"torch._C:{pop}", "Ctrl-C"), given)
+    for kind, pop, given in [
+        ("function", "_pop_torch_function_stack", ()),
+        ("dispatch", "_pop_torch_dispatch_stack", (None,)),
+    ]
+]
+
+
+@contextlib.contextmanager
+def modes_restored() -> Iterator[None]:
+    """Ctrl-C within a mode's own entry or exit would leave it on, for all later code."""
+    depths = [depth() for depth, _, _ in _MODE_STACKS]
+    try:
+        yield
+    except KeyboardInterrupt as error:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            manager = frame.f_locals.get("self") if frame.f_globals is vars(contextlib) else None
+            if generator := getattr(manager, "gen", None):
+                generator.close()  # or its exit would come at a collection
+        for before, (depth, pop, given) in zip(depths, _MODE_STACKS, strict=True):
+            while depth() > before:
+                pop(*given)
+        raise
+
+
+class FunctionMode(TorchFunctionMode):
+    """torch takes a mode off while it runs. After Ctrl-C just then, its exit would fail."""
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        if kind is not KeyboardInterrupt or self in _function_modes():
+            super().__exit__(kind, error, trace)  # type: ignore[no-untyped-call]
 
 
 def argument_names(overload: Any) -> list[str]:

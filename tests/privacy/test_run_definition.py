@@ -546,6 +546,24 @@ def test_a_clear_gap_stands_although_float64_has_none():
     assert one_step(mlp().float(), records, loss, 1.0).warnings
 
 
+def test_a_model_that_comes_to_fit_every_unit_keeps_the_one_pass():
+    sizes = []
+
+    def hinge(model, batch):
+        sizes.append(len(batch[0]))
+        return functional.multi_margin_loss(model(batch[0]), batch[1], reduction="none")
+
+    y = torch.arange(12) % 3
+    data = TensorDataset(9 * functional.one_hot(y, 6).double(), y)
+    settings = {"noise_multiplier": 0, "batch_size": 12, "steps": 63}
+    run, model, _ = start(data=data, loss=hinge, **settings)
+    for step in run:
+        if step == 40:
+            sizes.clear()
+            assert not hinge(model, data.tensors).any()
+    assert set(sizes) == {12}
+
+
 def test_a_key_that_some_records_lack():
     def loss(model, batch):
         return each(model(batch["x"]), batch["y"]) * batch.get("weight", 1)

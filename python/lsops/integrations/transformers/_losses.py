@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+
+from ..._torch_compat import FunctionMode
 
 _OF_CLASSES = (functional.cross_entropy, functional.nll_loss)
 _OF_ELEMENTS = (
@@ -20,7 +21,7 @@ _OF_ELEMENTS = (
 _LOSSES = {*_OF_CLASSES, *_OF_ELEMENTS, functional.ctc_loss}
 
 
-class RowLosses(TorchFunctionMode):
+class RowLosses(FunctionMode):
     """Within this, torch's losses give each row's own mean in place of the batch's.
 
     The model still makes its targets, weights its terms and adds them up. Privacy does not rest on

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from ... import _torch_compat
 from .one_pass.probe import has_reentrant, nodes
 from .passes import Passes, grads_set_aside, is_out_of_memory
 
@@ -60,7 +60,7 @@ def gradient_of(passes: Passes, batch: Any) -> tuple[Tensor, dict[Tensor, Tensor
     return loss.detach(), {param: grad.to_dense() for param, grad in pairs if grad is not None}
 
 
-class _Alone(TorchFunctionMode):
+class _Alone(_torch_compat.FunctionMode):
     def __init__(self, passes: Passes) -> None:
         super().__init__()
         self._passes = passes

@@ -35,7 +35,10 @@ _PADDING = (
     "batch's size nor a draw that its rows share"
 )
 _UNREPEATED = "the pass takes a course that the experiment does not; draw nothing that decides it"
-_BLANK = "no unit has a gradient to compare with itself alone; give the units targets"
+_BLANK = (
+    "no unit has a gradient to compare with itself alone; unless the model fits them all, give "
+    "the units targets, and check the weights for NaN"
+)
 _SIZE = (
     "; use neither the batch's size nor a row's place in it, and draw each row's random numbers "
     "with torch's own generator"
@@ -98,9 +101,9 @@ class Prover:
         self._parts += 1
         is_due = self._parts >= self._repeat_at  # trained weights may show what fresh ones did not
         is_whole = pace.any(sum(part.counts) > self._most_rows)
-        is_tested = is_whole or pace.any(is_due or padding > self._most_padding.get(kind, -1))
-        if is_tested:
-            self._test(part, is_whole)
+        is_new = is_whole or pace.any(padding > self._most_padding.get(kind, -1))
+        if is_tested := is_new or pace.any(is_due):
+            self._test(part, is_whole, is_new)
             self._most_padding[kind] = max(padding, self._most_padding.get(kind, -1))
             self._repeat_at = self._parts + min(max(self._parts // 4, _FIRST_REPEAT), _LONGEST_GAP)
         versions = _versions(part)
@@ -119,12 +122,15 @@ class Prover:
         self._seen.add(rows.program)
         return rows
 
-    def _test(self, part: Part, is_whole: bool) -> None:
-        """A few units, padded as in the part, show what its shape does at little cost."""
+    def _test(self, part: Part, is_whole: bool, is_new: bool = True) -> None:
+        """A few units, padded as in the part, show what its shape does at little cost.
+
+        A repeat that finds no gradient, as for a model that fits every unit, leaves the proof.
+        """
         pace = self._passes.pace
         is_shown = not is_whole and self._experiment(part.of(_few(part))).is_shown
-        if is_whole or pace.any(not is_shown):
-            search = self._experiment(part)
+        search = self._experiment(part) if is_whole or pace.any(not is_shown) else None
+        if search and is_new:
             line = lines.of_function(self._passes.loss)
             pace.agree(None if search.has_gradient else Unproven(_BLANK, line, is_mild=True))
             self._most_rows = max(self._most_rows, sum(part.counts)) if search.is_shown else 0

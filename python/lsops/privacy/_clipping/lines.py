@@ -42,16 +42,6 @@ def calling_package() -> str:
     return next((package for package in packages if package not in _OURS), "")
 
 
-def literals() -> list[tuple[float, ...]]:
-    """The numbers, and the rows of numbers, that are written in the script's running functions."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    own = (
-        f for f in frames if package_of(f) not in _OURS and "-packages" not in f.f_code.co_filename
-    )
-    rows = (each if type(each) is tuple else (each,) for f in own for each in f.f_code.co_consts)
-    return [row for row in rows if all(type(each) in (int, float) for each in row)]
-
-
 def is_within(function: Any) -> bool:
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_code is function.__code__ for frame, _ in frames)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ... import _torch_compat
 from .one_pass.replay import eagerly
@@ -134,7 +133,7 @@ def _ends(kind: str, given: dict[str, Any]) -> tuple[float, float] | None:
     return _UNIFORM.get(kind)
 
 
-class _NoAutocast(TorchFunctionMode):
+class _NoAutocast(_torch_compat.FunctionMode):
     """The first call within an autocast block switches it off, until the block ends."""
 
     def __init__(self, kind: str) -> None:
@@ -146,7 +145,7 @@ class _NoAutocast(TorchFunctionMode):
         return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        super().__exit__(*error)
         torch.set_autocast_enabled(self._kind, self._was_on)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

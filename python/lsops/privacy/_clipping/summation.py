@@ -116,6 +116,7 @@ class Summation:
         self._variables = Variables(self._reached if self._rest or self._steps == 1 else ())
         with (
             passes.generators.borrowed(passes.device),
+            _torch_compat.modes_restored(),
             norms,
             without_blank_images(layers),
             self._pace.stepping(),
@@ -200,7 +201,8 @@ class Summation:
                 self._untold = self._untold or error
             self._rest = math.inf if error.is_final else self._next_rest
             self._next_rest *= 4
-            self._prover.forget()
+            if not error.is_mild:
+                self._prover.forget()
         else:
             self.part_size, self._variables = error.args[0] // 2, Variables(())
             warnings.warn(

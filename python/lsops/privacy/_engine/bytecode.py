@@ -151,7 +151,7 @@ def _graph(code: CodeType) -> tuple[list[int], list[Node]]:
             change = dis.stack_effect(step.opcode, step.arg, jump=True)
             waiting.setdefault(target, []).append(state.copy(change))
         nodes.append(state.run(step, effect))
-        is_jump = step.opname.startswith("JUMP") and "_IF_" not in step.opname
+        is_jump = step.opname.startswith("JUMP") and nodes[-1].kind != "test"
         is_reached = not (is_jump or _ENDS.match(step.opname))
         ways[-1] += [place + 1] * is_reached
     _find_tests(nodes, ways)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ... import _torch_compat
 from ..._ops.staging import float64
@@ -204,7 +203,7 @@ def _gap(one: Tensor, other: Tensor) -> float:
     return float((float64(one).nan_to_num(0, 0, 0) - float64(other).nan_to_num(0, 0, 0)).norm())
 
 
-class _Precision(TorchFunctionMode):
+class _Precision(_torch_compat.FunctionMode):
     def __init__(self, note: Callable[[Tensor], None]) -> None:
         super().__init__()
         self._note = note

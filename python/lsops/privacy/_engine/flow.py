@@ -31,6 +31,7 @@ _ARITHMETIC = re.compile(
 )
 _FEEDS = "update", "append", "add", "extend", "step"
 _COUNTS = {"sum", "count_nonzero", "numel", "len"}
+_SIZES = {"len", "size", "shape", "numel"}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _REASON = (
     "reads a statistic or a count over the whole batch out of torch, and line {} then uses it or "
@@ -66,7 +67,7 @@ class Flow:
             if frame.f_code in self._reads:
                 node = bytecode.running(frame)
                 parts = node.inputs[: None if depth == 0 else has_odd] if given else []
-                nodes = parts + _thresholds(node)
+                nodes = parts + (_choosers(node) if parts else _thresholds(node))
                 if nodes and (lost := self._find(nodes, frame, node, has_odd)):
                     reason = lost.reason.format(frame.f_lineno)
                     return Lost(reason, lost.function, line=lost.line)
@@ -77,26 +78,76 @@ class Flow:
 
         So may an object, as in meter.update(loss.item()), which counts only for an odd number.
         """
-        reads, seen = self._reads[frame.f_code], {at}
-        names = collections.ChainMap(frame.f_locals, frame.f_globals)
+        reads = self._reads[frame.f_code]
         fed = {_receiver(n): own[0] for n, own in reads.items() if has_odd and n is not at}
-        pending = [(node, False) for node in nodes]
-        for node, is_number in pending:
-            if node in seen or _is_size(node):
-                continue
+        for node, is_number in _numbers_behind(nodes, frame, at):
             lost, is_direct = reads.get(node, (None, False))
             if lost and (is_direct or is_number):
                 return lost
             if fed and _text(node) in fed and not _is_only_counted(node):
                 return fed[_text(node)]
-            seen.add(node)
-            if node.kind == "variable" and _holds_numbers(names.get(node.value)):
-                pending += ((each, type(names[node.value]) is not int) for each in node.sources)
-            elif node.kind == "call" and _is_torch_s(names.get(node.root or "")):
-                pending.append((node.inputs[0], False))  # its arguments go into a tensor
-            else:
-                pending += ((each, is_number) for each in node.inputs + _choosers(node))
         return None
+
+
+def _numbers_behind(nodes: list[Node], frame: FrameType, at: Node) -> Iterator[tuple[Node, bool]]:
+    """What has gone into them outside torch, and whether by way of a float or an array."""
+    names = collections.ChainMap(frame.f_locals, frame.f_globals)
+    pending, seen = [(node, False) for node in nodes], {at}
+    for node, is_number in pending:
+        if node in seen:
+            continue
+        yield node, is_number
+        seen.add(node)
+        if node.kind == "variable" and _holds_numbers(names.get(node.value)):
+            pending += ((each, type(names[node.value]) is not int) for each in node.sources)
+        elif node.kind == "call" and _is_torch_s(names.get(node.root or "")):
+            pending.append((node.inputs[0], False))  # its arguments go into a tensor
+        elif not _is_size(node):
+            pending += ((each, is_number) for each in node.inputs + _choosers(node))
+
+
+def site() -> Node | None:
+    """The script's running call."""
+    return next(map(bytecode.running, _frames()), None)
+
+
+def may_be_size(number: float) -> bool:
+    """Whether the running call's number may be worked out from a shape, and not a setting.
+
+    A size that comes from another function is whole, and its reciprocal is mostly odd.
+    """
+    for frame in itertools.islice(_frames(), 1):
+        at = bytecode.running(frame)
+        if _names(node for node, _ in _numbers_behind(at.inputs, frame, at)) & _SIZES:
+            return True
+    return (is_odd(number) or number % 1 == 0) and not is_written(number)
+
+
+def is_written(*values: Any) -> bool:
+    """Whether the running script has these numbers as a constant, or one's root or reciprocal."""
+    literals = _literals()
+    if len(values) > 2:  # Python keeps a list of so many in one piece
+        rows = (each for each in literals if len(each) == len(values))
+        return any(all(map(_is_near, values, each)) for each in rows)
+    scalars = [each[0] for each in literals if len(each) == 1]
+    forms = [[v, *((1 / v, v * v, 1 / v / v) if is_odd(v) else ())] for v in values]
+    return all(any(_is_near(form, each) for form in own for each in scalars) for own in forms)
+
+
+def _literals() -> list[tuple[float, ...]]:
+    """The numbers and rows of numbers in the script's running code, and its global constants."""
+    frames = [frame for frame in _frames() if "-packages" not in frame.f_code.co_filename]
+    codes = [bytecode.running(frame).function for frame in frames]
+    found = [node.value for code in codes for node in code if node.kind == "constant"]
+    stored = {node.value for code in codes for node in code if node.kind == "store"}
+    for frame in frames:  # a notebook runs each statement by itself
+        found += map(frame.f_globals.get, {*filter(str.isupper, frame.f_code.co_names)} - stored)
+    rows = (each if type(each) is tuple else (each,) for each in found)
+    return [row for row in rows if all(type(each) in (int, float) for each in row)]
+
+
+def _is_near(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=4e-7)
 
 
 def deciding_line() -> str:
@@ -165,9 +216,10 @@ def _receiver(node: Node) -> Hashable:
 
 
 def _choosers(node: Node) -> list[Node]:
-    """The tests that give it one value or another."""
+    """The tests that give it one value or another. Python may copy it into each of their ways."""
     if node.kind != "choice":
-        return _thresholds(node)
+        started = next((each for each in node.inputs if each.function), node)
+        return _thresholds(node) + [test for test in node.tests if test not in started.tests]
     while (user := node.user) is not None and user.kind == "choice":
         node = user
     tests = (test for each in node.behind(False) for test in each.tests)

@@ -118,7 +118,7 @@ class Forwards:
         self._book, self._may_experiment = book, may_experiment
         self._passes: list[tuple[weakref.ref[Gathered], Pass]] = []
         self._ruled_out: set[tuple[Any, int]] = set()  # axes of inputs that are not the examples'
-        self._constants: set[Any] = set()  # the last loss's divisors that were not its batch's
+        self._cleared: set[Any] = set()  # the losses' numbers that were not their batches'
         self._unlikely: set[int] = set()  # the latest sizes, while the losses seemed to follow them
         self._count = 0
         self._called = 0  # the id of the layer that is being recorded, in place of the model
@@ -173,7 +173,8 @@ class Forwards:
                 call, args, kwargs = packed.opened(call, (args, kwargs))
                 inputs = _arguments(args, kwargs)
             trace, known = self._trace_of(inputs)
-        with unmarked([tensor for tensor, _ in known]), checkpointing.recording():
+        marked = [tensor for tensor, _ in known]
+        with unmarked(marked), checkpointing.recording(), _torch_compat.modes_restored():
             visit, recorder = _Visit(trace, []), self._recorder
             tags, taps = recorder.begin(trace.size, functools.partial(self._reached, visit))
             taps.cure, trace.root.is_mean = RUN_SERVES_IT, self._reduction == "mean"
@@ -363,7 +364,9 @@ class Forwards:
             return f"at {lines.here()}, {_UNSEEN_LOSS}"
         lineage = verdict.lineage
         found = [*(tag for tag in verdict.tags if type(tag) is Lost), visit.lost]
-        found += (lost for key, lost in lineage.suspects if key not in self._constants)
+        found += (
+            lost for key, lost in lineage.suspects if self._cleared.isdisjoint((key, key[:2]))
+        )
         for flag, lost in lineage.flags:
             if self._is_due("flags"):
                 visit.trace.tested.append("flags")
@@ -374,7 +377,7 @@ class Forwards:
             return _described(lost_)
         if verdict.covered != trace.covered:
             return f"at {lines.here()}, {_UNSEEN_LOSS}"
-        self._constants = trace.numbers.constants | {key for key, _ in lineage.suspects}
+        self._cleared |= trace.numbers.cleared
         is_poisson = trace.rows is not None and trace.rows.ticket.is_poisson
         if is_poisson and self._is_misscaled(lineage, trace.size):
             return f"at {lines.here()}, {_REDUCTION[self._reduction]}"

@@ -16,9 +16,8 @@ from torch import Tensor
 from .._clipping import lines
 from .._clipping.one_pass.axes import TOTAL, WHOLE, Axis, Lost
 from .._clipping.one_pass.call import Call
-from . import powers
-from .flow import is_odd
-from .outside import is_written
+from . import flow, powers
+from .flow import is_odd, is_written
 from .powers import SMALL_COUNT, Power
 
 _PRODUCTS = {"mul", "rmul", "imul", "multiply"}
@@ -47,7 +46,8 @@ class Lineage(NamedTuple):
     Attributes:
         terms: How the batch's size scales them.
         factor: What the total has been multiplied by since, and ``divisor`` the last divisor.
-        suspects: Numbers that are the batch's, unless an earlier batch shows them to be constants.
+        suspects: Numbers that are the batch's, unless an earlier batch has cleared them. Each is
+            known by a reason, a call in the script and a value.
         flags: Faults whose presence only a device knows.
         is_sorted: The batch's values have decided the order of its rows.
         is_output: It comes from the model.
@@ -88,7 +88,8 @@ class Numbers:
 
     Attributes:
         is_length_kept: The model's outputs have a padded axis too.
-        constants: The divisors that were seen not to be the batch's.
+        cleared: The would-be suspects that were seen not to be the batch's. One without a value
+            stands for all of its call's, as those of a schedule.
         knows_lengths: The loop may have them from a list or a text, and not only from a shape.
     """
 
@@ -101,7 +102,7 @@ class Numbers:
         self._shares: set[float] = set()
         self._ends: set[int] = set()
         self.is_length_kept = False
-        self.constants: set[Any] = set()
+        self.cleared: set[tuple[Any, ...]] = set()
 
     def note_lengths(self, lengths: Collection[int]) -> None:
         """Those to which the batch is padded. A loop may shift them by one."""
@@ -141,7 +142,7 @@ class Numbers:
 
     def _is_share(self, number: float) -> bool:
         pairs = ((each, share) for each in (number, 1 / number) for share in self._shares)
-        return any(math.isclose(*pair, rel_tol=2e-7) for pair in pairs) and not is_written(number)
+        return any(math.isclose(*pair, rel_tol=2e-7) for pair in pairs)
 
     def note_values(self, tensor: Tensor) -> None:
         """The usual statistics of outputs that have gone to NumPy or a list."""
@@ -164,31 +165,35 @@ class Numbers:
             return lineage, tag
         name = call.name.strip("_")
         given = [float(each) for each in call.args if isinstance(each, numbers.Real)]
-        if self._values and any(map(self._was_read, (*given, *_others(call)))):
+        operands = (*given, *_others(call)) if self._values or self._shares else ()
+        if any(number is value and value for number in operands for value in self._values):
             return lineage, _READ
-        for number in filter(is_odd, (*given, *_others(call)) if self._shares else ()):
-            reason = _COUNT if self._is_share(number) else None
-            lineage = self._suspecting(lineage, call, number, reason)
+        for number in filter(is_odd, operands):
+            if self._values:
+                lineage = self._judged(lineage, call, _READ.reason, number, self._is_near(number))
+            if self._shares:
+                lineage = self._judged(lineage, call, _COUNT, number, self._is_share(number))
         size = picked_from or call.size
         has_length = bool(self._lengths) and (self.is_length_kept or not out.requires_grad)
         if name in _PRODUCTS or name in _QUOTIENTS:
             number = given[0] if given else None
             divisor = number and (number if name in _QUOTIENTS else round(1 / number, 6))
-            if divisor and divisor % 1 == 0 and divisor != size:
-                may_be_length = has_length or divisor > SMALL_COUNT
-                is_length = may_be_length and self._knows(
-                    {divisor, divisor / call.size} & self._lengths
-                )
-                is_count = divisor in self._counts and not is_written(divisor)
-                reason = _COUNT if is_count else _LENGTH if is_length else None
-                lineage = self._suspecting(lineage, call, divisor, reason)
+            if number and divisor and divisor % 1 == 0 and divisor not in (1, size):
+                if self._counts and divisor > SMALL_COUNT:
+                    lineage = self._judged(lineage, call, _COUNT, divisor, divisor in self._counts)
+                if self._lengths and (has_length or divisor > SMALL_COUNT):
+                    lineage = self._by_length(lineage, call, number, divisor)
             if out.requires_grad:
                 lineage = self._scaled(lineage, call, tag, number, size)
         elif name == "mean" or (tag is TOTAL and any(map(call.axis, call.tensors))):
             is_mean = _is_mean(name, call)
-            for length in _vanished(call, out, tag) if is_mean and has_length else ():
-                reason = _LENGTH if length in self._lengths else None
-                lineage = self._suspecting(lineage, call, length, reason)
+            for length in (
+                _vanished(call, out, tag, self._lengths) if is_mean and has_length else ()
+            ):
+                if length in self._lengths:
+                    lineage = self._suspecting(lineage, call, _LENGTH, length)
+                else:
+                    self.cleared.add((_LENGTH, flow.site(), length))
             if tag is TOTAL and any(map(call.axis, call.tensors)):
                 if picked_from and is_mean:
                     return lineage, _PICKED_MEAN
@@ -208,28 +213,46 @@ class Numbers:
             return lineage
         is_divisor = call.name.strip("_") in _QUOTIENTS
         factor = 1 / number if is_divisor else number
-        lineage = lineage.scaled(powers.of_factor(factor, size, is_divisor, size in self._asked))
+        is_read = size in self._asked
+        fits = math.isclose(abs(factor) * size, 1) or math.isclose(abs(factor), size)
+        is_size = is_read and fits and flow.may_be_size(number)
+        lineage = lineage.scaled(powers.of_factor(factor, size, is_divisor, is_read, is_size))
         if tag is not TOTAL:
             return lineage
         return lineage._replace(factor=lineage.factor * factor, divisor=number if is_divisor else 1)
 
-    def _was_read(self, number: Any) -> bool:
-        """The very object that was read, or one too odd to be near it or its root by chance."""
-        if any(number is value for value in self._values):
-            return bool(number)
-        return is_odd(number) and any(
+    def _is_near(self, number: float) -> bool:
+        """To a value that was read, or to its root or reciprocal."""
+        return any(
             math.isclose(each, value, rel_tol=2e-5, abs_tol=2e-5 * (abs(value) > 0.01))
             for value in self._values
             for each in (number, 1 / number, number**2, 1 / number**2)
         )
 
-    def _suspecting(self, lineage: Lineage, call: Call, number: float, reason: Any) -> Lineage:
-        key = call.name, number
-        if reason is None:
-            self.constants.add(key)
-            return lineage
-        lost = Lost(reason, call.name, line=lines.here())
-        return lineage._replace(suspects=(*lineage.suspects, (key, lost)))
+    def _judged(
+        self, lineage: Lineage, call: Call, reason: str, number: float, fits: bool
+    ) -> Lineage:
+        """A number that comes from the batch fits every batch. One that fits by chance does not."""
+        if not fits:
+            self.cleared.add((reason, flow.site()))
+        elif not is_written(number):
+            return self._suspecting(lineage, call, reason, number)
+        return lineage
+
+    def _by_length(self, lineage: Lineage, call: Call, number: float, divisor: float) -> Lineage:
+        """A size that the loop has asked for may be a length that another batch has padded."""
+        forms = {divisor, divisor / call.size}
+        if fitting := forms & self._lengths:
+            if self._knows(fitting) and flow.may_be_size(number):
+                return self._suspecting(lineage, call, _LENGTH, divisor)
+        else:
+            is_asked = any(each + shift in self._asked for each in forms for shift in (0, 1))
+            self.cleared.add((_LENGTH, flow.site(), *[divisor] * is_asked))
+        return lineage
+
+    def _suspecting(self, lineage: Lineage, call: Call, reason: str, number: float) -> Lineage:
+        suspect = (reason, flow.site(), number), Lost(reason, call.name, line=lines.here())
+        return lineage._replace(suspects=(*lineage.suspects, suspect))
 
 
 def uses_odd_number(call: Call, out: Any, tag: Any, has_data: bool) -> bool:
@@ -258,12 +281,16 @@ def _is_mean(name: str, call: Call) -> bool:
     return not (is_sum or name in ("sum", "nansum", "dot", "matmul"))
 
 
-def _vanished(call: Call, out: Tensor, tag: Any) -> set[int]:
-    """The lengths of an example's axes that a mean has gone over."""
+def _vanished(call: Call, out: Tensor, tag: Any, padded: set[int]) -> set[int]:
+    """The lengths of an example's axes that a mean has gone over.
+
+    Beside a padded axis, one that is shorter by one is no shifted form of it.
+    """
 
     def lengths(tensor: Tensor, axis: Any) -> set[int]:
         own = {size for dim, size in enumerate(tensor.shape) if dim != getattr(axis, "dim", -1)}
         return own | {getattr(axis, "inner", 1)}
 
     source = call.tensors[call.name in ("cross_entropy", "nll_loss")]
-    return lengths(source, call.tag(source)) - lengths(out, tag)
+    before = lengths(source, call.tag(source))
+    return before - lengths(out, tag) - {each - 1 for each in before & padded}

@@ -16,10 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from ... import _torch_compat
-from .._clipping import lines
 from .._clipping.batches import is_dense
 from .._clipping.one_pass.axes import WHOLE, Axis, Lost
-from .flow import Flow, deciding_line, is_odd
+from .flow import Flow, deciding_line, is_odd, is_written
 
 _SAMPLE = 512  # elements, by which a copy is known
 _MOST_WAITING = 1024  # batches that a copy can still be traced to
@@ -43,12 +42,14 @@ class Arrivals:
     def __init__(self) -> None:
         self.waiting: deque[Outside] = deque(maxlen=_MOST_WAITING)
         self._old: dict[int, list[tuple[weakref.ref[Tensor], int]]] = {}  # by size, with versions
-        self._epoch: int | None = None
-        self._is_asked, self._has_frozen = True, False
+        self._epoch, self._lines = -1, set[str]()
+        self._is_asked = self._has_frozen = False
 
-    def note_tensors(self, epoch: int) -> None:
+    def note_tensors(self, epoch: int, line: str) -> None:
         """Those that exist before a read. The search is slow, and so made once an epoch at most."""
-        if epoch != self._epoch and self._is_asked:
+        is_new_loop = line not in self._lines
+        self._lines.add(line)
+        if epoch != self._epoch and (self._is_asked or is_new_loop):
             self._epoch, self._is_asked, self._has_frozen = epoch, False, gc.get_freeze_count() > 0
             self._old = {}
             for each in (each for each in gc.get_objects() if type(each) is Tensor):
@@ -105,7 +106,7 @@ class Outside:
             self._statistics.append((tensor.detach().clone(), lost))
 
     def note_read(self, name: str, line: str) -> None:
-        self._arrivals.note_tensors(self.epoch)
+        self._arrivals.note_tensors(self.epoch, line)
         self.fault = Lost(_COMES_BACK, name, line=line)
 
     def note_look(self) -> None:
@@ -168,21 +169,6 @@ def _is_cast(one: Tensor, other: Tensor) -> bool:
         return False
     is_alike = is_dense(one) and is_dense(other) and _torch_compat.is_ordinary(other)
     return is_alike and one.is_floating_point() and is_same(sample_of(one), sample_of(other))
-
-
-def is_written(*values: Any) -> bool:
-    """Whether the running script has these numbers as a literal, or one's root or reciprocal."""
-    literals = lines.literals()
-    if len(values) > 2:  # Python keeps a list of so many in one piece
-        rows = (each for each in literals if len(each) == len(values))
-        return any(all(map(_is_near, values, each)) for each in rows)
-    numbers = [each[0] for each in literals if len(each) == 1]
-    forms = [[v, *((1 / v, v * v, 1 / v / v) if is_odd(v) else ())] for v in values]
-    return all(any(_is_near(form, each) for form in own for each in numbers) for own in forms)
-
-
-def _is_near(one: float, other: float) -> bool:
-    return math.isclose(one, other, rel_tol=4e-7)
 
 
 def _is_plain(tensor: Tensor, outside: Outside) -> bool:

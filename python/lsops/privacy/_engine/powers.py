@@ -38,17 +38,19 @@ def scaled(terms: frozenset[Power], factor: Power) -> frozenset[Power]:
     return terms if factor == ONE else frozenset(each.times(factor) for each in terms or [ONE])
 
 
-def of_factor(factor: float, size: int, is_divisor: bool, is_size_read: bool) -> Power:
-    """For a product with this number, or for a quotient if it is that's reciprocal."""
+def of_factor(factor: float, size: int, is_divisor: bool, is_read: bool, is_size: bool) -> Power:
+    """For a product with this number, or for a quotient if it is that's reciprocal.
+
+    The loop may have read the size, and the number may then be that or its reciprocal.
+    """
     factor = abs(factor)
     if _is_whole(1 / (factor * size)):
-        is_size = is_size_read and math.isclose(factor * size, 1)
         return _power({-1, 0}, {-1} if is_size else {-1, 0})
     if _is_whole(factor / size):
-        return _power({0, 1}, {1} if is_size_read and math.isclose(factor, size) else {0, 1})
+        return _power({0, 1}, {1} if is_size else {0, 1})
     if is_divisor:
         return ONE
-    if is_size_read and factor < 0.5:
+    if is_read and factor < 0.5:
         top = Fraction(factor).limit_denominator(10**8).numerator
         if top > SMALL_COUNT and size % top == 0:  # as is len(x) / len(dataset)
             return _power({0, 1}, {1})

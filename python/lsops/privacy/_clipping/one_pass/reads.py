@@ -53,7 +53,8 @@ _LEAVES = (
 MISCOUNTS = (
     "uses a count over the whole batch, such as that of the picked rows, so one example could "
     "change every other's gradient; only test it for zero or give it to torch as a shape, in the "
-    "function that reads it and in a source file, and keep it a tensor for a log"
+    "function that reads it, and keep it a tensor for a log. That function needs a source file "
+    "that has not changed since it was loaded, so restart after an edit"
 )
 _COUNTED = Lost(
     "sums over the batch in a pass that uses the batch's number of picked rows, or its longest "
@@ -144,7 +145,7 @@ class Reading(Recording):
 
     def __exit__(self, *error: Any) -> None:
         self._precedents.last_cast = None  # a checkpoint's graph would hold itself
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        super().__exit__(*error)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, is_watching = kwargs or {}, self._suspects or len(self.layers) < self.keeps

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from .... import _torch_compat
 from .. import lines
@@ -61,7 +60,7 @@ def _opened(func: Any) -> Any:
     return types.FunctionType(func.__code__, names, func.__name__, func.__defaults__)
 
 
-class Recording(TorchFunctionMode):
+class Recording(_torch_compat.FunctionMode):
     """Tags the result of every torch function, and hands those with parameters to a ``Meeting``.
 
     Attributes:

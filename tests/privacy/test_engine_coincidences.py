@@ -1,0 +1,136 @@
+"""In a long run, a sound loop's numbers come to equal a size, a count or a value that it logs."""
+
+import itertools
+import math
+import types
+
+import pytest
+import torch
+from test_engine_scripts import check_refused, each, mlp, padded, start
+from torch import nn
+from torch.nn import functional as F
+
+import lsops
+
+ARGS = types.SimpleNamespace(small=0.05, weights=(0.5, 0.25, 0.2), third=1 / 3)
+STD = 0.30815
+
+
+def train(loss, model, data, batch, steps, collate=None):
+    noise = lsops.NoiseStream(0)
+    engine, model, optimizer, loader = start(model, data, collate, batch=batch, noise=noise)
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    for step, batch in enumerate(itertools.islice(batches, steps), 1):
+        loss(model, batch, step).backward()
+        optimizer.step()
+    assert (engine.steps, engine.report(1e-5).doubts) == (steps, ())
+
+
+def table(size=120):
+    return list(zip(torch.randn(size, 4).double(), torch.arange(size) % 3, strict=True))
+
+
+def a_literal_and_an_accuracy(model, batch, step):
+    out = model(batch[0])
+    ARGS.log = (out.argmax(1) == batch[1]).float().mean().item()
+    return (2 / 3) * F.cross_entropy(out, batch[1]) + (1 / 3) * out.square().mean()
+
+
+def a_schedule_and_a_count(model, batch, step):
+    out = model(batch[0])
+    ARGS.log = (out.argmax(1) == batch[1]).sum().item()
+    weight = (step % 6 + 1) / 6 if step > 3 else math.pi / 7
+    return F.cross_entropy(out, batch[1]) + weight * out.square().mean()
+
+
+def weights_and_the_size(model, batch, step):
+    out = model(batch[0].view(len(batch[0]), -1))
+    terms = F.cross_entropy(out, batch[1]), out.abs().mean(), out.square().mean()
+    return sum(weight * term for weight, term in zip(ARGS.weights, terms, strict=True))
+
+
+def a_global_constant_after_a_log(model, batch, step):
+    ARGS.log = batch[1].tolist()
+    return F.cross_entropy(model(batch[0] / STD), batch[1])
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        a_literal_and_an_accuracy,
+        a_schedule_and_a_count,
+        weights_and_the_size,
+        a_global_constant_after_a_log,
+    ],
+)
+def test_a_number_that_fits_a_batch_by_chance(loss):
+    train(loss, mlp(), table(), batch=4, steps=100)
+
+
+def test_a_setting_that_fits_the_first_batch():
+    def loss(model, batch, step):
+        out = model(batch[0].view(len(batch[0]), -1))
+        return F.cross_entropy(out, batch[1]) + ARGS.small * out.square().mean()
+
+    train(loss, mlp(), table(20), batch=20, steps=2)
+
+
+def masked_errors(model, x):
+    is_own = x.any(2)
+    return ((model(x) - x).square().mean(-1) * is_own).sum(1) / is_own.sum(1)
+
+
+def a_mean_over_the_features(model, x, step):
+    return masked_errors(model, x).mean()
+
+
+def a_warm_up(model, x, step):
+    ARGS.log = x.shape
+    weight = 1 / (12 + step % 9) if step > 3 else 1 / 50
+    return masked_errors(model, x).mean() * weight
+
+
+def a_weight(model, x, step):
+    ARGS.log = x.shape
+    return masked_errors(model, x).mean() * ARGS.small
+
+
+@pytest.mark.parametrize("loss", [a_mean_over_the_features, a_warm_up, a_weight])
+def test_a_number_that_fits_the_padded_length_by_chance(loss):
+    data = [torch.randn(12 + index % 9, 16).double() for index in range(90)]
+    train(loss, nn.Linear(16, 16).double(), data, batch=3, steps=100, collate=padded)
+
+
+def scaled(loss, factor):
+    return loss * factor
+
+
+def test_a_length_from_another_function_is_still_refused():
+    def loss(model, x):
+        return scaled(masked_errors(model, x).mean(), 1 / x.size(1))
+
+    data = [torch.randn(length, 16).double() for length in (13, 17, 23)]
+    check_refused("is padded", loss, nn.Linear(16, 16).double, lambda: data, padded)
+
+
+def test_a_statistic_in_a_global_is_still_refused():
+    def measure(losses):
+        global spread
+        spread = losses.std().item() + 1e-6
+
+    def loss(model, batch):
+        measure(losses := each(model(batch[0]), batch[1]))
+        return (losses / spread).mean()
+
+    check_refused("was read", loss)
+
+
+def test_a_constant_that_is_made_between_a_look_at_the_data_and_the_loop():
+    engine, model, optimizer, loader = start(mlp(), table(12))
+    next(iter(loader))[0].numpy()
+    weights = torch.rand(3).double()
+    for x, y in loader:
+        ARGS.log = y.tolist()
+        (each(model(x), y) * weights[y]).mean().backward()
+        optimizer.step()
+    assert engine.steps == 1
