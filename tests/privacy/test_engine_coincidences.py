@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from test_engine_scripts import check_refused, each, mlp, padded, start
+from test_engine_scripts import check_exact, check_refused, each, mlp, padded, start
 from torch import nn
 from torch.nn import functional as F
 
@@ -73,6 +73,23 @@ def test_a_setting_that_fits_the_first_batch():
         return F.cross_entropy(out, batch[1]) + ARGS.small * out.square().mean()
 
     train(loss, mlp(), table(20), batch=20, steps=2)
+
+
+def test_a_mask_and_positions_as_long_as_the_first_batch():
+    class Causal(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.places, self.attend = nn.Embedding(6, 4), nn.MultiheadAttention(4, 2)
+
+        def forward(self, x, mask, places):
+            h = (x + self.places(places)).transpose(0, 1)
+            return self.attend(h, h, h, attn_mask=mask)[0].transpose(0, 1)
+
+    def loss(model, x):
+        mask = nn.Transformer.generate_square_subsequent_mask(6, dtype=torch.float64)
+        return model(x, mask, torch.arange(6)).square().mean()
+
+    check_exact(loss, lambda: Causal().double(), lambda: list(torch.randn(6, 6, 4).double()))
 
 
 def masked_errors(model, x):

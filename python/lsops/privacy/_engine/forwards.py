@@ -27,6 +27,7 @@ from .experiment import USES_PADDING, Experiment, reaches_padding
 from .flow import is_odd
 from .lineage import PLAIN, Lineage
 from .marks import Marked, Trace, unmarked
+from .outside import is_for_positions
 from .padding import Padding
 from .powers import SMALL_COUNT
 from .tickets import Rows, TicketBook
@@ -255,7 +256,10 @@ class Forwards:
             if tensor.shape[dim] != size:
                 self._ruled_out.add(((self._called, place), dim))
             elif is_first or ((self._called, place), dim) not in self._ruled_out:
-                return Axis(dim) if size > 1 else WHOLE
+                is_shared = not is_first and not self._count and size > 2
+                if not (is_shared and is_for_positions(tensor)):
+                    return Axis(dim) if size > 1 else WHOLE
+                self._ruled_out.add(((self._called, place), dim))
         return CONSTANT
 
     def _test(

@@ -181,5 +181,18 @@ def _is_plain(tensor: Tensor, outside: Outside) -> bool:
         return not (is_odd(value) and not math.isclose(value * outside.size, 1, rel_tol=2e-7))
     if tensor.dtype == torch.int64 and len(flat) in tensor.shape:
         return flat.sort().values.tolist() == list(range(len(flat)))
+    return _is_banded(tensor)
+
+
+def is_for_positions(tensor: Tensor) -> bool:
+    """Whether it counts them, or is a mask such as a causal one."""
+    if not is_dense(tensor) or tensor.ndim > 2 or tensor.requires_grad:
+        return False
+    if tensor.ndim == 1:
+        return tensor.dtype == torch.int64 and tensor.tolist() == list(range(len(tensor)))
+    return _is_banded(tensor) and bool((tensor != tensor[0, 0]).any())
+
+
+def _is_banded(tensor: Tensor) -> bool:
     is_square = tensor.ndim > 1 and tensor.shape[-1] == tensor.shape[-2]
     return is_square and torch.equal(tensor[..., 1:, 1:], tensor[..., :-1, :-1])
