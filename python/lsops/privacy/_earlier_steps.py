@@ -2,53 +2,67 @@
 
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _torch_compat
+from .._sharding import layout
 from ._accounting.account import Account, steps_in
+from ._accounting.history import tally
 
 
 class _Left(NamedTuple):
     account: Account
     optimizer: "weakref.ref[Optimizer]"
-    dataset: int
-    versions: dict[int, int]  # by the parameters' ids
+    dataset: Callable[[], Any]
+    marks: dict[int, tuple[int, Tensor]]  # some parameters' versions and first values, by their ids
 
 
 # They share nothing but the model, and an attribute would go into its copies and pickles.
 _LAST_STEP: "weakref.WeakKeyDictionary[nn.Module, _Left]" = weakref.WeakKeyDictionary()
 
 
+def reference_to(dataset: Any) -> Callable[[], Any]:
+    """A weak one where Python allows it."""
+    return weakref.ref(dataset) if hasattr(dataset, "__weakref__") else lambda: dataset
+
+
 class EarlierSteps:
-    """For one optimizer, on the data set that has this ``id``.
+    """For one optimizer, on the data set of a ``reference_to`` it.
 
     Attributes:
         taken: How many it has added to the account.
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, dataset: int, account: Account
+        self, model: nn.Module, optimizer: Optimizer, dataset: Callable[[], Any], account: Account
     ) -> None:
         self._model, self._optimizer, self._account = model, optimizer, account
-        self._dataset, self._has_warned, self.taken = dataset, False, 0
+        self._dataset, self.taken = dataset, 0
+        self._has_warned = self._has_stepped = False
 
     def before_step(self) -> bool:
         """Whether another has taken the last step. Weights loaded since then start afresh."""
         left = _LAST_STEP.get(self._model)
         if left is None or left.account is self._account:
             return False
-        is_kept = bool(left.versions.items() & _versions(self._model.parameters()).items())
-        if (is_kept and left.dataset == self._dataset) or left.optimizer() is self._optimizer:
+        is_first = not self._has_stepped  # so any steps in the account are the script's own copy
+        own, theirs = (tally(each.accountant.history) for each in (self._account, left.account))
+        is_continued = left.dataset() is self._dataset() and not (is_first and theirs <= own)
+        kept = (param for param in self._model.parameters() if id(param) in left.marks)
+        is_continued = is_continued and any(_is_marked(p, *left.marks[id(p)]) for p in kept)
+        if is_continued or left.optimizer() is self._optimizer:
             self.take(left.account.state_dict())
         return True
 
     def after_step(self, params: list[Tensor]) -> None:
-        optimizer = weakref.ref(self._optimizer)
-        _LAST_STEP[self._model] = _Left(self._account, optimizer, self._dataset, _versions(params))
+        some = {*params[:1], *params[len(params) // 2 :][:1]}
+        marks = {id(p): (_torch_compat.version_of(p), _first_values(p).clone()) for p in some}
+        optimizer, self._has_stepped = weakref.ref(self._optimizer), True
+        _LAST_STEP[self._model] = _Left(self._account, optimizer, self._dataset, marks)
 
     def take(self, earlier: Mapping[str, Any]) -> None:
         own = self._account.state_dict()
@@ -68,5 +82,12 @@ class EarlierSteps:
             )
 
 
-def _versions(params: Iterable[Tensor]) -> dict[int, int]:
-    return {id(param): _torch_compat.version_of(param) for param in params}
+def _first_values(param: Tensor) -> Tensor:
+    own = layout.local(param.detach())
+    return own.as_strided((min(own.numel(), 8),), (1,)) if own.is_contiguous() else own.new_empty(0)
+
+
+def _is_marked(param: Tensor, version: int, values: Tensor) -> bool:
+    """A write through ``.data`` leaves the version as it was."""
+    present = _first_values(param)
+    return _torch_compat.version_of(param) == version and present.equal(values.to(present))

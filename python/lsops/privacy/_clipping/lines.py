@@ -11,7 +11,7 @@ from typing import Any
 _OURS = ("torch", "lsops", "contextlib")
 
 
-def _text(file: str, number: int) -> str:
+def text(file: str, number: int) -> str:
     source = linecache.getline(file, number).strip()
     return f"{file}:{number}" + (f" ({source[:100]})" if source else "")
 
@@ -27,8 +27,8 @@ def _among(frames: Iterable[tuple[FrameType, int]]) -> str:
         file = frame.f_code.co_filename
         if package_of(frame) not in _OURS:
             if "-packages" not in file:
-                return (inner and f"{inner}, called from ") + _text(file, number)
-            inner = inner or _text(file, number)
+                return (inner and f"{inner}, called from ") + text(file, number)
+            inner = inner or text(file, number)
     return inner
 
 
@@ -57,4 +57,4 @@ def of_function(function: Any) -> str:
     if not inspect.isroutine(function):
         function = getattr(function, "forward", type(function).__call__)
     code = getattr(function, "__code__", None)
-    return "" if code is None else _text(code.co_filename, code.co_firstlineno)
+    return "" if code is None else text(code.co_filename, code.co_firstlineno)

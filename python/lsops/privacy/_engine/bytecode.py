@@ -1,14 +1,13 @@
-"""A function's instructions as a graph of values and tests.
+"""A function's instructions as a graph of their operands and their order.
 
 The source would not do: ``%%time`` and ``exec`` keep none, and a file may be edited while it runs.
-The graph has no edge from one turn of a loop to the next.
 """
 
 import bisect
 import dis
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -35,11 +34,9 @@ class Node:
 
     Attributes:
         inputs: Its operands, of which a call's first is the function. ``user`` has it as one.
-        sources: For a variable, the instructions that may have set it.
-        tests: Those that decide whether it runs, and whose ways meet again or both give a result.
-        decides: For a test, all that only one of its ways leads to.
-        skips: A test's ways neither meet nor raise, as with ``continue``.
-        function: All the instructions.
+        sources: For a variable, the instructions that may have set it, within one turn of a loop.
+        function: All the instructions, among which it has its ``place``.
+        ways: Those that may run next. ``before`` has those that may run last.
     """
 
     kind: str
@@ -47,23 +44,34 @@ class Node:
     inputs: list["Node"] = field(default_factory=list)
     user: "Node | None" = None
     sources: list["Node"] = field(default_factory=list)
-    tests: list["Node"] = field(default_factory=list)
-    decides: list["Node"] = field(default_factory=list)
-    skips: bool = False
     function: list["Node"] = field(default_factory=list)
+    place: int = -1
+    line: int | None = None
+    ways: list["Node"] = field(default_factory=list)
+    before: list["Node"] = field(default_factory=list)
+
+    @property
+    def callee(self) -> Any:
+        return self.inputs[0].value if self.kind == "call" and self.inputs else None
+
+    @functools.cached_property
+    def text(self) -> Hashable:
+        """The same for equal expressions."""
+        return self.kind, repr(self.value), *(each.text for each in self.inputs)
 
     @property
     def root(self) -> Any:
         """The variable with which a chain of attributes, items and calls starts."""
         return self.value if self.kind == "variable" else self.inputs and self.inputs[0].root
 
-    def behind(self, through_variables: bool) -> Iterator["Node"]:
-        found, seen = [self], {self}
-        for node in found:
-            yield node
-            inner = node.inputs + node.sources * through_variables
-            found += (each for each in dict.fromkeys(inner) if each not in seen)
-            seen.update(inner)
+
+def closure(starts: Iterable[Node], further: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
+    for node in found:
+        found += (news := [each for each in dict.fromkeys(further(node)) if each not in seen])
+        seen.update(news)
+    return found
 
 
 def running(frame: FrameType) -> Node:
@@ -114,6 +122,11 @@ class _State:
             stack[-1], stack[-count] = stack[-count], stack[-1]
         elif op in _ROTATIONS:
             stack.insert(1 - _ROTATIONS[op], stack.pop())
+        elif op == "UNPACK_SEQUENCE" and (stack[-1].kind, count) == (
+            "BUILD_TUPLE",
+            stack[-1].value,
+        ):
+            stack += reversed(stack.pop().inputs)
         elif _FILLS.match(op):
             self.take(stack[effect - count], -effect)
         elif _GIVES_NONE.match(op) or _ENDS.match(op):
@@ -138,39 +151,25 @@ def _graph(code: CodeType) -> tuple[list[int], list[Node]]:
         if step.opname not in _PREFIXES:
             steps.append((step, owed))
             owed = 0
-    state, is_reached = _State([], {}), True
-    nodes, ways, waiting = list[Node](), list[list[int]](), dict[int, list[_State]]()
+    state, is_reached, starts, line = _State([], {}), True, dict(dis.findlinestarts(code)), None
+    nodes, edges, waiting = list[Node](), list[tuple[int, int]](), dict[int, list[_State]]()
     for place, (step, effect) in enumerate(steps):
         for other in waiting.pop(place, ()):
             state.stack = state.stack if is_reached else other.stack
             state.join(other)
             is_reached = True
-        ways.append([])
-        if step.opcode in (*dis.hasjrel, *dis.hasjabs) and step.argval > step.offset:
-            ways[-1].append(target := bisect.bisect_right(offsets, step.argval) - 1)
+        if step.opcode in (*dis.hasjrel, *dis.hasjabs):
+            edges.append((place, target := bisect.bisect_right(offsets, step.argval) - 1))
             change = dis.stack_effect(step.opcode, step.arg, jump=True)
             waiting.setdefault(target, []).append(state.copy(change))
-        nodes.append(state.run(step, effect))
-        is_jump = step.opname.startswith("JUMP") and nodes[-1].kind != "test"
+        nodes.append(node := state.run(step, effect))
+        node.function, node.place = nodes, place
+        node.line = line = starts.get(offsets[place], line)
+        is_jump = step.opname.startswith("JUMP") and node.kind != "test"
         is_reached = not (is_jump or _ENDS.match(step.opname))
-        ways[-1] += [place + 1] * is_reached
-    _find_tests(nodes, ways)
+        edges += [(place, place + 1)] * (is_reached and node.callee not in ("exit", "quit"))
+    for start, end in edges:
+        nodes[start].ways += nodes[end : end + 1]
+        for each in nodes[end : end + 1]:
+            each.before.append(nodes[start])
     return offsets, nodes
-
-
-def _find_tests(nodes: list[Node], ways: list[list[int]]) -> None:
-    """A set of instructions is a number's bits. Two more say how the ways from there may end."""
-    ahead, gives_result, goes_on = [0] * (len(nodes) + 1), 1 << len(nodes), 2 << len(nodes)
-    for place, node in reversed(list(enumerate(nodes))):
-        node.function, reached = nodes, [ahead[way] for way in ways[place]]
-        if node.kind == "RETURN_VALUE" and node.inputs[0].kind != "constant":
-            reached.append(gives_result)
-        if len(reached) < 1 + (node.kind == "test") and "RAISE" not in node.kind:
-            reached.append(goes_on)
-        ahead[place] = functools.reduce(int.__or__, reached, 1 << place)
-        if node.kind == "test":
-            only, has_met = reached[0] ^ reached[1], reached[0] & reached[1] & ~goes_on
-            node.decides = [each for bit, each in enumerate(nodes) if only >> bit & 1]
-            node.skips = not has_met and min(reached) >= gives_result
-            for each in node.decides if has_met else ():
-                each.tests.append(node)

@@ -18,6 +18,7 @@ from .._accounting.account import Account
 from .._accounting.ledger import Ledger
 from .._distributed.fsdp import refusals as fsdp_refusals
 from .._distributed.fsdp.ranks import ranks_of
+from .._earlier_steps import reference_to
 from .._noise_source import MECHANISMS, check_noise
 from .._plan import Plan
 from .._release import STRATEGIES, check_optimizer
@@ -151,7 +152,7 @@ class PrivacyEngine(BudgetKeeper):
             secure_mode=secure_mode,
             noise=ranks.own_stream(noise, earlier),
             _wiring=installation.Wiring(
-                model, mode, batch_first, is_seeded, ledger, sampler, ranks, id(dataset)
+                model, mode, batch_first, is_seeded, ledger, sampler, ranks, reference_to(dataset)
             ),
         )
         settings = _settings(private, mode, sampling, ranks.size)

@@ -5,6 +5,7 @@ a tensor. It follows a function's own variables and no more, so that a log raise
 """
 
 import collections
+import dataclasses
 import functools
 import itertools
 import math
@@ -12,16 +13,16 @@ import numbers
 import re
 import sys
 import traceback
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from .._clipping import lines
 from .._clipping.one_pass.axes import Lost
-from . import bytecode
+from . import branches, bytecode
 from .bytecode import Node
 
 _LIBRARIES = {"torch", "lsops", "transformers", "accelerate", "lightning", "pytorch_lightning"}
@@ -30,13 +31,20 @@ _ARITHMETIC = re.compile(
     "[ri]?(add|sub|mul|(true_?|floor_?)?div|pow|mod|clamp|clip|([gl][te]|eq)$)"
 )
 _FEEDS = "update", "append", "add", "extend", "step"
-_COUNTS = {"sum", "count_nonzero", "numel", "len"}
 _SIZES = {"len", "size", "shape", "numel"}
-_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _REASON = (
     "reads a statistic or a count over the whole batch out of torch, and line {} then uses it or "
     "branches on it; use each example's own values, as tensors, and test for no rows by any()"
 )
+
+
+class Branch(NamedTuple):
+    """A call that a test of a read has led to. It is a fault unless that was only a guard."""
+
+    code: CodeType
+    node: Node
+    test: Node
+    lost: Lost
 
 
 class Flow:
@@ -44,6 +52,16 @@ class Flow:
 
     def __init__(self) -> None:
         self._reads: dict[CodeType, dict[Node, tuple[Lost, bool]]] = {}
+        self._looks: dict[CodeType, set[Node]] = {}
+
+    def note_look(self) -> None:
+        """At any read of the batch's values, or of a size that chance has given it."""
+        for code, node in _running().items():
+            self._looks.setdefault(code, set()).add(node)
+
+    def skipping_line(self) -> str:
+        """Within a later batch's step, the test that has kept this one from its own, if any."""
+        return branches.skipping_line(self._looks, _running()) if self._looks else ""
 
     def note(self, name: str) -> None:
         """What a library reads, such as a distribution's check of its arguments, stays there."""
@@ -63,35 +81,49 @@ class Flow:
         given = [each for each in (*args, *kwargs.values()) if isinstance(each, kind)]
         given = [each for each in given if each not in (size, 1 / (size or 1))]
         has_odd = any(map(is_odd, given))
-        for depth, frame in enumerate(_frames()):
-            if frame.f_code in self._reads:
-                node = bytecode.running(frame)
-                parts = node.inputs[: None if depth == 0 else has_odd] if given else []
-                nodes = parts + (_choosers(node) if parts else _thresholds(node))
-                if nodes and (lost := self._find(nodes, frame, node, has_odd)):
-                    reason = lost.reason.format(frame.f_lineno)
-                    return Lost(reason, lost.function, line=lost.line)
+        for depth, frame in enumerate(_frames() if given else ()):
+            if frame.f_code in self._reads and (depth == 0 or has_odd):
+                at = bytecode.running(frame)
+                started = next((each for each in at.inputs if each.function), at)
+                picks = [*branches.tests_of(at).keys() - branches.tests_of(started).keys()]
+                nodes = [*at.inputs, *picks] if depth == 0 else at.inputs[:1]  # the function alone
+                if lost := self._find(nodes, frame, has_odd):
+                    return lost
         return None
 
-    def _find(self, nodes: list[Node], frame: FrameType, at: Node, has_odd: bool) -> Lost | None:
+    def branches_here(self) -> Iterator[Branch]:
+        """Those that the running call is in."""
+        for frame in _frames() if self._reads else ():
+            if frame.f_code in self._reads:
+                at = bytecode.running(frame)
+                for test in filter(branches.has_threshold, branches.all_tests_of(at)):
+                    if lost := self._find([test], frame, has_odd=False):
+                        yield Branch(frame.f_code, at, test, lost)
+
+    def _find(self, nodes: list[Node], frame: FrameType, has_odd: bool) -> Lost | None:
         """A helper that reads may only log, so its result counts only if it is a float or array.
 
         So may an object, as in meter.update(loss.item()), which counts only for an odd number.
         """
-        reads = self._reads[frame.f_code]
+        reads, at = self._reads[frame.f_code], bytecode.running(frame)
         fed = {_receiver(n): own[0] for n, own in reads.items() if has_odd and n is not at}
-        for node, is_number in _numbers_behind(nodes, frame, at):
+        for node, is_number in _numbers_behind(nodes, frame):
             lost, is_direct = reads.get(node, (None, False))
-            if lost and (is_direct or is_number):
-                return lost
-            if fed and _text(node) in fed and not _is_only_counted(node):
-                return fed[_text(node)]
+            lost = lost if is_direct or is_number else None
+            if lost := lost or (fed.get(node.text) if fed and not _is_counted(node) else None):
+                return dataclasses.replace(lost, reason=lost.reason.format(frame.f_lineno))
         return None
 
 
-def _numbers_behind(nodes: list[Node], frame: FrameType, at: Node) -> Iterator[tuple[Node, bool]]:
+def chosen(found: Sequence[Branch]) -> Iterator[Lost]:
+    """Within the call of ``backward``, the faults among a loss's branches."""
+    training = _running() if found else {}
+    return (b.lost for b in found if b.test in branches.choosing(b.node, training.get(b.code)))
+
+
+def _numbers_behind(nodes: list[Node], frame: FrameType) -> Iterator[tuple[Node, bool]]:
     """What has gone into them outside torch, and whether by way of a float or an array."""
-    names = collections.ChainMap(frame.f_locals, frame.f_globals)
+    names, at = collections.ChainMap(frame.f_locals, frame.f_globals), bytecode.running(frame)
     pending, seen = [(node, False) for node in nodes], {at}
     for node, is_number in pending:
         if node in seen:
@@ -103,7 +135,17 @@ def _numbers_behind(nodes: list[Node], frame: FrameType, at: Node) -> Iterator[t
         elif node.kind == "call" and _is_torch_s(names.get(node.root or "")):
             pending.append((node.inputs[0], False))  # its arguments go into a tensor
         elif not _is_size(node):
-            pending += ((each, is_number) for each in node.inputs + _choosers(node))
+            pending += ((each, is_number) for each in (*node.inputs, *_choosers(node, at)))
+
+
+def _choosers(node: Node, at: Node) -> Iterator[Node]:
+    """The tests that have given a number this value and not another, on the way to its use."""
+    if node.kind == "choice":
+        tests = [test for each in node.inputs for test in branches.tests_of(each)]
+    else:
+        is_store = node.kind.lower().startswith("store")
+        tests = [*filter(branches.has_threshold, branches.all_tests_of(node))] if is_store else []
+    return (test for test in tests if test not in branches.all_tests_of(at))
 
 
 def site() -> Node | None:
@@ -117,10 +159,12 @@ def may_be_size(number: float) -> bool:
     A size that comes from another function is whole, and its reciprocal is mostly odd.
     """
     for frame in itertools.islice(_frames(), 1):
-        at = bytecode.running(frame)
-        if _names(node for node, _ in _numbers_behind(at.inputs, frame, at)) & _SIZES:
+        parts = [node for node, _ in _numbers_behind(bytecode.running(frame).inputs, frame)]
+        if branches.names_in(parts) & _SIZES:
             return True
-    return (is_odd(number) or number % 1 == 0) and not is_written(number)
+        if any(node.kind == "constant" and number in (node.value,) for node in parts):
+            return False
+    return is_odd(number) or number % 1 == 0
 
 
 def is_written(*values: Any) -> bool:
@@ -150,19 +194,6 @@ def _is_near(one: float, other: float) -> bool:
     return math.isclose(one, other, rel_tol=4e-7)
 
 
-def deciding_line() -> str:
-    """The running line, if a test of what it reads decides whether the batch gets a step."""
-    frames = itertools.islice(_frames(), 2)  # the test may be in a helper
-    return lines.here() if any(_decides(bytecode.running(frame)) for frame in frames) else ""
-
-
-@functools.lru_cache(maxsize=4096)
-def _decides(read: Node) -> bool:
-    tests = (each for each in read.function if each.decides and read in each.behind(True))
-    steps = [n for n in read.function if n.kind == "attribute" and n.value in ("step", "backward")]
-    return any(test.skips or any(test in each.tests for each in steps) for test in tests)
-
-
 def is_odd(number: Any) -> bool:
     """Whether it has more digits than a script's constants do."""
     if not (isinstance(number, float) and 1e-100 < abs(number) < 1e100):
@@ -173,6 +204,10 @@ def is_odd(number: Any) -> bool:
 def _frames() -> Iterator[FrameType]:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return (frame for frame in frames if lines.package_of(frame) not in _LIBRARIES)
+
+
+def _running() -> dict[CodeType, Node]:
+    return {frame.f_code: bytecode.running(frame) for frame in _frames()}
 
 
 def _holds_numbers(value: Any) -> bool:
@@ -190,19 +225,10 @@ def _is_size(node: Node) -> bool:
     return (node.kind, node.value) == ("attribute", "shape") and node.inputs[0].kind == "variable"
 
 
-def _is_only_counted(node: Node) -> bool:
+def _is_counted(node: Node) -> bool:
     """As a history is for its length, or a progress bar for its items."""
     user = node.user
     return user is not None and (user.kind == "GET_ITER" or user.root in ("len", "enumerate"))
-
-
-def _names(nodes: Iterable[Node]) -> set[str]:
-    return {each.value for each in nodes if each.kind in ("attribute", "variable")}
-
-
-@functools.lru_cache(maxsize=4096)
-def _text(node: Node) -> Hashable:
-    return node.kind, repr(node.value), *map(_text, node.inputs)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -210,42 +236,6 @@ def _receiver(node: Node) -> Hashable:
     """The object that its statement feeds, unless that is a whole trainer or module."""
     while node.user is not None and node.user.kind != "POP_TOP":
         node = node.user
-    method = node.inputs[0] if node.kind == "call" and node.inputs else node
-    is_fed = method.kind == "attribute" and method.value in _FEEDS
-    return _text(method.inputs[0]) if is_fed and method.inputs[0].value != "self" else None
-
-
-def _choosers(node: Node) -> list[Node]:
-    """The tests that give it one value or another. Python may copy it into each of their ways."""
-    if node.kind != "choice":
-        started = next((each for each in node.inputs if each.function), node)
-        return _thresholds(node) + [test for test in node.tests if test not in started.tests]
-    while (user := node.user) is not None and user.kind == "choice":
-        node = user
-    tests = (test for each in node.behind(False) for test in each.tests)
-    return [test for test in tests if user not in test.decides]
-
-
-@functools.lru_cache(maxsize=4096)
-def _thresholds(node: Node) -> list[Node]:
-    """Among the tests that decide whether it runs. The others leave out work that adds nothing."""
-    found = list(node.tests)
-    for test in found:
-        found += (each for each in test.tests if each not in found)
-    return [
-        test
-        for test in found
-        if any(map(_is_threshold, test.behind(False)))
-        and _names(test.behind(False)).isdisjoint(("any", "all"))
-    ]
-
-
-def _is_threshold(node: Node) -> bool:
-    if node.kind != "COMPARE_OP" or node.value not in _MIRRORED:
-        return False
-    is_mirrored = node.inputs[0].kind == "constant"
-    sign, end = _MIRRORED[node.value] if is_mirrored else node.value, node.inputs[is_mirrored - 1]
-    if end.kind != "constant" or not isinstance(end.value, (int, float)):
-        return True
-    is_for_nothing = 0 <= end.value < 1e-4 if sign in (">", "<=") else end.value == 1
-    return not is_for_nothing or (sign[0] == "<" and _COUNTS.isdisjoint(_names(node.behind(True))))
+    is_fed = node.callee in _FEEDS and node.inputs[0].kind == "attribute"
+    receiver = node.inputs[0].inputs[0] if is_fed else None
+    return receiver.text if receiver and receiver.value != "self" else None

@@ -195,6 +195,8 @@ class Forwards:
             lost = self._test(visit, reading, call, (args, kwargs), given, output)
             made = [(t, lost.get(id(t), tag)) for t, tag in tags.items() if id(t) not in given]
         lineage = Lineage.merged(lineages)._replace(is_output=True)
+        if outside and not trace.is_used:
+            lineage = lineage.within(outside.flow.branches_here())
         for tensor, tag in made:
             if type(tag) in OF_THE_BATCH:
                 trace.mark(tensor, as_axis(tensor, tag, trace.size) or tag, lineage)

@@ -39,7 +39,7 @@ class Wiring(NamedTuple):
     ledger: Ledger
     sampler: TicketedSampler
     ranks: Ranks
-    dataset: int  # its id
+    dataset: Callable[[], Any]
 
 
 class Installation:

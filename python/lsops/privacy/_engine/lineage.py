@@ -6,7 +6,7 @@ that was read with ``item()``, the length to which the batch was padded, or its 
 
 import math
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +60,11 @@ class Lineage(NamedTuple):
     flags: tuple[tuple[Tensor, Lost], ...] = ()
     is_sorted: bool = False
     is_output: bool = False
+    branches: tuple[flow.Branch, ...] = ()
+
+    def within(self, branches: Iterable[flow.Branch]) -> "Lineage":
+        new = tuple(branches)
+        return self._replace(branches=self.branches + new) if new else self
 
     def scaled(self, power: Power) -> "Lineage":
         return self._replace(terms=powers.scaled(self.terms, power))
@@ -77,6 +82,7 @@ class Lineage(NamedTuple):
             tuple({id(flag): flag for each in found for flag in each.flags}.values()),
             any(each.is_sorted for each in found),
             any(each.is_output for each in found),
+            tuple(dict.fromkeys(branch for each in found for branch in each.branches)),
         )
 
 

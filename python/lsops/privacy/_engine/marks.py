@@ -38,7 +38,7 @@ from .._clipping.one_pass.reads import READS, SIZES
 from .._clipping.one_pass.tags import CONSTANT, Tags
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
 from .._clipping.one_pass.tracking.totals import OVER_THE_BATCH
-from . import checkpointing, guards, patches, powers, selections
+from . import checkpointing, flow, guards, patches, powers, selections
 from .experiment import USES_PADDING
 from .lineage import PLAIN, Lineage, Numbers, uses_odd_number
 from .outside import Outside, is_same, sample_of
@@ -223,7 +223,7 @@ class Trace(recording.Recording):
         """That of rows that the batch's values have picked is a count."""
         self.numbers.note_sizes(sizes)
         if self.outside and self.rows and self.rows.ticket.is_poisson:
-            self.outside.note_look()
+            self.outside.flow.note_look()
         if tensor.ndim and (self._is_ragged or type(self.tags.get(tensor)) is Lost):
             self.numbers.note_count(len(tensor))
 
@@ -233,7 +233,7 @@ class Trace(recording.Recording):
         is_output = getattr(tensor, "lsops_lineage", PLAIN).is_output
         is_harmless = type(out) in (bool, str) or (is_output and type(out) in (int, float))
         if outside and type(out) is not str:
-            outside.note_look()
+            outside.flow.note_look()
         if outside and not self.is_used and self.size > 1 and type(out) is not str:
             outside.flow.note(call.name)
         if outside is None or self.is_used or is_harmless:
@@ -301,6 +301,7 @@ class Trace(recording.Recording):
             tag = outside.fault if lines.calling_package() != "transformers" else tag
         if outside and not self.is_used and type(tag) is not Lost:
             tag = outside.flow.fault(call.name, call.args, call.kwargs, call.size) or tag
+            lineage = lineage.within(outside.flow.branches_here())
         picked_from = self._is_ragged * len(self.covered or self.root.places)
         lineage, tag = self.numbers.follow(call, out, tag, lineage, picked_from)
         super()._tagged(call, out, tag)
@@ -536,6 +537,7 @@ def _backward(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if trace.outside and trace.written_by_numpy():
             tags.append(trace.outside.fault)
     lineage = Lineage.merged([tensor.lsops_lineage for tensor in marked])
+    tags += flow.chosen(lineage.branches)
     earlier, trace.root.verdict = trace.root.verdict, Verdict(trace.covered, tags, lineage)
     try:
         with unmarked(tensors):

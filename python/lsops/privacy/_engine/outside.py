@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ... import _torch_compat
 from .._clipping.batches import is_dense
 from .._clipping.one_pass.axes import WHOLE, Axis, Lost
-from .flow import Flow, deciding_line, is_odd, is_written
+from .flow import Flow, is_odd, is_written
 
 _SAMPLE = 512  # elements, by which a copy is known
 _MOST_WAITING = 1024  # batches that a copy can still be traced to
@@ -81,7 +81,6 @@ class Outside:
         is_opaque: It holds texts or objects, from which the loop has to make tensors itself.
         is_given: A model has been given its marked tensors.
         fault: For what may have come back, once the loop has read something.
-        decided_at: Where the loop has read a value by which it may skip the batch.
         has_data: That was the batch's own values, and not only what the model made of them.
     """
 
@@ -92,7 +91,7 @@ class Outside:
         self._statistics: list[tuple[Tensor, Lost]] = []
         self.is_opaque = self.is_given = self.has_data = False
         self.fault: Lost | None = None
-        self.flow, self.decided_at = Flow(), ""
+        self.flow = Flow()
         arrivals.waiting.append(self)
 
     def note(self, tensor: Tensor, places: Sequence[int], tag: Any) -> None:
@@ -108,10 +107,6 @@ class Outside:
     def note_read(self, name: str, line: str) -> None:
         self._arrivals.note_tensors(self.epoch, line)
         self.fault = Lost(_COMES_BACK, name, line=line)
-
-    def note_look(self) -> None:
-        """At any read of the batch's values, or of a size that chance has given it."""
-        self.decided_at = self.decided_at or deciding_line()
 
     def _copied(self, tensor: Tensor) -> _Copy | None:
         for copy in self._copies[::-1]:

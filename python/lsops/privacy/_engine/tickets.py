@@ -153,7 +153,7 @@ class TicketBook:
     def skipped_before(self, ticket: Ticket) -> str:
         """The line by whose value the loop has left out an earlier batch of the same pass."""
         left = (each for each in self.arrivals.waiting.copy() if each.serial < ticket.serial)
-        return next((e.decided_at for e in left if e.decided_at and e.epoch == ticket.epoch), "")
+        return max((e.flow.skipping_line() for e in left if e.epoch == ticket.epoch), default="")
 
     def spend(self, ticket: Ticket) -> bool:
         """Say whether the ticket was new. No earlier one waits any more."""

@@ -30,7 +30,7 @@ from .._distributed.fsdp.pace import ShardedPace
 from .._distributed.fsdp.ranks import ranks_of
 from .._distributed.fsdp.sums import ShardedSum
 from .._distributed.ranks import structure
-from .._earlier_steps import EarlierSteps
+from .._earlier_steps import EarlierSteps, reference_to
 from .._noise_source import NoiseSource, check_noise
 from .._plan import Plan
 from .._randomness import new_seed
@@ -161,7 +161,7 @@ class PrivateRun:
         fetcher = Fetcher(dataset, collate_fn, noise)
         draw = functools.partial(PrivateRun._draw, this)
         self._loader = Loader(fetcher, draw, len(self), part_size or _PIECE_ROWS, workers)
-        self._earlier = EarlierSteps(root, optimizer, id(dataset), self._budget.account)
+        self._earlier = EarlierSteps(root, optimizer, reference_to(dataset), self._budget.account)
         self._watch: RemovableHandle | None = None
         if earlier := saving.account_of(optimizer):
             self._earlier.take(earlier)

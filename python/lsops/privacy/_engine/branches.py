@@ -1,0 +1,132 @@
+"""Which tests in a script's function decide what a batch's loss is, or whether it gets a step.
+
+Python copies a short tail into both ways of a test, so no ``if`` can be told by its shape. What
+counts is whether the other way also comes to the call that is seen to train on the batch.
+"""
+
+import functools
+from collections.abc import Collection, Iterable, Mapping
+from types import CodeType
+
+from .._clipping import lines
+from .bytecode import Node, closure
+
+_COUNTS = {"sum", "count_nonzero", "numel", "len"}
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
+
+
+def names_in(nodes: Iterable[Node]) -> set[str]:
+    return {each.value for each in nodes if each.kind in ("attribute", "variable")}
+
+
+@functools.lru_cache(maxsize=4096)
+def tests_of(node: Node) -> dict[Node, Node]:
+    """Those that decide whether it runs, each with its other way."""
+    copies = (n for n in node.function if n.line == node.line and n.text == node.text)
+    return _forks(node, _leading_to(copies, node))
+
+
+@functools.lru_cache(maxsize=4096)
+def all_tests_of(node: Node) -> list[Node]:
+    """With those that decide whether these run, as the first half of an ``or`` does."""
+    return closure(tests_of(node), tests_of)
+
+
+@functools.lru_cache(maxsize=4096)
+def choosing(node: Node, training: Node | None) -> list[Node]:
+    """Of those, the ones whose other way trains too, and is no guard that gives the batch up.
+
+    Args:
+        training: The function's call that runs the backward pass. None if it has ended by then.
+    """
+    function = node.function
+    training = training or next((each for each in function if each.kind == "YIELD_VALUE"), None)
+    if training is None:
+        ends = _returns(node)
+        goals = [each for each in ends if each.inputs and each.inputs[0].kind != "constant"] or ends
+    else:
+        alike = (each for each in function if each.callee and each.callee == training.callee)
+        goals = [training, *(each for each in alike if training not in _leading_to([each], each))]
+    trains = _leading_to(goals, training)
+
+    def counted(node: Node) -> Iterable[Node]:
+        return (test for test, other in tests_of(node).items() if other in trains)
+
+    return closure(counted(node), counted)
+
+
+def skipping_line(
+    reads: Mapping[CodeType, Collection[Node]], steps: Mapping[CodeType, Node]
+) -> str:
+    """That of a test of a read which may have left out the step, if no other test may have."""
+    found = []
+    for code in reads.keys() & steps.keys():
+        step, later = steps[code], closure(reads[code], _forward)
+        loops = {n: own for (n, _), own in _loops(step.function[0]).items() if step.place in own}
+        last = min((own.stop for own in loops.values()), default=0)
+        turns = [node for node, own in loops.items() if own.stop == last]
+        goes_on = _leading_to(turns or _returns(step), step)
+        for test, other in _forks(step, _leading_to([step], step)).items():
+            if other in goes_on and test in later:
+                behind = closure([test], _deciding)
+                is_read = any(read in behind for read in reads[code])
+                found.append(lines.text(code.co_filename, test.line or 0) if is_read else "")
+    return found[0] if found and all(found) else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def has_threshold(test: Node) -> bool:
+    """The other tests leave out work that would add nothing."""
+    parts = closure([test], lambda node: node.inputs)
+    return any(map(_is_threshold, parts)) and names_in(parts).isdisjoint(("any", "all"))
+
+
+def _is_threshold(node: Node) -> bool:
+    if node.kind != "COMPARE_OP" or node.value not in _MIRRORED:
+        return False
+    is_mirrored = node.inputs[0].kind == "constant"
+    sign, end = _MIRRORED[node.value] if is_mirrored else node.value, node.inputs[is_mirrored - 1]
+    if end.kind != "constant" or not isinstance(end.value, (int, float)):
+        return True
+    is_for_nothing = 0 <= end.value < 1e-4 if sign in (">", "<=") else end.value == 1
+    is_count = names_in(closure([node], lambda each: each.inputs + each.sources)) & _COUNTS
+    return not is_for_nothing or (sign[0] == "<" and not is_count)
+
+
+def _returns(node: Node) -> list[Node]:
+    return [each for each in node.function if each.kind in ("RETURN_VALUE", "RETURN_CONST")]
+
+
+def _forward(node: Node) -> Iterable[Node]:
+    return (each for each in node.ways if each.place > node.place)
+
+
+def _deciding(node: Node) -> list[Node]:
+    """With the tests that choose among a variable's values, as for a flag."""
+    own = (test for each in node.sources for test in tests_of(each) if test not in tests_of(node))
+    return [*node.inputs, *node.sources, *own]
+
+
+def _forks(node: Node, leading: Collection[Node]) -> dict[Node, Node]:
+    tests = (each for each in node.function if each.kind == "test" and each in leading)
+    return {test: way for test in tests for way in test.ways if way not in leading}
+
+
+def _leading_to(goals: Iterable[Node], within: Node | None) -> set[Node]:
+    """The instructions that may come to one, without a new turn of a loop around ``within``."""
+    turns = _loops(within.function[0]) if within and within.function else {}
+    cut = {edge for edge, places in turns.items() if within and within.place in places}
+    return set(closure(goals, lambda node: (n for n in node.before if (n, node) not in cut)))
+
+
+@functools.lru_cache(maxsize=256)
+def _loops(first: Node) -> dict[tuple[Node, Node], range]:
+    """For each jump back, the places of its loop. That of a ``continue`` overlaps a longer one."""
+    reached = closure([first], lambda node: node.ways)
+    edges = [(node, way) for node in reached for way in node.ways if way.place <= node.place]
+    return {
+        (node, way): range(
+            way.place, 1 + max(n.place for n, w in edges if way.place <= w.place <= node.place)
+        )
+        for node, way in edges
+    }
