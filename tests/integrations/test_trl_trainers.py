@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import warnings
 
 import pytest
 import torch
@@ -86,9 +85,20 @@ def test_experts_with_their_balancing_loss(tmp_path):
         return chat_model(kind="Mixtral", num_local_experts=3, router_aux_loss_coef=1.0)
 
     arguments = {"per_device_train_batch_size": 2}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "units are worked one at a time")
-        compare(tmp_path, records("messages")[:1] * 2, build, arguments=arguments)
+    compare(tmp_path, records("messages")[:1] * 2, build, arguments=arguments)
+
+
+@pytest.mark.parametrize("form", ["messages", "pairs"])
+def test_experts_are_balanced_in_one_pass_as_for_each_record_alone(form, tmp_path):
+    rows, found = records(form, is_even=False), []
+    for size, parts in (len(rows), 1), (1, len(rows)):
+        model = chat_model(kind="Mixtral", num_local_experts=3, router_aux_loss_coef=1.0)
+        arguments = {"per_device_train_batch_size": size, "gradient_accumulation_steps": parts}
+        start = trained(model)
+        options = {"ref_model": copy.deepcopy(model)} if form == "pairs" else {}
+        chat_trainer(tmp_path, rows, model, True, arguments=arguments, **options).train()
+        found.append(trained(model))
+    assert_same_update(*found, start, 1e-3)
 
 
 @pytest.mark.slow

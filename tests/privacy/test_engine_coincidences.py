@@ -6,18 +6,19 @@ import types
 
 import pytest
 import torch
-from test_engine_scripts import check_exact, check_refused, each, mlp, padded, start
+from test_engine_scripts import Tokens, check_exact, check_refused, each, mlp, padded, start
 from torch import nn
 from torch.nn import functional as F
 
 import lsops
+from lsops.privacy import sequence_cross_entropy
 
 ARGS = types.SimpleNamespace(small=0.05, weights=(0.5, 0.25, 0.2), third=1 / 3)
 STD = 0.30815
 
 
-def train(loss, model, data, batch, steps, collate=None):
-    noise = lsops.NoiseStream(0)
+def train(loss, model, data, batch, steps, collate=None, seed=0):
+    noise = lsops.NoiseStream(seed)
     engine, model, optimizer, loader = start(model, data, collate, batch=batch, noise=noise)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     for step, batch in enumerate(itertools.islice(batches, steps), 1):
@@ -92,6 +93,43 @@ def test_a_mask_and_positions_as_long_as_the_first_batch():
     check_exact(loss, lambda: Causal().double(), lambda: list(torch.randn(6, 6, 4).double()))
 
 
+def test_a_state_for_as_many_layers_as_the_first_batch_has_rows():
+    def loss(model, x):
+        return model(x, torch.zeros(2, len(x), 3).double())[0].square().mean()
+
+    gru = nn.GRU(4, 3, 2, batch_first=True).double()
+    check_exact(loss, lambda: gru, lambda: list(torch.randn(2, 5, 4).double()))
+
+
+def test_a_shifted_target_that_is_as_long_as_the_source():
+    class Translator(Tokens):
+        def forward(self, source, target):
+            return super().forward(target) + (source > 0).sum(1)[:, None, None]
+
+    def loss(model, batch):
+        source, target = batch
+        return sequence_cross_entropy(model(source, target[:, :-1]), target[:, 1:], ignore_index=0)
+
+    def data():
+        return [[torch.randint(1, 9, (n,)) for n in pair] for pair in ((3, 7), (8, 9), (7, 6))]
+
+    check_exact(loss, Translator, data, lambda rows: [*map(padded, zip(*rows, strict=True))])
+
+
+def test_a_collator_that_sorts_and_masks():
+    def collate(rows):
+        ids = padded(sorted(rows, key=len, reverse=True))
+        is_masked = (torch.rand(ids.shape) < 0.15) & (ids > 0)
+        return ids.masked_fill(is_masked, 1), ids.masked_fill(~is_masked, -100)
+
+    def loss(model, batch, step):
+        return sequence_cross_entropy(model(batch[0]), batch[1])
+
+    data = [torch.randint(2, 9, (length,)) for length in (40, 41, 42, 42)]
+    for seed in range(10):
+        train(loss, Tokens(), data, batch=4, steps=1, collate=collate, seed=seed)
+
+
 def masked_errors(model, x):
     is_own = x.any(2)
     return ((model(x) - x).square().mean(-1) * is_own).sum(1) / is_own.sum(1)
@@ -140,6 +178,19 @@ def test_a_statistic_in_a_global_is_still_refused():
         return (losses / spread).mean()
 
     check_refused("was read", loss)
+
+
+def test_a_weight_that_follows_the_loss_after_a_warm_up():
+    def adapt(loss, step):
+        value = loss.item()
+        ARGS.weight = 1 / value if step > 2 else step / 7
+
+    def loss(model, batch, step):
+        adapt(loss := F.cross_entropy(model(batch[0]), batch[1]), step)
+        return loss * ARGS.weight
+
+    with pytest.raises(ValueError, match="was read"):
+        train(loss, mlp(), table(), batch=30, steps=7)
 
 
 def test_a_constant_that_is_made_between_a_look_at_the_data_and_the_loop():

@@ -2,13 +2,14 @@
 
 import argparse
 import math
+import sys
 import types
 
 import numpy as np
 import pytest
 import torch
 from test_engine_outside import table
-from test_engine_scripts import SIZE, check_exact, check_refused, classify, each, hot
+from test_engine_scripts import SIZE, check_exact, check_refused, classify, each, hot, mlp, start
 from torch import nn
 from torch.nn import functional as F
 
@@ -210,6 +211,68 @@ def a_log_within_a_block_and_a_choice_by_a_setting(model, x, y):
     return F.cross_entropy(out, y) * (ARGS.scale if ARGS.smoothing else ARGS.weight)
 
 
+@sound
+def guards_with_two_tests(model, x, y):
+    assert y.min() >= 0 and y.max() < 3  # noqa: PT018
+    if x.min() < -100 or x.max() > 100:
+        raise OverflowError
+    loss = classify(model, (x / 2, y))
+    if loss.item() < 1e4:
+        loss = loss * 2
+    else:
+        sys.exit("diverged")
+    return loss
+
+
+@sound
+def a_log_in_both_ways_before_the_end(model, x, y):
+    losses = each(model(x), y)
+    if losses.mean().item() < 1e4:
+        ARGS.stale = 0
+    else:
+        ARGS.stale = 1
+    return losses.mean()
+
+
+@sound
+def a_weight_that_is_assigned_beside_a_log(model, x, y):
+    loss = classify(model, (x, y))
+    ARGS.log, weight, _, _ = loss.item(), ARGS.weight, x, y
+    return loss * weight
+
+
+@unsound
+def a_branch_that_ends_a_helper(model, x, y):
+    def prepare(batch):
+        if batch["x"].max() > 1:
+            batch["x"] = batch["x"] / 255
+
+    prepare(batch := {"x": x})
+    return classify(model, (batch["x"], y))
+
+
+@unsound
+def a_branch_that_ends_a_loop(model, x, y):
+    for _ in range(2):
+        if x.max() > 1:
+            x = x / 2
+    return classify(model, (x, y))
+
+
+@unsound
+def a_branch_on_a_flag(model, x, y):
+    is_large = x.max().item() > 1
+    if is_large:
+        x = x / 255
+    return classify(model, (x, y))
+
+
+@unsound
+def a_count_from_a_generator(model, x, y):
+    count = sum(int((y == label).sum()) for label in (1, 2))
+    return classify(model, (x, y)) * count
+
+
 @unsound
 def an_early_exit(model, x, y):
     if x.max() <= -9:
@@ -359,3 +422,27 @@ def test_code_that_has_no_source(lines):
         return names["loss"]
 
     check_refused("out of torch", loss, data=table)
+
+
+def test_guards_that_leave_the_batch_s_loop():
+    engine, model, optimizer, loader = start(mlp(), table())
+    while engine.steps < 2:
+        for x, y in loader:
+            if x.min() < -100 and x.max() > 100:
+                continue
+            loss = classify(model, (x / 2, y))
+            if loss.item() > 1e4:
+                break
+            (loss * 2).backward()
+            optimizer.step()
+    assert (engine.steps, engine.report(1e-5).doubts) == (2, ())
+
+
+def test_a_backward_pass_in_each_way_of_a_test():
+    def train(loss):
+        if loss.item() > 0.1:
+            (loss * 0.1).backward()
+        else:
+            loss.backward()
+
+    check_refused("branches on it", lambda model, batch: train(classify(model, batch)), data=table)

@@ -1,5 +1,6 @@
 """A batch that the loop skips for its data voids the count. One skipped for its place does not."""
 
+import contextlib
 import math
 
 import pytest
@@ -77,6 +78,37 @@ def short_batches(model, optimizer, loader):
         if x.shape[0] < 10:
             continue
         update(optimizer, classify(model, (x, y)))
+
+
+@by_data
+def a_flag(model, optimizer, loader):
+    for batch in loader:
+        loss, is_skipped = classify(model, batch), False
+        if loss.isnan():
+            is_skipped = True
+        if not is_skipped:
+            update(optimizer, loss)
+
+
+@by_data
+def an_error_that_is_caught(model, optimizer, loader):
+    for batch in loader:
+        with contextlib.suppress(AssertionError):
+            loss = classify(model, batch)
+            assert loss.isfinite()
+            update(optimizer, loss)
+
+
+@harmless
+def a_guard_beside_a_skip_by_place(model, optimizer, loader):
+    for index, (x, y) in enumerate(loader):
+        if len(x) == 0:
+            continue
+        if index % 2:
+            continue
+        update(optimizer, classify(model, (x, y)))
+        if len(x) > 3:
+            optimizer.zero_grad()
 
 
 @harmless

@@ -123,6 +123,33 @@ def test_the_lengths_of_bags(shift):
     check(model, texts(), lambda model, batch: score(model(*batch)), with_offsets)
 
 
+@pytest.mark.parametrize("kept", [0, 1])
+def test_a_first_batch_whose_later_graphs_have_no_edges(kept):
+    model, records, loss, collate = geometric("SAGEConv")
+    for record in records[kept:]:
+        record.edge_index = record.edge_index[:, :0]
+    assert_one_pass(model, records, loss, collate)
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_a_tagger_whose_longest_sequence_gives_the_length(is_sorted):
+    def forward(m, ids, lengths):
+        packed = rnn.pack_padded_sequence(m.words(ids), lengths, True, is_sorted)
+        return m.head(rnn.pad_packed_sequence(m.gru(packed)[0], batch_first=True)[0])
+
+    def collate(rows):
+        rows = sorted(rows, key=len, reverse=True) if is_sorted else rows
+        return rnn.pad_sequence(rows, batch_first=True), torch.tensor([len(row) for row in rows])
+
+    def loss(model, batch):
+        losses = nn.functional.cross_entropy(model(*batch).mT, batch[0], reduction="none")
+        return (losses * (batch[0] > 0)).sum(1)
+
+    layers = {"words": nn.Embedding(50, D), "gru": nn.GRU(D, D), "head": nn.Linear(D, 50)}
+    records = [torch.randint(1, 50, (length,)) for length in (3, 1, 5, 7, 2, 3)]
+    assert not run_on(Net(forward, **layers).double(), records, loss, collate)
+
+
 def recurrent(pool):
     def forward(m, packed):
         return m.head(pool(*m.gru(packed._replace(data=m.words(packed.data)))))

@@ -62,14 +62,17 @@ def test_a_new_engine_takes_over_what_a_live_optimizer_has_spent():
     assert run.engine.steps == 10
 
 
-@pytest.mark.parametrize("weights_are", ["kept", "partly new", "loaded"])
+@pytest.mark.parametrize("weights_are", ["kept", "partly new", "loaded", "drawn anew"])
 def test_a_set_up_that_is_run_again_on_the_trained_model(weights_are):
-    run, expected = trained(), pytest.warns(UserWarning, match="private steps before")
+    run = trained()
     if weights_are == "partly new":
         nn.init.normal_(next(run.model.parameters()))
     elif weights_are == "loaded":
         run.model.load_state_dict(fresh().model.state_dict())
-        expected = contextlib.nullcontext()
+    elif weights_are == "drawn anew":
+        for param in run.model.parameters():
+            param.data.normal_()
+    is_fresh = weights_are in ("loaded", "drawn anew")
     run.engine = PrivacyEngine(accountant="rdp")
     run.model, run.optimizer, run.loader = run.engine.make_private_with_epsilon(
         module=run.model,
@@ -80,11 +83,22 @@ def test_a_set_up_that_is_run_again_on_the_trained_model(weights_are):
         epochs=1,
         max_grad_norm=1.0,
     )
-    with expected:
+    with contextlib.nullcontext() if is_fresh else pytest.warns(UserWarning, match="steps before"):
         train(run, run.loader)
-    assert run.engine.steps == (5 if weights_are == "loaded" else 10)
+    assert run.engine.steps == (5 if is_fresh else 10)
     with pytest.raises(RuntimeError, match="5 planned steps"):
         train(run, run.loader)
+
+
+def test_a_history_that_the_script_carries_to_a_new_engine_counts_once():
+    run = trained()
+    history, run.engine = run.engine.accountant.history, PrivacyEngine(accountant="rdp")
+    run.engine.accountant.history = list(history)
+    run.model, run.optimizer, run.loader = run.engine.make_private(
+        module=run.model, optimizer=sgd(run.model.parameters()), data_loader=run.loader, **NOISE
+    )
+    train(run, run.loader)
+    assert run.engine.steps == 10
 
 
 def test_a_failed_make_private_leaves_the_budget_in_the_inner_optimizer_s_state():

@@ -75,11 +75,27 @@ class PrivateTRLTrainer(PrivateTrainer, abc.ABC):
         if not self.aux_loss_enabled:
             return model(**inputs | {"use_cache": False}), 0.0
         outputs = model(**inputs | {"use_cache": False, "output_router_logits": True})
-        return outputs, self.router_aux_loss_coef * getattr(outputs, "aux_loss", 0.0)
+        balance, mask = getattr(outputs, "aux_loss", 0.0), inputs.get("attention_mask")
+        top_k = getattr(self.model.config.get_text_config(), "num_experts_per_tok", None)
+        if top_k and mask is not None and isinstance(balance, Tensor) and len(mask) > 1:
+            balance = _balances(outputs.router_logits, mask, top_k)
+        return outputs, self.router_aux_loss_coef * balance
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         self._metrics["train"].clear()  # which a subclass may have filled, without noise
         super().log(logs, start_time)
+
+
+def _balances(logits: tuple[Tensor, ...], mask: Tensor, top_k: int) -> Tensor:
+    """Switch Transformer's loss for each row, over all layers.
+
+    A row alone gets the model's own, so the run's experiment shows whether that is the same.
+    """
+    chances = torch.stack([each.unflatten(0, mask.shape).softmax(2) for each in logits], 2).float()
+    picks = torch.zeros_like(chances).scatter(3, chances.topk(top_k).indices, 1.0)
+    weights = (mask / mask.sum(1, keepdim=True).clamp(min=1) / len(logits))[:, :, None, None]
+    shares, means = ((each * weights).sum((1, 2)) for each in (picks, chances))
+    return (shares * means).sum(1) * chances.shape[3]
 
 
 def _is_answered(messages: list[Any]) -> bool:

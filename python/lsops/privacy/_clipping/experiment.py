@@ -309,7 +309,9 @@ def _spread(part: Part, count: int) -> list[int]:
 
 
 def _few(part: Part) -> list[int]:
-    units = set(_spread(part, 3))
+    """With the longest, since a model may take the padded length from that."""
+    paddings = filter(None, (field.padded() for field in part.fields.values()))
+    units = {*_spread(part, 3), *(padded.index(min(padded)) for padded in paddings)}
     return sorted(units if len(units) > 1 else units | {0, len(part.counts) - 1})
 
 

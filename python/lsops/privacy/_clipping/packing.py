@@ -90,7 +90,7 @@ class Packer:
             if field and (path in ragged or not field.shapes or field.is_uneven):
                 fields[path] = field
         for path, field in fields.items():
-            for into in self._into.get(path), None, _RECORDS, *fields:
+            for into in self._into.get(path, _likely(fields, field)), None, _RECORDS, *fields:
                 own = field._replace(into=into)
                 is_known = into in (None, _RECORDS, *fields)
                 if is_known and torch.allclose(_joined(fields, own), batch[path], 0, 0, True):
@@ -104,6 +104,15 @@ class Packer:
             if field.into in (None, _RECORDS, *found)
             and (field.into is not None or path in used or field.is_uneven)
         }
+
+
+def _likely(fields: Mapping[Path, Packed], field: Packed) -> Path | None:
+    """Edges number the nodes, although no batch shows that if only its first graph has any."""
+    is_edges = (field.axis, field.values.shape[:-1], field.values.dtype) == (1, (2,), torch.int64)
+    nodes = (
+        path for path, own in fields.items() if is_edges and own is not field and all(own.lengths)
+    )
+    return max(nodes, key=lambda path: sum(fields[path].lengths), default=None)
 
 
 def _fit(whole: Any, shares: list[Any]) -> Packed | None:

@@ -167,7 +167,8 @@ class Joiner:
     def join(self, units: list[list[Any]], collated: list[Any]) -> Part:
         """A part, from each unit's records and their batch."""
         collated = [batches.mapped(each, batches.unpacked) for each in collated]
-        found = list(map(batches.leaves, collated))
+        triples = zip(units, collated, map(batches.leaves, collated), strict=True)
+        units, collated, found = map(list, zip(*sorted(triples, key=_longest_first), strict=True))
         given = [{path for path, leaf in own.items() if leaf is not None} for own in found]
         fullest = max(range(len(units)), key=lambda unit: len(given[unit]))
         for record in units[fullest]:
@@ -254,23 +255,30 @@ class Joiner:
     def _learn_paddings(self, short: list[Any], long: list[Any]) -> None:
         """A wrong guess costs only speed, since an experiment decides whether padding matters."""
         alone, both = (self._leaves(each) for each in (short, [*short, *long]))
-        found, votes = {}, Counter[torch.Size]()  # fields of one shape are padded alike
+        ways = [(start, is_left) for start in (0, len(long)) for is_left in (False, True)]
+        found, misses = {}, Counter[Any]()  # fields of one shape are padded alike
         for path, own in alone.items():
             axis = self._axes.get(path)
-            if axis is not None and axis >= 0:
-                rows = both[path].narrow(axis, 0, len(short))
+            for start, is_left in ways if axis is not None and axis >= 0 else ():  # it may sort
+                rows = both[path].narrow(axis, start, len(short))
                 if rows.shape != own.shape and all(map(int.__ge__, rows.shape, own.shape)):
-                    sides = (rows[corner(own.shape, is_left)] for is_left in (False, True))
-                    right, left = (int((side != own).sum()) for side in sides)
-                    found[path] = rows
-                    votes[rows.shape] += right - left
-        for path, rows in found.items():
-            is_left = votes[rows.shape] > 0
-            value = rows.flatten()[0 if is_left else -1].item()
-            self._paddings.setdefault(path, Padding(value, is_left))
+                    found[path, start] = rows
+                    gaps = rows[corner(own.shape, is_left)] != own
+                    misses[rows.shape, (start, is_left)] += int(gaps.sum())
+        for (path, start), rows in found.items():
+            best, is_left = min(ways, key=lambda way: misses[rows.shape, way])
+            if best == start:
+                value = rows.flatten()[0 if is_left else -1].item()
+                self._paddings.setdefault(path, Padding(value, is_left))
 
     def _give_up(self, reason: str) -> NoReturn:
         raise Unproven(reason, lines.of_function(self._collate))
+
+
+def _longest_first(unit: tuple[list[Any], Any, dict[Path, Any]]) -> tuple[int, list[int]]:
+    """As a collator may have sorted them, for ``pack_padded_sequence``."""
+    records, _, found = unit
+    return len(records), [-leaf.numel() for leaf in found.values() if is_dense(leaf)]
 
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:

@@ -55,9 +55,7 @@ def choosing(node: Node, training: Node | None) -> list[Node]:
     return closure(counted(node), counted)
 
 
-def skipping_line(
-    reads: Mapping[CodeType, Collection[Node]], steps: Mapping[CodeType, Node]
-) -> str:
+def skipping_line(reads: Mapping[CodeType, set[Node]], steps: Mapping[CodeType, Node]) -> str:
     """That of a test of a read which may have left out the step, if no other test may have."""
     found = []
     for code in reads.keys() & steps.keys():
@@ -67,17 +65,21 @@ def skipping_line(
         turns = [node for node, own in loops.items() if own.stop == last]
         goes_on = _leading_to(turns or _returns(step), step)
         for test, other in _forks(step, _leading_to([step], step)).items():
-            if other in goes_on and test in later:
-                behind = closure([test], _deciding)
-                is_read = any(read in behind for read in reads[code])
-                found.append(lines.text(code.co_filename, test.line or 0) if is_read else "")
+            if not reads[code].isdisjoint(closure([test], _deciding)):
+                found.append(lines.text(code.co_filename, test.line or 0))
+            elif other in goes_on and test in later:
+                found.append("")
     return found[0] if found and all(found) else ""
 
 
 @functools.lru_cache(maxsize=4096)
 def has_threshold(test: Node) -> bool:
     """The other tests leave out work that would add nothing."""
-    parts = closure([test], lambda node: node.inputs)
+    flag = test
+    while flag.kind in ("test", "TO_BOOL") and flag.inputs:
+        flag = flag.inputs[0]
+    stores = (s for s in flag.sources if s.inputs and s.inputs[0].kind == "COMPARE_OP")
+    parts = closure([test, *stores], lambda node: node.inputs)
     return any(map(_is_threshold, parts)) and names_in(parts).isdisjoint(("any", "all"))
 
 

@@ -112,7 +112,7 @@ class _State:
                 node = Node("variable" if way == "LOAD" else "store", name)
                 if way == "LOAD":
                     node.sources = self.stores.get(name, [])
-                    stack += [node] * (1 if ways[1:] else effect)
+                    stack += [Node("PUSH_NULL")] * (effect - len(ways)) + [node]
                 else:
                     self.take(node, 1)
                     self.stores[name] = [node]

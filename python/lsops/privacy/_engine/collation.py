@@ -302,7 +302,7 @@ class Collate(PicklesPlain):
                 else:
                     differing.add(path)
                     is_found = False
-            place = min(rows) if is_found and row not in rows else row
+            place = (row if row in rows else min(rows)) if is_found else _nearest(pairs, row)
             paddings.append(Padding.between(place, [(leaf[place], own) for leaf, own in pairs]))
         differing = {path for path in differing if type(tags[path]) is Axis}
         return tags, differing, next(filter(None, paddings), None)
@@ -403,6 +403,19 @@ def _matches(leaf: Tensor, own: Tensor, row: int) -> set[int]:
         return {row}
     is_equal = (_equal(end, own.expand_as(end)).reshape(len(end), own.numel()) for end in ends)
     return {place for each in is_equal for place in each.all(1).nonzero().flatten().tolist()}
+
+
+def _nearest(pairs: Sequence[tuple[Tensor, Tensor]], row: int) -> int:
+    """The padded row that is most like an example, which a random collator may also have moved."""
+
+    def gaps(leaf: Tensor, own: Tensor, is_left: bool) -> Tensor:
+        end = leaf[(slice(None), *corner(own.shape, is_left))]
+        found = (end - own).abs().nan_to_num() if own.is_floating_point() else end != own
+        return found.flatten(1).sum(1).cpu()
+
+    padded = [(leaf, own) for leaf, own in pairs if leaf.shape[1:] != own.shape]
+    total: Any = sum(gaps(*pair, False).minimum(gaps(*pair, True)) for pair in padded)
+    return int(total.argmin()) if padded and total[row] > total.min() else row
 
 
 def _equal(one: Tensor, other: Tensor) -> Tensor:

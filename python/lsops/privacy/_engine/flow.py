@@ -70,8 +70,10 @@ class Flow:
         if lines.package_of(caller) in _LIBRARIES:
             return
         lost = Lost(_REASON, name, line=lines.here())
-        for depth, frame in enumerate(_frames()):
-            self._reads.setdefault(frame.f_code, {})[bytecode.running(frame)] = lost, depth == 0
+        is_direct = True
+        for code, node in _running().items():
+            self._reads.setdefault(code, {})[node] = lost, is_direct
+            is_direct &= code.co_name in ("<genexpr>", "<listcomp>")
 
     def fault(self, name: str, args: Any, kwargs: Any, size: int) -> Lost | None:
         """For a running call on so many rows. Neither a shape nor their number is a statistic."""

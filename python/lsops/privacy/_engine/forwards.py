@@ -27,11 +27,12 @@ from .experiment import USES_PADDING, Experiment, reaches_padding
 from .flow import is_odd
 from .lineage import PLAIN, Lineage
 from .marks import Marked, Trace, unmarked
-from .outside import is_for_positions
+from .outside import is_shared_by_its_form
 from .padding import Padding
 from .powers import SMALL_COUNT
 from .tickets import Rows, TicketBook
 
+_BY_CHANCE = 4  # the most numbers in a row that a schedule may have in common with its batches
 _UNSEEN_LOSS = (
     "the loss does not come from the rows of one forward pass: it joins several batches, or chunks "
     "of one, or leaves rows out, or was computed by TorchScript or outside torch. Call backward() "
@@ -120,6 +121,9 @@ class Forwards:
         self._passes: list[tuple[weakref.ref[Gathered], Pass]] = []
         self._ruled_out: set[tuple[Any, int]] = set()  # axes of inputs that are not the examples'
         self._cleared: set[Any] = set()  # the losses' numbers that were not their batches'
+        self._fitted: dict[
+            Any, set[float]
+        ] = {}  # a call's numbers, while each has fitted its batch
         self._unlikely: set[int] = set()  # the latest sizes, while the losses seemed to follow them
         self._count = 0
         self._called = 0  # the id of the layer that is being recorded, in place of the model
@@ -238,7 +242,7 @@ class Forwards:
         for place, tensor in inputs:
             is_marked = hasattr(tensor, "lsops_trace")
             if not is_marked and (tensor.ndim or trace.outside):
-                tag = self._axis(place, tensor, trace.size, is_first) if tensor.ndim else CONSTANT
+                tag = self._axis(place, tensor, trace, is_first) if tensor.ndim else CONSTANT
                 given[id(tensor)] = trace.tag_of_stranger(tensor) or tag
                 self._recorder.enter(reading, tensor, given[id(tensor)])
                 guessed += [(place, tensor)] * (type(tag) is Axis)
@@ -252,16 +256,14 @@ class Forwards:
             trace.note_padding(Padding.of_tokens(guessed))
         return given
 
-    def _axis(self, place: Any, tensor: Tensor, size: int, is_first: bool) -> Any:
+    def _axis(self, place: Any, tensor: Tensor, trace: Trace, is_first: bool) -> Any:
         """An unmarked input's tag. One that has ever lacked the batch's size is a constant."""
+        size, may_look = trace.size, bool(trace.rows) and trace.size > 1 and not self._count
         for dim in (0,) if self._batch_first else (1, 0)[tensor.ndim < 2 :]:
-            if tensor.shape[dim] != size:
+            if tensor.shape[dim] != size or (may_look and is_shared_by_its_form(tensor)):
                 self._ruled_out.add(((self._called, place), dim))
             elif is_first or ((self._called, place), dim) not in self._ruled_out:
-                is_shared = not is_first and not self._count and size > 2
-                if not (is_shared and is_for_positions(tensor)):
-                    return Axis(dim) if size > 1 else WHOLE
-                self._ruled_out.add(((self._called, place), dim))
+                return Axis(dim) if size > 1 else WHOLE
         return CONSTANT
 
     def _test(
@@ -370,9 +372,7 @@ class Forwards:
             return f"at {lines.here()}, {_UNSEEN_LOSS}"
         lineage = verdict.lineage
         found = [*(tag for tag in verdict.tags if type(tag) is Lost), visit.lost]
-        found += (
-            lost for key, lost in lineage.suspects if self._cleared.isdisjoint((key, key[:2]))
-        )
+        found += self._uncleared(lineage)
         for flag, lost in lineage.flags:
             if self._is_due("flags"):
                 visit.trace.tested.append("flags")
@@ -388,6 +388,15 @@ class Forwards:
         if is_poisson and self._is_misscaled(lineage, trace.size):
             return f"at {lines.here()}, {_REDUCTION[self._reduction]}"
         return None
+
+    def _uncleared(self, lineage: Lineage) -> Iterator[Lost]:
+        """A call may come to use the batch's numbers later, as after a warm-up."""
+        earlier, self._fitted = self._fitted, {}
+        for key, lost in lineage.suspects:
+            call, number = key[:2], key[2]
+            fitted = self._fitted[call] = earlier.get(call, set()) | {number}
+            if self._cleared.isdisjoint((call, key)) or len(fitted) > _BY_CHANCE:
+                yield lost
 
     def _is_misscaled(self, lineage: Lineage, size: int) -> bool:
         """A constant may happen to fit the size of one batch, but not those of several in a row."""

@@ -179,10 +179,12 @@ def _is_plain(tensor: Tensor, outside: Outside) -> bool:
     return _is_banded(tensor)
 
 
-def is_for_positions(tensor: Tensor) -> bool:
-    """Whether it counts them, or is a mask such as a causal one."""
-    if not is_dense(tensor) or tensor.ndim > 2 or tensor.requires_grad:
+def is_shared_by_its_form(tensor: Tensor) -> bool:
+    """Whether it counts positions, is a mask such as a causal one, or an RNN's first state."""
+    if not is_dense(tensor) or tensor.requires_grad:
         return False
+    if tensor.ndim > 2:
+        return tensor.ndim == 3 and len(tensor) == tensor.shape[1] and not tensor.any()
     if tensor.ndim == 1:
         return tensor.dtype == torch.int64 and tensor.tolist() == list(range(len(tensor)))
     return _is_banded(tensor) and bool((tensor != tensor[0, 0]).any())

@@ -95,8 +95,7 @@ class Padding(NamedTuple):
         cannot be told from the length.
         """
         for axis, length in enumerate(row.shape):
-            near = [length] if length in self.amounts else [length - 1, length + 1]
-            near = [each for each in near if each in self.amounts]
+            near = [each for each in (length - 1, length, length + 1) if each in self.amounts]
             amounts = {amount for each in near for amount in self.amounts[each]}
             if axis != dim and length > 1 and any(amounts):
                 if len(amounts) > 1 or max(amounts) >= length:
