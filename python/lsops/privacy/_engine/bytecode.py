@@ -7,11 +7,16 @@ import bisect
 import dis
 import functools
 import re
-from collections.abc import Callable, Hashable, Iterable
+import sys
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
+from .._clipping import lines
+
+LIBRARIES = {"torch", "lsops", "transformers", "accelerate", "lightning", "pytorch_lightning"}
 _VARIABLES = re.compile("(LOAD|STORE)_(?:FAST|NAME|GLOBAL|DEREF|CLOSURE)")
 _FILLS = re.compile("(LIST|SET|MAP|DICT)_(APPEND|ADD|EXTEND|UPDATE|MERGE)")
 _GIVES_NONE = re.compile("STORE|DELETE|POP|JUMP|END_|SETUP_F|NOP|NOT_T|RESUME|MAKE_CELL|COPY_F")
@@ -72,6 +77,12 @@ def closure(starts: Iterable[Node], further: Callable[[Node], Iterable[Node]]) -
         found += (news := [each for each in dict.fromkeys(further(node)) if each not in seen])
         seen.update(news)
     return found
+
+
+def script_frames() -> Iterator[FrameType]:
+    """From the innermost on."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return (frame for frame in frames if lines.package_of(frame) not in LIBRARIES)
 
 
 def running(frame: FrameType) -> Node:

@@ -8,7 +8,6 @@ import collections
 import dataclasses
 import functools
 import itertools
-import math
 import numbers
 import re
 import sys
@@ -23,9 +22,9 @@ import torch
 from .._clipping import lines
 from .._clipping.one_pass.axes import Lost
 from . import branches, bytecode
-from .bytecode import Node
+from .bytecode import Node, script_frames
+from .constants import is_odd
 
-_LIBRARIES = {"torch", "lsops", "transformers", "accelerate", "lightning", "pytorch_lightning"}
 _PASSING = "lsops.", "torch._tensor", "torch.overrides", "torch._dynamo"
 _ARITHMETIC = re.compile(
     "[ri]?(add|sub|mul|(true_?|floor_?)?div|pow|mod|clamp|clip|([gl][te]|eq)$)"
@@ -67,7 +66,7 @@ class Flow:
         """What a library reads, such as a distribution's check of its arguments, stays there."""
         stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         caller = next(f for f in stack if not str(f.f_globals.get("__name__")).startswith(_PASSING))
-        if lines.package_of(caller) in _LIBRARIES:
+        if lines.package_of(caller) in bytecode.LIBRARIES:
             return
         lost = Lost(_REASON, name, line=lines.here())
         is_direct = True
@@ -83,7 +82,7 @@ class Flow:
         given = [each for each in (*args, *kwargs.values()) if isinstance(each, kind)]
         given = [each for each in given if each not in (size, 1 / (size or 1))]
         has_odd = any(map(is_odd, given))
-        for depth, frame in enumerate(_frames() if given else ()):
+        for depth, frame in enumerate(script_frames() if given else ()):
             if frame.f_code in self._reads and (depth == 0 or has_odd):
                 at = bytecode.running(frame)
                 started = next((each for each in at.inputs if each.function), at)
@@ -95,7 +94,7 @@ class Flow:
 
     def branches_here(self) -> Iterator[Branch]:
         """Those that the running call is in."""
-        for frame in _frames() if self._reads else ():
+        for frame in script_frames() if self._reads else ():
             if frame.f_code in self._reads:
                 at = bytecode.running(frame)
                 for test in filter(branches.has_threshold, branches.all_tests_of(at)):
@@ -152,7 +151,7 @@ def _choosers(node: Node, at: Node) -> Iterator[Node]:
 
 def site() -> Node | None:
     """The script's running call."""
-    return next(map(bytecode.running, _frames()), None)
+    return next(map(bytecode.running, script_frames()), None)
 
 
 def may_be_size(number: float) -> bool:
@@ -160,56 +159,19 @@ def may_be_size(number: float) -> bool:
 
     A size that comes from another function is whole, and its reciprocal is mostly odd.
     """
-    for frame in itertools.islice(_frames(), 1):
+    for frame in itertools.islice(script_frames(), 1):
         parts = [node for node, _ in _numbers_behind(bytecode.running(frame).inputs, frame)]
         if branches.names_in(parts) & _SIZES:
             return True
-        if any(node.kind == "constant" and number in (node.value,) for node in parts):
+        given = [node.value for node in parts if node.kind == "constant"]
+        given += map(frame.f_globals.get, filter(str.isupper, branches.names_in(parts)))
+        if any(type(each) in (int, float) and each == number for each in given):
             return False
     return is_odd(number) or number % 1 == 0
 
 
-def is_written(*values: Any) -> bool:
-    """Whether the running script has these numbers as a constant, or one's root or reciprocal."""
-    literals = _literals()
-    if len(values) > 2:  # Python keeps a list of so many in one piece
-        rows = (each for each in literals if len(each) == len(values))
-        return any(all(map(_is_near, values, each)) for each in rows)
-    scalars = [each[0] for each in literals if len(each) == 1]
-    forms = [[v, *((1 / v, v * v, 1 / v / v) if is_odd(v) else ())] for v in values]
-    return all(any(_is_near(form, each) for form in own for each in scalars) for own in forms)
-
-
-def _literals() -> list[tuple[float, ...]]:
-    """The numbers and rows of numbers in the script's running code, and its global constants."""
-    frames = [frame for frame in _frames() if "-packages" not in frame.f_code.co_filename]
-    codes = [bytecode.running(frame).function for frame in frames]
-    found = [node.value for code in codes for node in code if node.kind == "constant"]
-    stored = {node.value for code in codes for node in code if node.kind == "store"}
-    for frame in frames:  # a notebook runs each statement by itself
-        found += map(frame.f_globals.get, {*filter(str.isupper, frame.f_code.co_names)} - stored)
-    rows = (each if type(each) is tuple else (each,) for each in found)
-    return [row for row in rows if all(type(each) in (int, float) for each in row)]
-
-
-def _is_near(one: float, other: float) -> bool:
-    return math.isclose(one, other, rel_tol=4e-7)
-
-
-def is_odd(number: Any) -> bool:
-    """Whether it has more digits than a script's constants do."""
-    if not (isinstance(number, float) and 1e-100 < abs(number) < 1e100):
-        return False
-    return not math.isclose(float(f"{number:.4g}"), number, rel_tol=2e-7)
-
-
-def _frames() -> Iterator[FrameType]:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return (frame for frame in frames if lines.package_of(frame) not in _LIBRARIES)
-
-
 def _running() -> dict[CodeType, Node]:
-    return {frame.f_code: bytecode.running(frame) for frame in _frames()}
+    return {frame.f_code: bytecode.running(frame) for frame in script_frames()}
 
 
 def _holds_numbers(value: Any) -> bool:

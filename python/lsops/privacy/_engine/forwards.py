@@ -23,8 +23,8 @@ from .._clipping.one_pass.recorder import Recorder
 from .._clipping.one_pass.tags import CONSTANT, memory_of
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
 from . import checkpointing, packed
+from .constants import is_odd
 from .experiment import USES_PADDING, Experiment, reaches_padding
-from .flow import is_odd
 from .lineage import PLAIN, Lineage
 from .marks import Marked, Trace, unmarked
 from .outside import is_shared_by_its_form

@@ -17,7 +17,7 @@ from .._clipping import lines
 from .._clipping.one_pass.axes import TOTAL, WHOLE, Axis, Lost
 from .._clipping.one_pass.call import Call
 from . import flow, powers
-from .flow import is_odd, is_written
+from .constants import is_odd, is_written
 from .powers import SMALL_COUNT, Power
 
 _PRODUCTS = {"mul", "rmul", "imul", "multiply"}

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from ... import _torch_compat
 from .._clipping.batches import is_dense
 from .._clipping.one_pass.axes import WHOLE, Axis, Lost
-from .flow import Flow, is_odd, is_written
+from .constants import is_odd, is_written
+from .flow import Flow
 
 _SAMPLE = 512  # elements, by which a copy is known
 _MOST_WAITING = 1024  # batches that a copy can still be traced to
