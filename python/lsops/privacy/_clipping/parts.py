@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -256,20 +256,21 @@ class Joiner:
         """A wrong guess costs only speed, since an experiment decides whether padding matters."""
         alone, both = (self._leaves(each) for each in (short, [*short, *long]))
         ways = [(start, is_left) for start in (0, len(long)) for is_left in (False, True)]
-        found, misses = {}, Counter[Any]()  # fields of one shape are padded alike
+        found, misses = {}, defaultdict[Any, list[int]](list)  # fields of one shape are alike
         for path, own in alone.items():
             axis = self._axes.get(path)
-            for start, is_left in ways if axis is not None and axis >= 0 else ():  # it may sort
-                rows = both[path].narrow(axis, start, len(short))
+            for way in ways if axis is not None and axis >= 0 else ():  # it may sort the rows
+                rows, is_left = both[path].narrow(axis, way[0], len(short)), way[1]
                 if rows.shape != own.shape and all(map(int.__ge__, rows.shape, own.shape)):
-                    found[path, start] = rows
-                    gaps = rows[corner(own.shape, is_left)] != own
-                    misses[rows.shape, (start, is_left)] += int(gaps.sum())
-        for (path, start), rows in found.items():
-            best, is_left = min(ways, key=lambda way: misses[rows.shape, way])
-            if best == start:
-                value = rows.flatten()[0 if is_left else -1].item()
-                self._paddings.setdefault(path, Padding(value, is_left))
+                    value = rows.flatten()[0 if is_left else -1].item()
+                    expected = torch.full_like(rows, value)
+                    expected[corner(own.shape, is_left)] = own
+                    misses[rows.shape, way].append(int((rows != expected).sum()))
+                    found[path, way] = rows.shape, Padding(value, is_left)
+        for (path, way), (shape, padding) in found.items():
+            own = {each: misses[shape, each] for each in ways}
+            if way == min(ways, key=lambda each: (-own[each].count(0), each[0], sum(own[each]))):
+                self._paddings.setdefault(path, padding)
 
     def _give_up(self, reason: str) -> NoReturn:
         raise Unproven(reason, lines.of_function(self._collate))
