@@ -6,6 +6,7 @@ import types
 
 import pytest
 import torch
+from run_support import Apply
 from test_engine_scripts import Tokens, check_exact, check_refused, each, mlp, padded, start
 from torch import nn
 from torch.nn import functional as F
@@ -114,6 +115,30 @@ def test_a_shifted_target_that_is_as_long_as_the_source():
         return [[torch.randint(1, 9, (n,)) for n in pair] for pair in ((3, 7), (8, 9), (7, 6))]
 
     check_exact(loss, Translator, data, lambda rows: [*map(padded, zip(*rows, strict=True))])
+
+
+@pytest.mark.parametrize("features", [7, 8, 9])
+def test_padding_is_tested_beside_features_of_about_its_length(features):
+    def pooled():
+        return nn.Sequential(Apply(lambda x: x.mean(1)), nn.Linear(features, 3)).double()
+
+    data = [torch.randn(length, features).double() for length in (3, 8, 8)]
+    check_refused("longest example", lambda m, x: m(x).mean(), pooled, lambda: data, padded)
+
+
+def test_a_field_is_tested_when_it_is_first_padded():
+    def loss(model, batch):
+        return model(batch[1]).square().mean()  # over the padding too
+
+    data = [[torch.randint(1, 9, (n,)) for n in pair] for pair in ((3, 5), (20, 5), (20, 5))]
+    _, model, optimizer, loader = start(
+        Tokens(), data, lambda rows: [*map(padded, zip(*rows, strict=True))]
+    )
+    loss(model, next(iter(loader))).backward()
+    optimizer.step()
+    data[0][1] = data[0][1][:2]
+    with pytest.raises(ValueError, match="padded"):
+        loss(model, next(iter(loader))).backward()
 
 
 def test_a_collator_that_sorts_and_masks():

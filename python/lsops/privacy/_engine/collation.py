@@ -305,7 +305,8 @@ class Collate(PicklesPlain):
             place = (row if row in rows else min(rows)) if is_found else _nearest(pairs, row)
             paddings.append(Padding.between(place, [(leaf[place], own) for leaf, own in pairs]))
         differing = {path for path in differing if type(tags[path]) is Axis}
-        return tags, differing, next(filter(None, paddings), None)
+        fullest = max(filter(None, paddings), key=lambda each: len(each.fields), default=None)
+        return tags, differing, fullest
 
     def _draws(self, examples: list[Any], found: dict[Path, Tensor], seed: bytes) -> bool:
         """Whether the collator is random, so that an example differs from itself alone anyway."""

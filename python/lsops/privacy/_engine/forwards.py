@@ -280,10 +280,11 @@ class Forwards:
         trace.numbers.is_length_kept |= "length" in self._due
         reads = [branch for branch in reading.branches if self._is_due(branch)]
         guessed = (t for t in _torch_compat.tensors_in(arguments) if not hasattr(t, "lsops_trace"))
-        on_rows, on_padding = ("", self._called), ("padding", self._called)
+        on_rows, padded = ("", self._called), trace.padding.fields if trace.padding else ()
+        on_padding = [("padding", self._called, field) for field in padded]
         if trace.rows and trace.size > 1 and self._is_due(on_rows):  # for all that is out of sight
             reads += [on_rows] * all(type(given.get(id(tensor))) is not Axis for tensor in guessed)
-        padding = trace.padding if self._is_due(on_padding) and trace.size > 1 else None
+        padding = trace.padding if any(map(self._is_due, on_padding)) and trace.size > 1 else None
         untested = [line for line, is_stock in reading.counted.items() if not is_stock]
         untested += (line for line, _ in reading.disputed)
         if reading.miscount:
@@ -302,7 +303,7 @@ class Forwards:
             rows = [row for _, own in compared for row in own]
             experiment.on_rows(axes, compared[0][0] or lines.here(), rows)
         if padding and experiment.on_padding(padding):
-            tested.append(on_padding)
+            tested += on_padding
         for place, (tensor, axis) in enumerate(zip(outputs, axes, strict=True)):
             if padding and place in experiment.own.keys() - experiment.lost and type(axis) is Axis:
                 if self._called and tensor.is_floating_point() and not tensor.requires_grad:

@@ -16,16 +16,19 @@ class Padding(NamedTuple):
         amounts: For each length that an axis has in the batch, by how much the row is shorter
             alone. Axes of one length may differ in that.
         left: The lengths whose padding comes first.
+        fields: Which of the batch's tensors are padded in this row.
     """
 
     row: int
     amounts: dict[int, set[int]]
     left: set[int]
+    fields: frozenset[int] = frozenset({0})
 
     @classmethod
     def between(cls, row: int, pairs: Sequence[tuple[Tensor, Tensor]]) -> "Padding | None":
         """From each of a row's fields in its batch and alone, which may differ at random."""
-        found, votes = cls(row, {}, set()), Counter[int]()
+        fields = frozenset(k for k, (long, short) in enumerate(pairs) if long.shape != short.shape)
+        found, votes = cls(row, {}, set(), fields), Counter[int]()
         for long, short in pairs:
             right, left = (
                 (long[corner(short.shape, side)] == short).sum() for side in (False, True)
@@ -92,15 +95,28 @@ class Padding(NamedTuple):
         """A row without its padding, or a constant cut to fit it if there is no ``dim`` of rows.
 
         The loop may have shifted an axis by one place. A ``LookupError`` says that the amount
-        cannot be told from the length.
+        cannot be told.
         """
         for axis, length in enumerate(row.shape):
-            near = [each for each in (length - 1, length, length + 1) if each in self.amounts]
-            amounts = {amount for each in near for amount in self.amounts[each]}
+            near = [length] if length in self.amounts else [length - 1, length + 1]
+            amounts = {amount for each in near for amount in self.amounts.get(each, ())}
             if axis != dim and length > 1 and any(amounts):
+                is_left = dim is not None and not self.left.isdisjoint(near)
+                if dim is not None:
+                    amounts = self._shown(row.movedim(axis, 0), amounts, is_left) or amounts
                 if len(amounts) > 1 or max(amounts) >= length:
                     raise LookupError(length)
                 amount = amounts.pop()
-                is_left = dim is not None and not self.left.isdisjoint(near)
                 row = row.narrow(axis, amount * is_left, length - amount)
         return row
+
+    def _shown(self, places: Tensor, amounts: set[int], is_left: bool) -> set[int]:
+        """Among fields of one length, the amounts that fit the run of equal places at its end.
+
+        Tokens may also be those of a field that is longer by one, without its last.
+        """
+        places = (places if is_left else places.flip(0)).reshape(len(places), -1)
+        run = int((places == places[0]).all(1).cumprod(0).sum())
+        longer = () if places.is_floating_point() else self.amounts.get(len(places) + 1, ())
+        fitting = {amount for amount in (*amounts, *longer) if max(amount, 1) == run}
+        return fitting | {amount for amount in longer if max(amount - 1, 1) == run}
