@@ -416,7 +416,8 @@ def _nearest(pairs: Sequence[tuple[Tensor, Tensor]], row: int) -> int:
 
     padded = [(leaf, own) for leaf, own in pairs if leaf.shape[1:] != own.shape]
     total: Any = sum(gaps(*pair, False).minimum(gaps(*pair, True)) for pair in padded)
-    return int(total.argmin()) if padded and total[row] > total.min() else row
+    is_moved = padded and total[row] > total.min() + 2  # a short row is like others by chance
+    return int(total.argmin()) if is_moved else row
 
 
 def _equal(one: Tensor, other: Tensor) -> Tensor:

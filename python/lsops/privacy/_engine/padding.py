@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .._clipping.batches import corner
 
+_REPEATS = 5  # equal tokens in a row, which a text is not taken to end with
+
 
 class Padding(NamedTuple):
     """Row ``row`` is longer in its batch than alone.
@@ -117,6 +119,9 @@ class Padding(NamedTuple):
         """
         places = (places if is_left else places.flip(0)).reshape(len(places), -1)
         run = int((places == places[0]).all(1).cumprod(0).sum())
-        longer = () if places.is_floating_point() else self.amounts.get(len(places) + 1, ())
-        fitting = {amount for amount in (*amounts, *longer) if max(amount, 1) == run}
-        return fitting | {amount for amount in longer if max(amount - 1, 1) == run}
+        if places.is_floating_point():
+            return {amount for amount in amounts if max(amount, 1) == run}
+        longer = self.amounts.get(len(places) + 1, set())
+        runs = [(each, each) for each in amounts | longer] + [(each, each - 1) for each in longer]
+        fitting = {amount for amount, own in runs if own == run or (own < 2 and run < _REPEATS)}
+        return fitting or amounts | longer
