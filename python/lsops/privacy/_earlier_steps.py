@@ -18,7 +18,16 @@ class _Left(NamedTuple):
     account: Account
     optimizer: "weakref.ref[Optimizer]"
     dataset: Callable[[], Any]
-    marks: dict[int, tuple[int, Tensor]]  # some parameters' versions and first values, by their ids
+    param: int  # the id of one, with its version and its first values
+    version: int
+    values: Tensor
+
+    def is_in(self, model: nn.Module) -> bool:
+        """A write through ``.data`` leaves the version as it was."""
+        param = next((each for each in model.parameters() if id(each) == self.param), None)
+        if param is None or _torch_compat.version_of(param) != self.version:
+            return False
+        return _first_values(param).equal(self.values.to(param.device, param.dtype))
 
 
 # They share nothing but the model, and an attribute would go into its copies and pickles.
@@ -52,17 +61,15 @@ class EarlierSteps:
         is_first = not self._has_stepped  # so any steps in the account are the script's own copy
         own, theirs = (tally(each.accountant.history) for each in (self._account, left.account))
         is_continued = left.dataset() is self._dataset() and not (is_first and theirs <= own)
-        kept = (param for param in self._model.parameters() if id(param) in left.marks)
-        is_continued = is_continued and any(_is_marked(p, *left.marks[id(p)]) for p in kept)
-        if is_continued or left.optimizer() is self._optimizer:
+        if (is_continued and left.is_in(self._model)) or left.optimizer() is self._optimizer:
             self.take(left.account.state_dict())
         return True
 
     def after_step(self, params: list[Tensor]) -> None:
-        some = {*params[:1], *params[len(params) // 2 :][:1]}
-        marks = {id(p): (_torch_compat.version_of(p), _first_values(p).clone()) for p in some}
+        param = params[len(params) // 4]  # a script may replace the first layer or the last
+        mark = id(param), _torch_compat.version_of(param), _first_values(param).clone()
         optimizer, self._has_stepped = weakref.ref(self._optimizer), True
-        _LAST_STEP[self._model] = _Left(self._account, optimizer, self._dataset, marks)
+        _LAST_STEP[self._model] = _Left(self._account, optimizer, self._dataset, *mark)
 
     def take(self, earlier: Mapping[str, Any]) -> None:
         own = self._account.state_dict()
@@ -85,9 +92,3 @@ class EarlierSteps:
 def _first_values(param: Tensor) -> Tensor:
     own = layout.local(param.detach())
     return own.as_strided((min(own.numel(), 8),), (1,)) if own.is_contiguous() else own.new_empty(0)
-
-
-def _is_marked(param: Tensor, version: int, values: Tensor) -> bool:
-    """A write through ``.data`` leaves the version as it was."""
-    present = _first_values(param)
-    return _torch_compat.version_of(param) == version and present.equal(values.to(present))

@@ -223,7 +223,7 @@ class Trace(recording.Recording):
         """That of rows that the batch's values have picked is a count."""
         self.numbers.note_sizes(sizes)
         if self.outside and self.rows and self.rows.ticket.is_poisson:
-            self.outside.flow.note_look()
+            self.outside.note_look()
         if tensor.ndim and (self._is_ragged or type(self.tags.get(tensor)) is Lost):
             self.numbers.note_count(len(tensor))
 
@@ -233,7 +233,7 @@ class Trace(recording.Recording):
         is_output = getattr(tensor, "lsops_lineage", PLAIN).is_output
         is_harmless = type(out) in (bool, str) or (is_output and type(out) in (int, float))
         if outside and type(out) is not str:
-            outside.flow.note_look()
+            outside.note_look()
         if outside and not self.is_used and self.size > 1 and type(out) is not str:
             outside.flow.note(call.name)
         if outside is None or self.is_used or is_harmless:

@@ -234,7 +234,7 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
         gain = self._gain(spent)
         _release.update(total, self._source, noise_scale, gain, clipper.stores_examples, hooks)
         if installation:
-            installation.earlier.after_step(total.params)
+            installation.earlier.after_step(total.trainable())
         return loss
 
     def _clipper(self) -> Clipper:

@@ -109,6 +109,12 @@ class Outside:
         self._arrivals.note_tensors(self.epoch, line)
         self.fault = Lost(_COMES_BACK, name, line=line)
 
+    def note_look(self) -> None:
+        """What the loop reads after the batch's step cannot have decided on that."""
+        waiting = self._arrivals.waiting
+        if waiting and waiting[0].serial <= self.serial:
+            self.flow.note_look()
+
     def _copied(self, tensor: Tensor) -> _Copy | None:
         for copy in self._copies[::-1]:
             is_flat = copy.tag == Axis(0) and tensor.shape[:1] == copy.shape[:1]

@@ -278,7 +278,7 @@ class PrivateRun:
             self._watch.remove()
         _release.update(total, self._source, scale, 1 / self._plan.batch_size)
         self._watch = raw_steps.watch(total.optimizer, budget.account)
-        self._earlier.after_step(total.params)
+        self._earlier.after_step(total.trainable())
         if self._monitor and sums is not None:
             self._monitor.release(sums, multiplier, position)
             self._follow_bound()
