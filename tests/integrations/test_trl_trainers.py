@@ -88,6 +88,19 @@ def test_experts_with_their_balancing_loss(tmp_path):
     compare(tmp_path, records("messages")[:1] * 2, build, arguments=arguments)
 
 
+@pytest.mark.filterwarnings("ignore:units are worked one at a time")
+def test_experts_behind_a_learned_prompt_for_people(tmp_path):
+    rows = [{**row, "owner": place // 2} for place, row in enumerate(records("completion"))]
+    model = chat_model(kind="Mixtral", num_local_experts=3, router_aux_loss_coef=1.0)
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    options = {"peft_config": config, "privacy_unit": "owner"}
+    arguments = {"per_device_train_batch_size": len(rows) // 2}
+    trainer = chat_trainer(tmp_path, rows, model, arguments=arguments, **options)
+    start = trained(trainer.model)
+    trainer.train()
+    assert not torch.equal(trained(trainer.model), start)
+
+
 @pytest.mark.parametrize("form", ["messages", "pairs"])
 def test_experts_are_balanced_in_one_pass_as_for_each_record_alone(form, tmp_path):
     rows, found = records(form, is_even=False), []

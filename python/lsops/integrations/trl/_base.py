@@ -75,9 +75,11 @@ class PrivateTRLTrainer(PrivateTrainer, abc.ABC):
         if not self.aux_loss_enabled:
             return model(**inputs | {"use_cache": False}), 0.0
         outputs = model(**inputs | {"use_cache": False, "output_router_logits": True})
-        balance, mask = getattr(outputs, "aux_loss", 0.0), inputs.get("attention_mask")
-        top_k = getattr(self.model.config.get_text_config(), "num_experts_per_tok", None)
-        if top_k and mask is not None and isinstance(balance, Tensor) and len(mask) > 1:
+        balance = getattr(outputs, "aux_loss", 0.0)
+        mask: Any = inputs.get("attention_mask")
+        top_k: Any = getattr(self.model.config.get_text_config(), "num_experts_per_tok", None)
+        has_rows = top_k and mask is not None and isinstance(balance, Tensor) and len(mask) > 1
+        if has_rows and len(outputs.router_logits[0]) == mask.numel():  # unless a prompt is learned
             balance = _balances(outputs.router_logits, mask, top_k)
         return outputs, self.router_aux_loss_coef * balance
 
