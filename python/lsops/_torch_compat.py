@@ -117,19 +117,15 @@ TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode",
 
 
 _function_modes = _require("torch.overrides:_get_current_function_mode_stack", "Ctrl-C")
-_MODE_STACKS = [
-    (_find(f"torch._C:_len_torch_{kind}_stack", int), _require(f"torch._C:{pop}", "Ctrl-C"), given)
-    for kind, pop, given in [
-        ("function", "_pop_torch_function_stack", ()),
-        ("dispatch", "_pop_torch_dispatch_stack", (None,)),
-    ]
-]
+_function_depth = _find("torch._C:_len_torch_function_stack", int)
+_pop_function_mode = _require("torch._C:_pop_torch_function_stack", "Ctrl-C")
+_pop_dispatch_mode = _require("torch._C:_pop_torch_dispatch_stack", "Ctrl-C")
 
 
 @contextlib.contextmanager
 def modes_restored() -> Iterator[None]:
     """Ctrl-C within a mode's own entry or exit would leave it on, for all later code."""
-    depths = [depth() for depth, _, _ in _MODE_STACKS]
+    functions, dispatches = _function_depth(), _dispatch_modes()
     try:
         yield
     except KeyboardInterrupt as error:
@@ -137,9 +133,10 @@ def modes_restored() -> Iterator[None]:
             manager = frame.f_locals.get("self") if frame.f_globals is vars(contextlib) else None
             if generator := getattr(manager, "gen", None):
                 generator.close()  # or its exit would come at a collection
-        for before, (depth, pop, given) in zip(depths, _MODE_STACKS, strict=True):
-            while depth() > before:
-                pop(*given)
+        while _function_depth() > functions:
+            _pop_function_mode()
+        while _dispatch_modes() > dispatches:
+            _pop_dispatch_mode(None)
         raise
 
 

@@ -7,14 +7,14 @@ import types
 import pytest
 import torch
 from run_support import Apply
-from test_engine_scripts import Tokens, check_exact, check_refused, each, mlp, padded, start
+from test_engine_scripts import Tokens, check_exact, check_refused, each, mlp, padded, start, table
 from torch import nn
 from torch.nn import functional as F
 
 import lsops
 from lsops.privacy import sequence_cross_entropy
 
-ARGS = types.SimpleNamespace(small=0.05, weights=(0.5, 0.25, 0.2), third=1 / 3)
+ARGS = types.SimpleNamespace(small=0.05, weights=(0.5, 0.25, 0.2))
 STD = 0.30815
 
 
@@ -26,10 +26,6 @@ def train(loss, model, data, batch, steps, collate=None, seed=0):
         loss(model, batch, step).backward()
         optimizer.step()
     assert (engine.steps, engine.report(1e-5).doubts) == (steps, ())
-
-
-def table(size=120):
-    return list(zip(torch.randn(size, 4).double(), torch.arange(size) % 3, strict=True))
 
 
 def a_literal_and_an_accuracy(model, batch, step):
@@ -66,7 +62,7 @@ def a_global_constant_after_a_log(model, batch, step):
     ],
 )
 def test_a_number_that_fits_a_batch_by_chance(loss):
-    train(loss, mlp(), table(), batch=4, steps=100)
+    train(loss, mlp(), table(120), batch=4, steps=100)
 
 
 def test_a_setting_that_fits_the_first_batch():
@@ -215,7 +211,7 @@ def test_a_weight_that_follows_the_loss_after_a_warm_up():
         return loss * ARGS.weight
 
     with pytest.raises(ValueError, match="was read"):
-        train(loss, mlp(), table(), batch=30, steps=7)
+        train(loss, mlp(), table(120), batch=30, steps=7)
 
 
 def test_a_constant_that_is_made_between_a_look_at_the_data_and_the_loop():

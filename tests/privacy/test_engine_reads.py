@@ -9,22 +9,22 @@ import numpy as np
 import pytest
 import torch
 from test_engine_outside import table
-from test_engine_scripts import SIZE, check_exact, check_refused, classify, each, hot, mlp, start
+from test_engine_scripts import (
+    SIZE,
+    Cases,
+    check_exact,
+    check_refused,
+    classify,
+    each,
+    hot,
+    mlp,
+    start,
+)
 from torch import nn
 from torch.nn import functional as F
 
 ARGS = argparse.Namespace(weight=1 / 3, scale=math.e, smoothing=0.1)
-SOUND, UNSOUND = [], []
-
-
-def sound(loss):
-    SOUND.append(loss)
-    return loss
-
-
-def unsound(loss):
-    UNSOUND.append(loss)
-    return loss
+sound, unsound = Cases(), Cases()
 
 
 class Meter:
@@ -397,12 +397,12 @@ def a_criterion_that_is_given_weights(model, x, y):
     return criterion(model(x), hot(y))
 
 
-@pytest.mark.parametrize("loss", SOUND)
+@pytest.mark.parametrize("loss", sound)
 def test_a_read_that_stays_out_of_the_loss(loss):
     check_exact(lambda model, batch: loss(model, *batch), data=table)
 
 
-@pytest.mark.parametrize("loss", UNSOUND)
+@pytest.mark.parametrize("loss", unsound)
 def test_a_read_that_reaches_the_loss(loss):
     text = check_refused("out of torch|was read", lambda m, batch: loss(m, *batch), data=table)
     assert "test_engine_reads.py" in text

@@ -26,8 +26,16 @@ SIZE, BOUND = 12, 0.5
 WEIGHTS = torch.tensor([1.0, 5.0, 2.0]).double()
 
 
-def table():
-    return list(zip(torch.randn(SIZE, 4).double(), torch.arange(SIZE) % 3, strict=True))
+class Cases(list):
+    """As a decorator, it collects functions."""
+
+    def __call__(self, case):
+        self.append(case)
+        return case
+
+
+def table(size=SIZE):
+    return list(zip(torch.randn(size, 4).double(), torch.arange(size) % 3, strict=True))
 
 
 def sentences():

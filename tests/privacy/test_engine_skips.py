@@ -5,21 +5,11 @@ import math
 
 import pytest
 import torch
-from test_engine_scripts import classify, mlp, start
+from test_engine_scripts import Cases, classify, mlp, start
 
 import lsops
 
-BY_DATA, HARMLESS = [], []
-
-
-def by_data(loop):
-    BY_DATA.append(loop)
-    return loop
-
-
-def harmless(loop):
-    HARMLESS.append(loop)
-    return loop
+by_data, harmless = Cases(), Cases()
 
 
 def update(optimizer, loss):
@@ -162,7 +152,7 @@ def trained(loop, **options):
     return engine
 
 
-@pytest.mark.parametrize("loop", BY_DATA)
+@pytest.mark.parametrize("loop", by_data)
 def test_a_batch_that_is_skipped_for_its_data(loop):
     with pytest.warns(UserWarning, match=r"got no step .* at .*test_engine_skips\.py:\d+"):
         engine = trained(loop)
@@ -170,7 +160,7 @@ def test_a_batch_that_is_skipped_for_its_data(loop):
         assert engine.get_epsilon(1e-5) == math.inf
 
 
-@pytest.mark.parametrize("loop", HARMLESS)
+@pytest.mark.parametrize("loop", harmless)
 def test_a_batch_that_is_skipped_for_its_place(loop):
     assert trained(loop).get_epsilon(1e-5) < math.inf
 

@@ -123,6 +123,7 @@ def test_the_lengths_of_bags(shift):
     check(model, texts(), lambda model, batch: score(model(*batch)), with_offsets)
 
 
+@needs_torchscript
 @pytest.mark.parametrize("kept", [0, 1])
 def test_a_first_batch_whose_later_graphs_have_no_edges(kept):
     model, records, loss, collate = geometric("SAGEConv")

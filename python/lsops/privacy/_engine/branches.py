@@ -23,7 +23,7 @@ def names_in(nodes: Iterable[Node]) -> set[str]:
 def tests_of(node: Node) -> dict[Node, Node]:
     """Those that decide whether it runs, each with its other way."""
     copies = (n for n in node.function if n.line == node.line and n.text == node.text)
-    return _forks(node, _leading_to(copies, node))
+    return _forks(_leading_to(copies, node), node.function)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -64,7 +64,7 @@ def skipping_line(reads: Mapping[CodeType, set[Node]], steps: Mapping[CodeType, 
         last = min((own.stop for own in loops.values()), default=0)
         turns = [node for node, own in loops.items() if own.stop == last]
         goes_on = _leading_to(turns or _returns(step), step)
-        for test, other in _forks(step, _leading_to([step], step)).items():
+        for test, other in _forks(_leading_to([step], step), step.function).items():
             if not reads[code].isdisjoint(closure([test], _deciding)):
                 found.append(lines.text(code.co_filename, test.line or 0))
             elif other in goes_on and test in later:
@@ -109,8 +109,9 @@ def _deciding(node: Node) -> list[Node]:
     return [*node.inputs, *node.sources, *own]
 
 
-def _forks(node: Node, leading: Collection[Node]) -> dict[Node, Node]:
-    tests = (each for each in node.function if each.kind == "test" and each in leading)
+def _forks(leading: Collection[Node], function: list[Node]) -> dict[Node, Node]:
+    """The tests that have a way among these instructions, each with its other way."""
+    tests = (each for each in function if each.kind == "test" and each in leading)
     return {test: way for test in tests for way in test.ways if way not in leading}
 
 

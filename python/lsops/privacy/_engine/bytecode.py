@@ -117,6 +117,7 @@ class _State:
         """Python gives only the change in the stack's depth, so names say how much is taken."""
         op, stack, count = step.opname, self.stack, step.arg or 0
         stack[:0] = [Node("")] * (_DEEPER + max(-effect, 0) - len(stack))
+        top = stack[-1]
         node = Node(next((k for k, ops in _KINDS.items() if re.match(ops, op)), op), step.argval)
         if ways := _VARIABLES.findall(op):  # from Python 3.13 on, there may be two
             for way, name in zip(ways, step.argval if ways[1:] else [step.argval], strict=True):
@@ -133,10 +134,7 @@ class _State:
             stack[-1], stack[-count] = stack[-count], stack[-1]
         elif op in _ROTATIONS:
             stack.insert(1 - _ROTATIONS[op], stack.pop())
-        elif op == "UNPACK_SEQUENCE" and (stack[-1].kind, count) == (
-            "BUILD_TUPLE",
-            stack[-1].value,
-        ):
+        elif op == "UNPACK_SEQUENCE" and top.kind == "BUILD_TUPLE" and top.value == count:
             stack += reversed(stack.pop().inputs)
         elif _FILLS.match(op):
             self.take(stack[effect - count], -effect)
@@ -180,7 +178,7 @@ def _graph(code: CodeType) -> tuple[list[int], list[Node]]:
         is_reached = not (is_jump or _ENDS.match(step.opname))
         edges += [(place, place + 1)] * (is_reached and node.callee not in ("exit", "quit"))
     for start, end in edges:
-        nodes[start].ways += nodes[end : end + 1]
-        for each in nodes[end : end + 1]:
-            each.before.append(nodes[start])
+        if end < len(nodes):
+            nodes[start].ways.append(nodes[end])
+            nodes[end].before.append(nodes[start])
     return offsets, nodes

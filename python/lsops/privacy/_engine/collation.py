@@ -397,9 +397,14 @@ def _owners(
     return owners
 
 
+def _ends(leaf: Tensor, own: Tensor) -> list[Tensor]:
+    """Each row's places that an example's values would take, padded on the right or the left."""
+    return [leaf[(slice(None), *corner(own.shape, is_left))] for is_left in (False, True)]
+
+
 def _matches(leaf: Tensor, own: Tensor, row: int) -> set[int]:
     """The rows that hold an example's values, at either end. A collator may sort them."""
-    ends = [leaf[(slice(None), *corner(own.shape, is_left))] for is_left in (False, True)]
+    ends = _ends(leaf, own)
     if own.numel() > _LARGE and any(_equal(end[row], own).all() for end in ends):
         return {row}
     is_equal = (_equal(end, own.expand_as(end)).reshape(len(end), own.numel()) for end in ends)
@@ -409,13 +414,14 @@ def _matches(leaf: Tensor, own: Tensor, row: int) -> set[int]:
 def _nearest(pairs: Sequence[tuple[Tensor, Tensor]], row: int) -> int:
     """The padded row that is most like an example, which a random collator may also have moved."""
 
-    def gaps(leaf: Tensor, own: Tensor, is_left: bool) -> Tensor:
-        end = leaf[(slice(None), *corner(own.shape, is_left))]
+    def gaps(end: Tensor, own: Tensor) -> Tensor:
         found = (end - own).abs().nan_to_num() if own.is_floating_point() else end != own
         return found.flatten(1).sum(1).cpu()
 
     padded = [(leaf, own) for leaf, own in pairs if leaf.shape[1:] != own.shape]
-    total: Any = sum(gaps(*pair, False).minimum(gaps(*pair, True)) for pair in padded)
+    total: Any = sum(
+        torch.minimum(*(gaps(end, own) for end in _ends(leaf, own))) for leaf, own in padded
+    )
     is_moved = padded and total[row] > total.min() + 2  # a short row is like others by chance
     return int(total.argmin()) if is_moved else row
 

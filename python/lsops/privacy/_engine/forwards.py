@@ -121,9 +121,7 @@ class Forwards:
         self._passes: list[tuple[weakref.ref[Gathered], Pass]] = []
         self._ruled_out: set[tuple[Any, int]] = set()  # axes of inputs that are not the examples'
         self._cleared: set[Any] = set()  # the losses' numbers that were not their batches'
-        self._fitted: dict[
-            Any, set[float]
-        ] = {}  # a call's numbers, while each has fitted its batch
+        self._fitted: dict[Any, set[float]] = {}  # a call's numbers, while each fits its batch
         self._unlikely: set[int] = set()  # the latest sizes, while the losses seemed to follow them
         self._count = 0
         self._called = 0  # the id of the layer that is being recorded, in place of the model

@@ -50,7 +50,7 @@ def of_read(place: Place = None, are_counts: bool = True) -> frozenset[Use]:
 def _at(
     file: str, code: CodeType, offset: int, line: int, is_inner: bool, place: Place, counts: bool
 ) -> frozenset[Use]:
-    nodes = nodes_in("".join(linecache.getlines(file)))
+    nodes = _nodes_in("".join(linecache.getlines(file)))
     on_line = [each for each in nodes if each.lineno <= line <= each.end_lineno]
     if sys.version_info >= (3, 11):
         place_in_file = next(itertools.islice(code.co_positions(), offset // 2, None))
@@ -69,7 +69,7 @@ def _at(
 
 
 @functools.lru_cache(maxsize=16)
-def nodes_in(source: str) -> list[Any]:
+def _nodes_in(source: str) -> list[Any]:
     """All that have a position, each with its ``parent``."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
