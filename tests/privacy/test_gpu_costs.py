@@ -61,6 +61,11 @@ def test_checkpointing_saves_memory(options):
     assert ours.seconds <= 1.7 * plain.seconds
 
 
+def test_checkpointing_saves_memory_in_a_script_s_loop():
+    plain, ours = costs("bert-base --batch 32 --tokens 512 --bfloat16 --checkpointing", "engine")
+    assert max(ours.peak, ours.first_peak) <= 1.5 * plain.peak
+
+
 def test_a_checkpoint_frees_the_inputs_of_narrow_layers():
     def forward(m, x):
         for block in m.blocks.values():

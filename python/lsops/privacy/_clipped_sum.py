@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from .. import _checks, _selfcheck
 from .._ops import staging
 from .._smoothing import Smoothing
-from ._clipping.bounds import Bounds
+from ._clipping.bounds import Bounds, is_per_layer
 from ._clipping.one_pass.terms import Gradient
 from ._clipping.one_pass.weighing import by_bound, of_units, takes_groups, weigh
 from ._clipping.tally import Tally
@@ -160,7 +160,7 @@ class ClippedSum:
         """
         gradients = {param: own for param, own in found.items() if param in self.of}
         found.clear()
-        is_weighted = self.mechanism == "gaussian" and self.strategy != "smooth_then_noise"
+        is_weighted = self._is_weighted
         group = rows if rows > 1 and is_weighted and takes_groups(gradients, rows) else 1
         gradients = of_units(gradients, size, rows // group)
         if not gradients:
@@ -176,6 +176,28 @@ class ClippedSum:
                 some = slice(start, start + step)
                 samples = [gradient.examples(some) * scale for gradient in gradients.values()]
                 self.add_examples(list(gradients), samples)
+
+    @property
+    def _is_weighted(self) -> bool:
+        return self.mechanism == "gaussian" and self.strategy != "smooth_then_noise"
+
+    @property
+    def takes_shares(self) -> bool:
+        return self._is_weighted and not is_per_layer(self.bounds.value)
+
+    def add_share(
+        self, found: dict[Tensor, Gradient], scale: float, size: int, shares: Tensor | None
+    ) -> Tensor:
+        """The examples' norms in some parameters. Given their ``shares`` of the bound, add them."""
+        gradients = of_units({p: found.pop(p) for p in [*found] if p in self.of}, size, 1)
+        if not gradients:
+            return staging.float64(self.buffers[0].new_zeros(size))
+        self._sharpen_terms(gradients)
+        settings = self.bounds.sensitivity, False, scale, size, self.buffers[0]
+        if shares is None:
+            return weigh(gradients, *settings).norms
+        self.open_with_zeros()
+        return weigh(gradients, *settings, self.of, shares=shares).norms
 
     def _add_weighted(
         self, gradients: dict[Tensor, Gradient], scale: float, size: int, group: int

@@ -93,6 +93,11 @@ def after_backward(book: str) -> None:
             guard.refuse_raw_gradients()
 
 
+def with_checkpoints() -> list[OnePassClipper]:
+    """Those whose model has had some since its last backward pass."""
+    return [g.clipper for g in _armed() if g.clipper and g.clipper.recorder.checkpointed[1]]
+
+
 @functools.cache
 def _armed() -> "weakref.WeakSet[Guard]":
     """The guards, behind one hook. torch offers no other way to see an optimizer made later."""

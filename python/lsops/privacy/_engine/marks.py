@@ -8,6 +8,7 @@ backward pass reaches the private model.
 
 import contextlib
 import dataclasses
+import functools
 import re
 import time
 import weakref
@@ -33,7 +34,7 @@ from .._clipping.one_pass.axes import (
 )
 from .._clipping.one_pass.call import Call, operands, results_of
 from .._clipping.one_pass.owned import segments
-from .._clipping.one_pass.probe import nodes
+from .._clipping.one_pass.probe import has_reentrant, nodes, send_back
 from .._clipping.one_pass.reads import READS, SIZES
 from .._clipping.one_pass.tags import CONSTANT, Tags
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
@@ -540,8 +541,24 @@ def _backward(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     tags += flow.chosen(lineage.branches)
     earlier, trace.root.verdict = trace.root.verdict, Verdict(trace.covered, tags, lineage)
     try:
-        with unmarked(tensors):
+        with unmarked(tensors), contextlib.ExitStack() as stack:
+            for clipper in guards.with_checkpoints():
+                first = functools.partial(_rehearse, trace, args[0], kwargs)
+                stack.enter_context(clipper.sparing_memory(first))
             func(*args, **kwargs)
     finally:
         trace.root.verdict = earlier
     return guards.after_backward(trace.rows.ticket.book) if trace.rows else None
+
+
+def _rehearse(trace: Trace, losses: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Run a backward pass so that it leaves nothing behind. False if it is not a plain one."""
+    losses, given = operands([losses], {}), kwargs.get("gradient", kwargs.get("grad_tensors"))
+    is_special = kwargs.get("retain_graph") or kwargs.get("create_graph")
+    if is_special or kwargs.get("inputs") is not None or has_reentrant([*nodes(losses)]):
+        return False
+    with _torch_compat.without_subclasses():
+        if any(tensor.retains_grad for tensor in (*losses, *(each for each, _ in trace.own()))):
+            return False
+    send_back(losses, given)
+    return True

@@ -1,6 +1,7 @@
 """Takes the terms of a script's backward passes to the clipped sum."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ..released import is_released
 from .recorder import Recorder
 from .taps import RUN_SERVES_IT
 from .terms import Gradient, without_autocast
+from .two_passes import TwoPasses
 
 
 class OnePassClipper:
@@ -26,8 +28,21 @@ class OnePassClipper:
     def attach(self, total: ClippedSum, record: Callable[..., Any]) -> None:
         """``record(call, args, kwargs)`` runs each forward pass under a recording."""
         self._total, self._added = total, 0
-        self._known = -1
+        self._known, self._two_passes = -1, TwoPasses(self.recorder, total, self._is_mean)
         self.recorder.before_forward, self.recorder.record = self._before_forward, record
+
+    @contextlib.contextmanager
+    def sparing_memory(self, send_back: Callable[[], bool]) -> Iterator[None]:
+        """Goes around a backward pass, which ``send_back`` may first run without any effect."""
+        recorder = self.recorder
+        is_served = not (self.stores_examples or recorder.frees_params)
+        part = recorder.next_part = self._two_passes.second(send_back) if is_served else None
+        try:
+            yield
+        finally:
+            recorder.next_part = None
+        if part is not None and part.fault is None:
+            self._before_forward()
 
     def count(self) -> int:
         return self._added + len(self.recorder.parts)

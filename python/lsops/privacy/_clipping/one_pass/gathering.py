@@ -1,6 +1,6 @@
 """The terms that one backward pass leaves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -95,7 +95,10 @@ class Gathered:
             self._carry_back()
         if self.fault is not None:
             raise type(self.fault)(*self.fault.args)
-        found, self._gradients = self._gradients.values(), {}
+        return self._handed_over([*self._gradients])
+
+    def _handed_over(self, keys: Iterable[int]) -> dict[Tensor, Gradient]:
+        found = [*map(self._gradients.pop, keys)]
         for _, name, gradient in found:
             if gradient.was_changed():
                 raise RuntimeError(_CHANGED.format(name))

@@ -48,6 +48,8 @@ class Recorder:
         before_forward: The clipper's, which takes the parts so that their memory is free.
         record: Makes the recording of a script's call of the model, and runs it.
         after_backward: Is called when a backward pass that has left a part is over.
+        checkpointed: The rows, and ``Taps.checkpointed``, of the passes since it was last reset.
+        next_part: The one that the coming backward pass is to fill, if not a plain one.
     """
 
     frees_params = False  # as in ``Taps``
@@ -60,6 +62,8 @@ class Recorder:
         self.before_forward: Callable[[], None] | None = None
         self.after_backward: Callable[[], None] | None = None
         self.params: dict[int, Shared] = {}
+        self.checkpointed, self.rehearsal = (0, 0), list[Gathered]()
+        self.next_part: Gathered | None = None
         self._backward = -1
         self._running: Recording | None = None
         self._unseen: dict[int, str] | None = None
@@ -120,6 +124,8 @@ class Recorder:
             with replay.eagerly(), singly, recording:
                 output = call()
             self._examine(recording, output)
+            if nbytes := recording.taps.checkpointed:
+                self.checkpointed = recording.taps.size, self.checkpointed[1] + nbytes
         finally:
             self._running = None
             recording.taps.edges.clear()  # or the graph would hold itself
@@ -131,7 +137,7 @@ class Recorder:
         if self._state is None:  # a copy's model is not whole until now
             self._state, self._singly = State(self.model), Singly(self.model)
         taps = Taps(size, functools.partial(self._open_part, judge))
-        taps.frees_params = self.frees_params
+        taps.frees_params, taps.rehearsal = self.frees_params, self.rehearsal
         for key, reference in self._last.items():
             if (memory := reference()) is not None:
                 self._earlier[key] = memory
@@ -171,7 +177,9 @@ class Recorder:
         if backward != self._backward or not self.parts:
             self._backward = backward
             if part is None or not self.parts or part is not self.parts[-1]:
-                self.parts.append(Gathered(taps.size, taps.is_trial and taps.saves_memory))
+                is_sketch = taps.is_trial and taps.saves_memory
+                self.parts.append(self.next_part or Gathered(taps.size, is_sketch))
+                self.next_part = None
                 if self.after_backward is not None:
                     _torch_compat.after_backward(self.after_backward)
         current = self.parts[-1]

@@ -65,13 +65,16 @@ class Taps:
         calls: The kinds of call with parameters, to which a checkpoint's second run is held.
         reused: The ids of the inputs' memory that the script may write to after ``backward()``.
         frees_params: A parameter's memory may be gone once its layer has run, as under FSDP.
+        rehearsal: The recorder's. While it has a part, a pass that leaves nothing fills that.
+        checkpointed: About how many bytes the terms from within checkpoints will take.
         saves_memory: Some of the pass is within a checkpoint.
         is_trial: Its gradients are only compared.
         cure: Is added to each refusal.
     """
 
     frees_params = saves_memory = is_trial = False
-    cure = ""
+    cure, checkpointed = "", 0
+    rehearsal: Sequence[Gathered] = ()
 
     def __init__(self, size: int, open_part: Callable[["Taps"], Gathered]) -> None:
         self.size, self._open_part = size, open_part
@@ -100,6 +103,8 @@ class Taps:
             self.refuse(ValueError(_SECOND_ORDER))
         # torch.autograd.grad leaves the parameters' gradients alone, and so do we.
         if grad is None or not _torch_compat.accumulates():
+            if grad is not None and not isinstance(hook, Exception) and self._is_rehearsed():
+                self._rehearse(hook, grad.reshape(shape))
             return
         if isinstance(hook, Exception):
             self.refuse(self.fault or hook)
@@ -111,6 +116,17 @@ class Taps:
         if self.size:
             with without_autocast(grad):
                 hook(grad if grad.shape == shape else grad.reshape(shape))
+
+    def _is_rehearsed(self) -> bool:
+        return bool(self.rehearsal) and self.rehearsal[0].size == self.size
+
+    def _rehearse(self, hook: Hook, grad: Tensor) -> None:
+        own, self.part = self.part, self.rehearsal[0]
+        try:
+            with without_autocast(grad):
+                hook(grad)
+        finally:
+            self.part = own
 
     def open(self) -> None:
         """Join the running backward pass, which may leave a ``fault``."""
@@ -158,8 +174,15 @@ class Taps:
 
         self._tapped(out, hook, axis, first, function)
         if held[0].is_remade and not self.is_replay:
-            self.edges[-1][0].register_prehook(functools.partial(_let_go, held))
+            self.edges[-1][0].register_prehook(functools.partial(self._let_go, held))
+            elements = sum(w.numel() for w, tag in zip(weights, tags, strict=True) if tag)  # type: ignore[union-attr]
+            self.checkpointed += min(out.nbytes + site.input.nbytes, 4 * self.size * elements)
         return out
+
+    def _let_go(self, held: list[Held], grads: Any) -> None:
+        """In a backward pass that takes no terms, the checkpoint would keep what it has remade."""
+        if held and not (_torch_compat.accumulates() or self._is_rehearsed()):
+            held[0].take()
 
     def _input(self, held: list[Held], name: str) -> Tensor:
         if not held:
@@ -227,12 +250,6 @@ class Taps:
         if not self.is_replay:
             self.edges.append((*self._watch(out, hook), out.shape, axis, tag.name, function))
         return out
-
-
-def _let_go(held: list[Held], grads: Any) -> None:
-    """In a backward pass that takes no terms, the checkpoint would keep what it has made again."""
-    if held and not _torch_compat.accumulates():
-        held[0].take()
 
 
 _SECOND_ORDER = (

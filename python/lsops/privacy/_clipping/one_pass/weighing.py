@@ -52,10 +52,11 @@ def weigh(
     into: Mapping[Tensor, Tensor] | None = None,
     is_first: bool = False,
     group: int = 1,
+    shares: Tensor | None = None,
 ) -> Weights:
     """The clipping factors. Given the sums, it empties ``gradients`` ``into`` them, weighted.
 
-    ``like`` has the sums' device and type.
+    ``like`` has the sums' device and type. With ``shares``, each example has so much of the bound.
     """
     taken = dict(gradients) if into is None else gradients
     sums, narrow, wide, factored = [], [], [], {}
@@ -65,7 +66,7 @@ def weigh(
         if pair is None:
             own = factored[param] = taken.pop(param)
             own.outers = own.outers and [each.narrowed(casts) for each in own.outers]
-        elif into is None or taken[param].rows or not _suits_kernel(pair[0]):
+        elif into is None or shares is not None or taken[param].rows or not _suits_kernel(pair[0]):
             wide.append(pair)
         else:
             sums.append(into[param])
@@ -81,6 +82,9 @@ def weigh(
     settings = bound, scale, others, not is_first, is_automatic, group
     outer.clip_outer(sums, lefts, rights, factors, *settings, norms := torch.empty_like(factors))
     del lefts, rights, narrow, wide, casts  # so that each term is freed once it is added
+    if shares is not None:
+        factors = (bound * shares / norms).clamp_(max=1).nan_to_num_(0).mul_(scale)
+        factors.masked_fill_(factors < torch.finfo(like.dtype).tiny, 0)  # it could round up
     weights = Weights(factors, norms)
     if into is not None:
         joined += stacks.of(taken)
