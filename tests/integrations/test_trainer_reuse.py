@@ -30,7 +30,7 @@ def train_ordinarily(folder):
 def test_a_second_trainer_on_the_same_model(is_same, tmp_path):
     first = trainer_for(tmp_path, arguments={"max_steps": 2})
     first.train()
-    data = first.train_dataset if is_same else data_for("causal")
+    data = data_for("causal")[:: 1 if is_same else -1]
     second = trainer_for(
         tmp_path, model=first.model, arguments={"max_steps": 1}, train_dataset=data
     )
@@ -39,6 +39,27 @@ def test_a_second_trainer_on_the_same_model(is_same, tmp_path):
     ):
         second.train()
     assert second.privacy_engine.steps == (3 if is_same else 1)
+
+
+class StopsAfterAnEvaluation(hf.TrainerCallback):
+    def on_step_end(self, args, state, control, **unused):
+        control.should_training_stop = any("eval_loss" in logs for logs in state.log_history)
+
+
+@pytest.mark.parametrize("callback", [StopsAfterAnEvaluation, hf.EarlyStoppingCallback])
+def test_a_stop_for_a_metric_costs_the_whole_plan_everywhere(callback, tmp_path):
+    whole, stopped = (choosing(tmp_path / name, [3, 2, 1]) for name in "ab")
+    whole.train()
+    stopped.add_callback(callback)
+    stopped.train()
+    planned = whole.privacy_report().epsilon
+    assert (stopped.state.global_step, stopped.privacy_report().epsilon) == (2, planned)
+    saved = (tmp_path / "b" / "checkpoint-2" / "privacy_report.json").read_text()
+    assert json.loads(saved)["epsilon"] == planned
+
+    options = {"model": stopped.model, "privacy_engine": stopped.privacy_engine}
+    trainer_for(tmp_path / "c", arguments={"max_steps": 1}, **options).train()
+    assert stopped.privacy_engine.steps == 4
 
 
 def test_a_refused_second_run_keeps_the_weights_of_the_first(tmp_path):

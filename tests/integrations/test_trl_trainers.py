@@ -385,13 +385,28 @@ def test_lines_that_differ_in_their_extras_keep_their_text_and_train(tmp_path):
     assert (len(trainer.train_dataset), trainer.privacy_report().sample_rate) == (5, 1)
 
 
+def test_dpo_s_precomputed_scores_leave_the_count_of_records_public(tmp_path):
+    rows = records("pairs", 12)
+    rows[0]["prompt"] = rows[0]["prompt"] * 40
+    rates = []
+    for is_precomputed in False, True:
+        arguments = {"precompute_ref_log_probs": is_precomputed, "max_length": 30}
+        trainer = chat_trainer(tmp_path, rows, arguments=arguments)
+        trainer.train()
+        assert len(trainer.train_dataset) == 11
+        rates.append(trainer.privacy_report().sample_rate)
+    assert rates[0] == rates[1]
+
+
 def test_steps_for_another_column_are_not_added(tmp_path):
     rows = [row | {"chat": number} for number, row in enumerate(records("messages", 12))]
     arguments = {"save_strategy": "steps", "save_steps": 2}
     first = chat_trainer(tmp_path, rows, privacy_unit="chat", arguments=arguments)
     first.train()
     options = {"privacy_unit": "author", "arguments": {"max_steps": 3}}
-    with pytest.raises(ValueError, match="owners in 'chat', and this run the owners in 'author'"):
+    with pytest.raises(
+        ValueError, match="owners in 'chat', and the new ones the owners in 'author'"
+    ):
         chat_trainer(tmp_path, rows, **options).train(resume_from_checkpoint=True)
     with pytest.raises(ValueError, match="use the same units"):
         chat_trainer(tmp_path, rows, privacy_engine=first.privacy_engine, **options).train()

@@ -123,6 +123,21 @@ def test_laplace_steps_add_up_at_delta_0(z, rate):
     assert spent([(z, rate, 7)], 0, mechanism="laplace") == pytest.approx(7 * one, rel=1e-12)
 
 
+def test_laplace_steps_of_two_kinds_compose_nearly_optimally():
+    history = [(1.2, 0.01, 400), (1.5, 0.01, 400)]
+    losses, chances = 0, 1
+    for z, rate, steps in history:
+        cost, lies = math.log1p(rate * math.expm1(1 / z)), np.arange(steps + 1)
+        losses = np.add.outer(losses, (steps - 2 * lies) * cost)
+        chances = np.multiply.outer(chances, stats.binom.pmf(lies, steps, special.expit(-cost)))
+
+    def delta_at(epsilon):
+        return (chances * np.maximum(1 - np.exp(epsilon - losses), 0)).sum()
+
+    epsilon = spent(history, mechanism="laplace")
+    assert delta_at(epsilon) <= DELTA < delta_at(0.98 * epsilon)
+
+
 def test_laplace_composition_is_the_optimal_one_for_pure_steps():
     cost, steps = math.log1p(0.5 * math.expm1(1 / 2)), 12
     epsilon = spent([(2.0, 0.5, steps)], 0.01, mechanism="laplace")

@@ -54,7 +54,7 @@ def test_stepping_the_private_optimizer_that_was_passed_in_is_refused(mode):
 def test_a_new_engine_takes_over_what_a_live_optimizer_has_spent():
     run = trained()
     run.engine = PrivacyEngine(accountant="rdp")
-    with pytest.warns(UserWarning, match="5 private steps under another engine"):
+    with pytest.warns(UserWarning, match="steps before"):
         run.model, run.optimizer, run.loader = run.engine.make_private(
             module=run.model, optimizer=run.optimizer, data_loader=run.loader, **NOISE
         )

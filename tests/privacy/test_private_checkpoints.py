@@ -133,7 +133,8 @@ def test_a_version_2_checkpoint_still_loads_whole_or_by_its_optimizer_alone():
     load(whole, VERSION_2)
     alone.optimizer.load_state_dict(checkpoint["optimizer_state_dict"])
     assert torch.equal(weights(whole), flat(checkpoint["module_state_dict"].values()))
-    checkpoint["optimizer_state_dict"]["privacy"]["account"]["seeded"] = True  # an optional key
+    optional = {"seeded": True, "owners": False, "is_dealt": False, "reached": {}}
+    checkpoint["optimizer_state_dict"]["privacy"]["account"] |= optional
     for run in whole, alone:
         assert run.engine.accountant.history == [(1.0, 0.2, 4), (2.0, 0.2, 3)]
         assert (

@@ -1,6 +1,8 @@
 """A run's checkpoints, and those of earlier formats."""
 
 import argparse
+import contextlib
+import gc
 import itertools
 from pathlib import Path
 
@@ -10,11 +12,11 @@ from private_support import dataset, network
 from run_support import classify, counting, flat, mlp, start, table
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import random_split
+from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from lsops import NoiseStream
 from lsops.optim import LSSGD, LSAdam
-from lsops.privacy import Plan, PrivateRun
+from lsops.privacy import Plan, PrivacyEngine, PrivateRun
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -208,6 +210,42 @@ def test_a_run_that_unfreezes_more_layers_counts_the_one_before():
     assert second.report().history == ((1.5, 0.25, 3),)
 
 
+@pytest.mark.parametrize("is_unseen", [False, True])
+@pytest.mark.parametrize("renewed", range(3))
+def test_any_layer_that_is_kept_brings_its_steps_along(renewed, is_unseen):
+    layers = [*mlp(), nn.Linear(mlp()[-1].out_features, mlp()[-1].out_features).to(flat(mlp()))]
+    data, plan = table(40), start()[0].plan
+
+    def new_run():
+        model = nn.Sequential(*layers)
+        return PrivateRun(model, torch.optim.SGD(model.parameters()), data, classify, plan)
+
+    take(new_run(), 2)
+    for param in [each for each in layers if type(each) is nn.Linear][renewed].parameters():
+        nn.init.normal_(param.data if is_unseen else param)
+    with pytest.warns(UserWarning, match="private steps before"):
+        take(second := new_run(), 1)
+    assert second.report().history == ((1.5, 0.25, 3),)
+
+
+@pytest.mark.parametrize("data_is", ["made again", "gone", "another", "shorter"])
+def test_earlier_steps_count_unless_the_data_is_seen_to_differ(data_is):
+    model, data, plan = mlp(), table(40), start()[0].plan
+    take(PrivateRun(model, torch.optim.SGD(model.parameters()), data, classify, plan), 2)
+    x, y = (each.clone() for each in data.tensors)
+    if data_is == "gone":
+        del data
+        gc.collect()
+    new = {"another": (-x, y), "shorter": (x[1:], y[1:])}.get(data_is, (x, y))
+    run = PrivateRun(
+        model, torch.optim.SGD(model.parameters()), TensorDataset(*new), classify, plan
+    )
+    is_same = data_is in ("made again", "gone")
+    with pytest.warns(UserWarning, match="steps before") if is_same else contextlib.nullcontext():
+        take(run, 1)
+    assert sum(steps for *_, steps in run.report().history) == (3 if is_same else 1)
+
+
 def test_a_shuffled_epoch_does_not_go_on_with_another_split():
     data = table(50)
     first, second = (
@@ -216,3 +254,67 @@ def test_a_shuffled_epoch_does_not_go_on_with_another_split():
     take(first, 1)
     with pytest.raises(ValueError, match="same order"):
         second.load_state_dict(first.state_dict())
+
+
+def test_steps_on_records_are_not_added_to_an_owner_s():
+    model, data, plan = mlp(), table(40), start()[0].plan
+    optimizer = torch.optim.SGD(model.parameters())
+    take(PrivateRun(model, optimizer, data, classify, plan), 2)
+    with pytest.warns(UserWarning, match="lacks, since they have another mechanism or other units"):
+        second = PrivateRun(model, optimizer, data, classify, plan, units=[*range(20)] * 2)
+    take(second, 1)
+    assert second.report().history == ((1.5, 0.5, 1),)
+
+
+def test_an_engine_keeps_the_units_of_a_run_s_checkpoint(tmp_path):
+    run, model, _ = start(options={"units": [*range(20)] * 2})
+    take(run, 1)
+    run.save(tmp_path / "run.pt")
+    engine, optimizer = PrivacyEngine(), torch.optim.Adam(model.parameters())
+    engine.load_checkpoint(path=tmp_path / "run.pt", module=model, optimizer=optimizer)
+    assert engine.report(1e-5).neighbours == "one owner is added or removed"
+    options = {"data_loader": DataLoader(table(40), 10), "noise_multiplier": 1, "max_grad_norm": 1}
+    with pytest.raises(ValueError, match="protect owners, and the new ones single records"):
+        engine.make_private(module=model, optimizer=optimizer, **options)
+
+
+def test_earlier_fixed_batches_decide_the_neighbours():
+    first, model, optimizer = start(sampling="shuffle")
+    take(first, 1)
+    with pytest.warns(UserWarning, match="steps before"):
+        second = PrivateRun(model, optimizer, table(40), classify, start()[0].plan)
+    assert second.report().neighbours == "one example loses its gradient"
+
+
+@pytest.mark.filterwarnings("ignore:the model has taken")
+def test_a_shuffled_epoch_that_is_repeated_from_a_checkpoint_is_paid_again():
+    data = table(40)
+    run, model, optimizer = start(data=data, sampling="shuffle")
+    take(run, 1)
+    state = run.state_dict()
+    for steps in 2, 0, 1, 3:
+        take(run, steps)
+        run = PrivateRun(model, optimizer, data, classify, run.plan)
+        run.load_state_dict(state)
+    assert run.report().history == ((1.5, 1.0, 3),)
+
+
+def test_the_rest_of_the_last_shuffled_epoch_keeps_its_noise():
+    data = table(40)
+    runs = [start(data=data, sampling="shuffle", epsilon=e, epochs=1)[0] for e in (3, 3.1)]
+    take(runs[0], 2)
+    runs[1].load_state_dict(runs[0].state_dict())
+    assert runs[1].noise_multiplier == runs[0].noise_multiplier
+
+
+def test_a_loaded_run_that_takes_no_step_is_known_to_the_next_and_to_a_raw_step():
+    data = table(40)
+    take(first := start(data=data)[0], 2)
+    loaded, model, optimizer = start(data=data)
+    loaded.load_state_dict(first.state_dict())
+    with pytest.warns(UserWarning, match="steps before"):
+        state = start(model, data=data)[0].state_dict()
+    assert state["privacy_accountant_state_dict"]["history"] == [(1.5, 0.25, 2)]
+    classify(model, data[:]).sum().backward()
+    with pytest.warns(UserWarning, match="epsilon is infinite"):
+        optimizer.step()

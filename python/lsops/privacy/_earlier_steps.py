@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -12,80 +12,113 @@ from .. import _torch_compat
 from .._sharding import layout
 from ._accounting.account import Account, steps_in
 from ._accounting.history import tally
+from ._clipping.model_state import parameters_in
+from ._distributed.ranks import probes
 
 
-class _Left(NamedTuple):
-    account: Account
-    optimizer: "weakref.ref[Optimizer]"
-    dataset: Callable[[], Any]
-    param: int  # the id of one, with its version and its first values
-    version: int
-    values: Tensor
+class Data(NamedTuple):
+    """A data set, which it keeps alive only where Python allows no weak reference."""
+
+    get: Callable[[], Any]
+    size: int
+    name: str | None  # Hugging Face's fingerprint
+
+    @classmethod
+    def of(cls, dataset: Any) -> "Data":
+        is_weak = hasattr(dataset, "__weakref__")
+        get = weakref.ref(dataset) if is_weak else lambda: dataset
+        return cls(get, len(dataset), getattr(dataset, "_fingerprint", None))
+
+    def may_be(self, other: "Data") -> bool:
+        """Unless its length or its records show otherwise, since a script may make it again."""
+        one, two = self.get(), other.get()
+        if self.size != other.size or (self.name and other.name):
+            return self[1:] == other[1:]
+        return one is two or one is None or two is None or probes(one) == probes(two)
+
+
+class _Left:
+    """What an optimizer's last step has left, with the parameters by their ids."""
+
+    def __init__(self, account: Account, optimizer: Optimizer, data: Data) -> None:
+        self.account, self.optimizer, self.data = account, weakref.ref(optimizer), data
+        self.versions: dict[int, int] = {}
+        self.samples: dict[int, Tensor] = {}
 
     def is_in(self, model: nn.Module) -> bool:
-        """A write through ``.data`` leaves the version as it was."""
-        param = next((each for each in model.parameters() if id(each) == self.param), None)
-        if param is None or _torch_compat.version_of(param) != self.version:
-            return False
-        return _first_values(param).equal(self.values.to(param.device, param.dtype))
+        """Whether any parameter is as it was. Only a sample shows a write through ``.data``."""
+        version, samples = _torch_compat.version_or_zero, self.samples
+        kept = [p for p in model.parameters() if self.versions.get(id(p)) == version(p)]
+        same = [_first_values(p).equal(samples[id(p)].to(p)) for p in kept if id(p) in samples]
+        return any(same) if same else bool(kept)
 
 
-# They share nothing but the model, and an attribute would go into its copies and pickles.
-_LAST_STEP: "weakref.WeakKeyDictionary[nn.Module, _Left]" = weakref.WeakKeyDictionary()
-
-
-def reference_to(dataset: Any) -> Callable[[], Any]:
-    """A weak one where Python allows it."""
-    return weakref.ref(dataset) if hasattr(dataset, "__weakref__") else lambda: dataset
+# By layer, since runs may share no more. An attribute would go into its copies and pickles.
+_LAST_STEPS: "weakref.WeakKeyDictionary[nn.Module, _Left]" = weakref.WeakKeyDictionary()
 
 
 class EarlierSteps:
-    """For one optimizer, on the data set of a ``reference_to`` it.
+    """For one optimizer.
 
     Attributes:
         taken: How many it has added to the account.
     """
 
+    _latest: ClassVar[Callable[[], _Left | None]] = staticmethod(lambda: None)
+
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, dataset: Callable[[], Any], account: Account
+        self, model: nn.Module, optimizer: Optimizer, data: Data, account: Account
     ) -> None:
-        self._model, self._optimizer, self._account = model, optimizer, account
-        self._dataset, self.taken = dataset, 0
-        self._has_warned = self._has_stepped = False
+        self._model, self._account, self._own = model, account, _Left(account, optimizer, data)
+        self.taken, self._has_warned = 0, False
 
     def before_step(self) -> bool:
-        """Whether another has taken the last step. Weights loaded since then start afresh."""
-        left = _LAST_STEP.get(self._model)
-        if left is None or left.account is self._account:
+        """Whether another has stepped since. Weights that were loaded meanwhile start afresh."""
+        own = self._own
+        if EarlierSteps._latest() is own:
             return False
-        is_first = not self._has_stepped  # so any steps in the account are the script's own copy
-        own, theirs = (tally(each.accountant.history) for each in (self._account, left.account))
-        is_continued = left.dataset() is self._dataset() and not (is_first and theirs <= own)
-        if (is_continued and left.is_in(self._model)) or left.optimizer() is self._optimizer:
-            self.take(left.account.state_dict())
-        return True
+        found = dict.fromkeys(map(_LAST_STEPS.get, self._model.modules()))
+        others = [left for left in found if left and left.account is not self._account]
+        for left in others:
+            ours, theirs = (tally(each.account.accountant.history) for each in (own, left))
+            is_copied = not own.versions and theirs <= ours  # into the account, by the script
+            is_continued = not is_copied and left.is_in(self._model) and left.data.may_be(own.data)
+            if is_continued or left.optimizer() is own.optimizer():
+                self.take(left.account.state_dict())
+        return bool(others)
 
     def after_step(self, params: list[Tensor]) -> None:
-        param = params[len(params) // 4]  # a script may replace the first layer or the last
-        mark = id(param), _torch_compat.version_of(param), _first_values(param).clone()
-        optimizer, self._has_stepped = weakref.ref(self._optimizer), True
-        _LAST_STEP[self._model] = _Left(self._account, optimizer, self._dataset, *mark)
+        own, earlier = self._own, self._own.versions
+        own.versions = dict(
+            zip(map(id, params), map(_torch_compat.version_of, params), strict=True)
+        )
+        some = params[:: len(params) // 3 + 1]
+        own.samples = {id(param): _first_values(param).clone() for param in some}
+        if EarlierSteps._latest() is not own or own.versions.keys() != earlier.keys():
+            EarlierSteps._latest = weakref.ref(own)
+            for layer in self._model.modules():
+                if not own.versions.keys().isdisjoint(map(id, parameters_in([layer]))):
+                    _LAST_STEPS[layer] = own
 
-    def take(self, earlier: Mapping[str, Any]) -> None:
-        own = self._account.state_dict()
-        is_alike = earlier["mechanism"] == own["mechanism"]
-        if is_alike:
+    def take(self, earlier: Mapping[str, Any] | None) -> None:
+        if not (earlier and steps_in(earlier)):
+            return
+        before = steps_in(self._account.state_dict())
+        try:
+            self._account.check(earlier)
+        except ValueError:
+            counted = "lacks, since they have another mechanism or other units"
+        else:
             self._account.merge(earlier)
-        added = steps_in(self._account.state_dict()) - steps_in(own)
-        self.taken += added
-        if (added or not is_alike) and not self._has_warned:
+            self.taken += (added := steps_in(self._account.state_dict()) - before)
+            counted = "counts on top of its own" * bool(added)
+        if counted and not self._has_warned:
             self._has_warned = True
-            counted = "counts on top of its own" if is_alike else "lacks, so add the two epsilons"
             warnings.warn(
                 f"the model has taken private steps before, which this run's report {counted}; to "
                 "go on with that run, load it, and for an unrelated one, start from new weights "
                 "and a new optimizer",
-                stacklevel=4,
+                stacklevel=5,
             )
 
 

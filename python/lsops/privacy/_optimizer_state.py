@@ -16,8 +16,6 @@ from torch.optim import Optimizer
 
 from .. import _checks
 from .._sharding import layout
-from ._accounting.accountants import mechanism_of
-from ._accounting.history import count
 from ._accounting.ledger import Ledger
 from ._clipped_sum import ClippedSum
 from ._clipping.bounds import Bounds
@@ -126,10 +124,6 @@ def _watcher_of(optimizer: Optimizer) -> _Watcher | None:
     return None if reference is None else reference()
 
 
-def is_watched(optimizer: Optimizer) -> bool:
-    return _watcher_of(optimizer) is not None
-
-
 def carry(optimizer: Optimizer, ledger: Ledger, source: NoiseSource) -> None:
     """Take in an account that the optimizer was loaded with, and have its own state hold it."""
     _take_account(optimizer, ledger, source)
@@ -137,15 +131,10 @@ def carry(optimizer: Optimizer, ledger: Ledger, source: NoiseSource) -> None:
     watcher.ledger, watcher.source = ledger, source
 
 
-def take_earlier_steps(optimizer: Optimizer, ledger: Ledger) -> int:
-    """Count what the optimizer has spent under another engine, and say how many steps that is."""
-    watcher, accountant = _watcher_of(optimizer), ledger.accounts[0].accountant
-    before = count(accountant.history)
-    if watcher is not None and watcher.ledger.accounts[0] is not ledger.accounts[0]:
-        account = watcher.ledger.state_dict()["account"]
-        if account["mechanism"] == mechanism_of(accountant):  # or the script adds the epsilons
-            ledger.merge(account)
-    return count(accountant.history) - before
+def spent_by(optimizer: Optimizer) -> dict[str, Any] | None:
+    """The account of the run or the engine that has had the optimizer last in this process."""
+    watcher = _watcher_of(optimizer)
+    return None if watcher is None else dict(watcher.ledger.state_dict()["account"])
 
 
 def is_being_initialized(optimizer: Optimizer) -> bool:

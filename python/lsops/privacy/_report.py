@@ -21,6 +21,8 @@ _ASSUMPTIONS = (
     "public, and tuning on the private data is counted apart",
     "nobody else can read the memory or the traffic of the training processes",
 )
+_OWNER = "one owner: a person or other unit with all their records"
+_CHANGES = {False: "is added or removed", True: "loses its gradient"}
 _SEEDED = {True: "YES: whoever knows the seed can remove the noise", False: "no", None: "unknown"}
 _CLIPPING: dict[Any, str] = {"automatic": ", automatic", "adaptive": " at first, then adaptive"}
 _MONITORED = (
@@ -153,13 +155,16 @@ def make_report(
     epsilon: float, delta: float, accountant: Accountant, doubts: Sequence[str]
 ) -> PrivacyReport:
     """What the accountant knows. Its owner fills in the settings."""
+    account = Account.of(accountant)
+    kind = "owner" if account.owners else "example"
+    kind += f" in {account.owners!r}" if isinstance(account.owners, str) else ""
     return PrivacyReport(
         epsilon=math.inf if doubts else epsilon,
         epsilon_without_doubts=epsilon,
         delta=float(delta),
         steps=history.count(accountant.history),
-        unit="one example: one index of the dataset",
-        neighbours="one example is added or removed",
+        unit=_OWNER if account.owners else "one example: one index of the dataset",
+        neighbours=f"one {kind} {_CHANGES[account.is_dealt]}",
         mechanism=mechanism_of(accountant),
         accountant=accountant.mechanism(),
         sampling=None,
@@ -169,8 +174,8 @@ def make_report(
         history=history.merged(accountant.history),
         assumptions=_ASSUMPTIONS,
         doubts=tuple(doubts),
-        seeded=Account.of(accountant).seeded,
-        parameters=Account.of(accountant).elements,
+        seeded=account.seeded,
+        parameters=account.elements,
         versions={
             name: str(version)
             for name in _PACKAGES

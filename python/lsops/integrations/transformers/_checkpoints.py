@@ -22,7 +22,7 @@ REPORT_NAME, PROGRESS_NAME = "privacy_report.json", "privacy_state.json"
 _PROGRESS_VERSION = 1
 _WEIGHTS = ("*.safetensors", "*_model*.bin", "*/adapter_model.*")
 _START, _END = "<!-- privacy report -->", "<!-- end of the privacy report -->"
-# For each model that was trained in this process, what names its units, and what was spent.
+# For each model that was trained in this process, its data and their column, and what was spent.
 _TRAINED: "weakref.WeakKeyDictionary[Any, tuple[Any, Account]]" = weakref.WeakKeyDictionary()
 
 
@@ -148,10 +148,12 @@ def _base_of(model: Any) -> Any:
 def take_earlier_training(model: Any, units: Any, engine: PrivacyEngine) -> None:
     """Count the steps that another trainer took with this model and data set, or warn of them."""
     account, origin = Account.of(engine.accountant), getattr(model, "name_or_path", None)
-    others, earlier = _TRAINED.get(_base_of(model), (None, account))
+    others, earlier = _TRAINED.get(_base_of(model), (units, account))
+    earlier.count_spared()
     state = earlier.state_dict()
     if earlier is not account and steps_in(state):
-        is_same = others == units and state["mechanism"] == mechanism_of(engine.accountant)
+        is_alike = state["mechanism"] == mechanism_of(engine.accountant)
+        is_same = is_alike and others[1] == units[1] and others[0].may_be(units[0])
         if is_same:
             account.merge(state)
         warnings.warn(

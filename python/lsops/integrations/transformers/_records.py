@@ -112,7 +112,8 @@ def _identities(dataset: Any) -> list[Hashable]:
         return list(map(id, dataset))
     if not hasattr(dataset, "with_format"):
         return [(id(dataset), index) for index in range(len(dataset))]
-    tables = dataset.with_format("arrow").iter(1024)
+    made = [name for name in dataset.column_names if re.fullmatch("ref_.*_logps", name)]
+    tables = dataset.remove_columns(made).with_format("arrow").iter(1024)  # TRL's, in batches
     columns = ([each.to_numpy() for each in table.columns] for table in tables)
     return [hash(pickle.dumps(row)) for each in columns for row in zip(*each, strict=True)]
 

@@ -22,6 +22,8 @@ from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 from ... import _checks
 from ...privacy import PrivacyEngine, PrivacyReport, PrivateRun
 from ...privacy._accounting import accountants, budget, history
+from ...privacy._accounting.account import Account
+from ...privacy._earlier_steps import Data
 from ...privacy._engine.engine import plan_under, run_under
 from ...privacy._run.run import Host, progress_of
 from . import _checkpoints, _records, _refusals
@@ -104,7 +106,7 @@ class PrivateTrainer(Trainer):
         self._run: PrivateRun | None = None
         self._is_stepping = False
         self._card: PrivacyReport | None = None  # the last one saved in output_dir
-        self._untaken: history.Entry | None = None  # the releases that early stopping has spared
+        self._is_blind_stop = False  # one that no result can have decided
         self._apart: dict[tuple[int, int], Any] = {}  # pairs of data sets that share nothing
         for each in (*arguments, *options.values()):
             if isinstance(each, TrainingArguments):
@@ -137,13 +139,18 @@ class PrivateTrainer(Trainer):
         folder: Any = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
-        engine, units = self.privacy_engine, (self._name_of_data(), self._column)
+        _records.check_indexed(self.train_dataset)
+        engine, units = (
+            self.privacy_engine,
+            (Data.of(self._as_given(self.train_dataset)), self._column),
+        )
         self._resumed = _checkpoints.take_progress(Path(folder), engine) if folder else None
         if not folder:
             _refusals.check_fresh_start(self)
+            self._account.count_spared()
             _checkpoints.take_earlier_training(self.model, units, engine)
             self._check_room()  # before model_init replaces the weights
-        self._untaken = None
+        self._account.spared = None
         try:
             with contextlib.ExitStack() as self._cleanup:
                 output = super().train(resume_from_checkpoint, None, ignore_keys_for_eval)
@@ -164,10 +171,10 @@ class PrivateTrainer(Trainer):
         """
         report = self.privacy_engine.report(self._plan.delta)  # which counts a block as one step
         steps = max(report.steps, self.state.global_step) if report.steps else 0
-        if self._untaken is None or report.doubts:
+        if self._account.spared is None or report.doubts:
             return dataclasses.replace(report, steps=steps)
         planned = copy.copy(self.privacy_engine.accountant)
-        planned.history = [*report.history, self._untaken]
+        planned.history = [*report.history, self._account.spared]
         spent = budget.epsilon(planned, report.delta, report.parameters, {})
         return dataclasses.replace(
             report,
@@ -177,9 +184,15 @@ class PrivateTrainer(Trainer):
             history=history.merged(planned.history),
         )
 
-    def _name_of_data(self) -> Any:
-        dataset = self.train_dataset
-        return getattr(dataset, "_fingerprint", None) or id(dataset)
+    @property
+    def _account(self) -> Account:
+        return Account.of(self.privacy_engine.accountant)
+
+    def _note_stop(self) -> None:
+        if (run := self._run) and self.control.should_training_stop and not self._is_blind_stop:
+            left = math.ceil(len(run) / run.correlation) - math.ceil(run.steps / run.correlation)
+            if left:
+                self._account.spared = run.noise_multiplier, run.report().sample_rate or 1.0, left
 
     def _check_room(self) -> None:
         target = self._plan.epsilon
@@ -305,14 +318,15 @@ class PrivateTrainer(Trainer):
         def tell(event: str) -> None:
             self.control = getattr(self.callback_handler, event)(self.args, state, self.control)
 
+        def has_evaluated() -> bool:
+            return any(key.startswith("eval_") for logs in state.log_history for key in logs)
+
         def log_save_and_evaluate() -> None:
-            was_stopped = self.control.should_training_stop
+            self._is_blind_stop = self.control.should_training_stop and not has_evaluated()
             self._maybe_log_save_evaluate(
                 self._tr_loss, None, model, trial, epoch, ignore_keys_for_eval, start_time, rate
             )
-            left = math.ceil(len(run) / run.correlation) - math.ceil(run.steps / run.correlation)
-            if left and self.control.should_training_stop and not was_stopped:
-                self._untaken = run.noise_multiplier, run.report().sample_rate or 1.0, left
+            self._note_stop()
 
         while run.steps < min((epoch + 1) * num_update_steps_per_epoch, len(run)):
             tell("on_step_begin")
@@ -396,7 +410,7 @@ class PrivateTrainer(Trainer):
             found["clipped_share"] = latest.clipped_share
         found["max_grad_norm"] = run.max_grad_norm if run.plan.clipping == "adaptive" else None
         spent = self.privacy_engine.get_epsilon(run.plan.delta)  # which warns of any doubt
-        found["epsilon"] = spent if self._untaken is None else self.privacy_report().epsilon
+        found["epsilon"] = self.privacy_report().epsilon if self._account.spared else spent
         return {key: value for key, value in found.items() if value is not None}
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -429,6 +443,7 @@ class PrivateTrainer(Trainer):
             _checkpoints.write_card(report, Path(self.args.output_dir or "."))
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self._note_stop()
         if self.args.should_save:
             folder = Path(self.args.output_dir or ".", f"checkpoint-{self.state.global_step}")
             _checkpoints.clear(folder)

@@ -37,12 +37,14 @@ class PrivateTRLTrainer(PrivateTrainer, abc.ABC):
             raise ValueError("no record has an answer within max_length; raise it, or add answers")
         return self._prepared
 
+    def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        found = super()._precompute_ref_logps(dataset, *args, **kwargs)  # type: ignore[misc]
+        self._prepared = found if dataset is self._prepared else self._prepared
+        return found
+
     def _as_given(self, dataset: Any) -> Any:
         """Which records TRL drops depends on their text."""
         return self._raw if dataset is self._prepared else dataset
-
-    def _name_of_data(self) -> Any:
-        return super()._name_of_data() if self._raw is None else self._raw._fingerprint
 
     def _collator_for_run(self: Any, collator: Any) -> Any:
         own = self.data_collator

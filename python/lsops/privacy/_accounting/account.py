@@ -11,6 +11,7 @@ from torch import Tensor
 from .accountants import Accountant, mechanism_of, other_mechanism
 from .history import Entry, History, Tally, count, entries, extend, tally
 
+_UNITS = ("single records", "owners")
 _WITHOUT_ID = "without id"  # the run of a file from Opacus or of format version 1
 _BY_HAND = "by hand"  # starts the id of steps that a script put into the accountant itself
 _UNKNOWN_PAST = (
@@ -30,13 +31,20 @@ class Account:
     Attributes:
         elements: The most noise values that one step draws.
         seeded: Whether any run had a seed; None if one was loaded that does not say.
+        owners: Whether the units are owners, or the name of their column; None until that is said.
+        is_dealt: Whether any run has had fixed batches, whose neighbours then hold for all.
+        reached: For each order of shuffled epochs, the furthest that any run has come in it.
+        spared: The releases that a stop for its results has spared the last run.
     """
 
     seeded: bool | None = False
+    owners: bool | str | None = None
+    is_dealt = False
+    spared: Entry | None = None
 
     def __init__(self, accountant: Accountant) -> None:
         self.accountant = accountant
-        self.elements = 0
+        self.elements, self.reached = 0, Counter[str]()
         self._runs: dict[str, Tally] = {}
         self._doubts: dict[str, None] = {}
         self._flags: dict[str, Tensor] = {}
@@ -49,6 +57,23 @@ class Account:
         if account.accountant is not accountant:  # a shallow copy of an accountant
             account = vars(accountant)["_lsops_account"] = cls(accountant)
         return account
+
+    def check_units(self, owners: bool | str) -> None:
+        if self.accountant.history and owners != (self.owners or False):
+            raise _other_units(self.owners, owners)
+
+    def protect(self, owners: bool | str, is_dealt: bool) -> None:
+        """Say what the coming steps protect."""
+        self.check_units(owners)
+        self.owners = owners
+        self.is_dealt = is_dealt or (self.is_dealt and bool(self.accountant.history))
+
+    def count_spared(self) -> None:
+        """Before another run goes on from there: an epsilon holds only for the planned steps."""
+        if self.spared:
+            runs = {secrets.token_hex(8): [self.spared]}
+            self.merge({**self.state_dict(), "runs": runs})
+        self.spared = None
 
     def record(self, run: str, multiplier: float, rate: float) -> None:
         self.accountant.step(noise_multiplier=multiplier, sample_rate=rate)
@@ -118,6 +143,9 @@ class Account:
             "runs": {name: list(map(list, entries(run))) for name, run in self._runs.items()},
             "doubts": self._lasting_doubts(),
             "seeded": self.seeded,
+            "owners": self.owners or False,
+            "is_dealt": self.is_dealt,
+            "reached": dict(self.reached),
         }
 
     def check(self, state: Mapping[str, Any]) -> None:
@@ -128,6 +156,8 @@ class Account:
                 all(_is_entry(*entry) for run in runs.values() for entry in run)
                 and all(isinstance(reason, str) for reason in state["doubts"])
                 and isinstance(state["elements"], int)
+                and isinstance(_owners_in(state), (bool, str))
+                and all(type(steps) is int for steps in state.get("reached", {}).values())
             )
         except (AttributeError, KeyError, TypeError):
             is_whole = False
@@ -135,11 +165,14 @@ class Account:
             raise ValueError("the saved privacy account is damaged; load an earlier checkpoint")
         if mechanism != mechanism_of(self.accountant):
             raise other_mechanism(mechanism_of(self.accountant), mechanism)
+        is_open = self.owners is None and not self.accountant.history
+        if steps_in(state) and not is_open and _owners_in(state) != (self.owners or False):
+            raise _other_units(_owners_in(state), self.owners)
 
     def load(self, state: Mapping[str, Any] | None, history: History) -> None:
         """Check and merge an accountant's saved history, and the account beside it, if any."""
         mechanism = mechanism_of(self.accountant)
-        self.check(state_without_ids(history, mechanism, 0))
+        self.check({**(state or {}), **state_without_ids(history, mechanism, 0)})
         state = state_without_ids([], mechanism, 0) if state is None else state
         self.check(state)
         named = tally(entry for run in state["runs"].values() for entry in run)
@@ -152,6 +185,10 @@ class Account:
         self.elements = max(self.elements, state["elements"])
         if not self.seeded and state.get("seeded") is not False:
             self.seeded = state.get("seeded")
+        if steps_in(state):
+            self.owners = _owners_in(state)
+            self.is_dealt |= bool(state.get("is_dealt") or state.get("run", {}).get("dealing"))
+        self.reached |= Counter(state.get("reached", {}))
         for name, run in state["runs"].items():
             if news := tally(run) - self._runs.get(name, Counter()):
                 for entry in entries(news):
@@ -167,6 +204,20 @@ def state_without_ids(history: History, mechanism: str, elements: int) -> dict[s
 
 def steps_in(state: Mapping[str, Any]) -> int:
     return sum(map(count, state["runs"].values()))
+
+
+def _owners_in(state: Mapping[str, Any]) -> Any:
+    return state.get("owners", state.get("run", {}).get("has_owners", False))
+
+
+def _other_units(*kinds: bool | str | None) -> ValueError:
+    earlier, new = (
+        f"the owners in {each!r}" if isinstance(each, str) else _UNITS[bool(each)] for each in kinds
+    )
+    return ValueError(
+        f"the earlier steps protect {earlier}, and the new ones {new}, so the two cannot be added; "
+        "use the same units"
+    )
 
 
 def _is_entry(multiplier: float, rate: float, steps: int) -> bool:

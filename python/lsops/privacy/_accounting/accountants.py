@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from . import gaussian
 from .history import Entry, extend, merged
 
 NAMES = ("prv", "rdp")
+_LEVELS, _GRID, _UNLIKELY = 8, 1024, 1e-20  # for Laplace steps whose noise varies
 
 
 def create(name: str, mechanism: str) -> "Accountant":
@@ -142,7 +143,7 @@ class LaplaceAccountant(Accountant):
         # The same logarithm in two forms: one cannot overflow, the other keeps small values exact.
         costs = [
             (math.log1p(q * math.expm1(1 / z)) if z > 0.01 else 1 / z + math.log(q + 1e-43), steps)
-            for z, q, steps in self.history
+            for z, q, steps in merged(self.history)
         ]
         total = math.fsum(cost * steps for cost, steps in costs)
         if delta == 0 or total == 0:
@@ -150,20 +151,42 @@ class LaplaceAccountant(Accountant):
         # Each step's loss lies within its cost, and has a mean of at most cost tanh(cost / 2).
         mean = sum(steps * cost * math.tanh(cost / 2) for cost, steps in costs)
         spread = math.sqrt(-2 * math.log(delta) * sum(steps * cost**2 for cost, steps in costs))
-        worst = _composed_epsilon(max(costs)[0], sum(steps for _, steps in costs), delta)
-        return min(total, mean + spread, worst)
+        costs.sort(reverse=True)
+        size = -(-len(costs) // _LEVELS)
+        levels = [
+            (costs[k][0], sum(n for _, n in costs[k:][:size])) for k in range(len(costs))[::size]
+        ]
+        worst = [(costs[0][0], sum(steps for _, steps in costs))]
+        return min(
+            total, mean + spread, *(_composed(each, delta) for each in {(*levels,), (*worst,)})
+        )
 
 
-def _composed_epsilon(cost: float, steps: int, delta: float) -> float:
-    """The best epsilon for any ``steps`` mechanisms that are each ``cost``-DP.
+def _composed(levels: Sequence[tuple[float, int]], delta: float) -> float:
+    """The best epsilon for any mechanisms of which so many steps are ``cost``-DP at each level.
 
     The worst of them is randomized response, whose privacy loss is +cost or -cost at each step.
     """
-    lies = np.arange(steps // 2 + 1)
-    losses = (steps - 2 * lies) * cost
-    chances = stats.binom.pmf(lies, steps, special.expit(-cost))
+    parts = []
+    for cost, steps in levels:
+        lies = np.arange(steps + 1)
+        parts.append(
+            ((steps - 2 * lies) * cost, stats.binom.pmf(lies, steps, special.expit(-cost)))
+        )
+    losses, chances = parts.pop()
+    for part in parts:
+        (one, first), (two, second) = _coarse(losses, chances), _coarse(*part)
+        losses, chances = np.add.outer(one, two).ravel(), np.outer(first, second).ravel()
+    losses, chances = _coarse(losses, chances) if parts else (losses, chances)
 
     def delta_at(epsilon: float) -> float:
         return float(chances @ -np.expm1(np.minimum(epsilon - losses, 0)))
 
-    return gaussian.invert(delta_at, delta, steps * cost)
+    return gaussian.invert(delta_at, delta, sum(cost * steps for cost, steps in levels))
+
+
+def _coarse(losses: Any, chances: Any) -> tuple[Any, Any]:
+    """With each loss rounded up to a grid over the likely ones, or else to the largest."""
+    likely = losses[chances > _UNLIKELY]
+    grid = np.append(np.linspace(likely.min(), likely.max(), _GRID), losses.max())
+    return grid, np.bincount(grid.searchsorted(losses), chances, len(grid))

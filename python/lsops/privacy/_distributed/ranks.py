@@ -82,11 +82,11 @@ class Ranks:
         if self.size == 1:
             return run
         own = {"dataset": structure(dataset), **settings}
-        shared, probes, runs = zip(*self.gather((own, _probes(dataset), run)), strict=True)
+        shared, probed, runs = zip(*self.gather((own, probes(dataset), run)), strict=True)
         differing = [name for name in own if any(each[name] != own[name] for each in shared)]
         # Examples that are augmented at random cannot be compared.
-        if None not in probes and 2 * sum(len(set(p)) > 1 for p in zip(*probes, strict=True)) > len(
-            probes[0]
+        if None not in probed and 2 * sum(len(set(p)) > 1 for p in zip(*probed, strict=True)) > len(
+            probed[0]
         ):
             differing.append("dataset")
         if "dataset" in differing:
@@ -196,7 +196,7 @@ def structure(dataset: Dataset[Any]) -> Any:
     return len(cast(Sized, dataset))
 
 
-def _probes(dataset: Dataset[Any]) -> list[str] | None:
+def probes(dataset: Dataset[Any]) -> list[str] | None:
     """Digests of a few examples, or None if reading one twice gives two results."""
     places = np.linspace(0, len(cast(Sized, dataset)) - 1, _PROBES).astype(int).tolist()
     with torch.random.fork_rng(devices=[]):

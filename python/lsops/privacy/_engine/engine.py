@@ -18,7 +18,7 @@ from .._accounting.account import Account
 from .._accounting.ledger import Ledger
 from .._distributed.fsdp import refusals as fsdp_refusals
 from .._distributed.fsdp.ranks import ranks_of
-from .._earlier_steps import reference_to
+from .._earlier_steps import Data
 from .._noise_source import MECHANISMS, check_noise
 from .._plan import Plan
 from .._release import STRATEGIES, check_optimizer
@@ -31,7 +31,7 @@ from .optimizer import PrivateOptimizer, start, stream_of
 from .tickets import TicketBook
 
 _CHANGING = {"epsilon", "epsilon_without_doubts", "delta", "steps", "history", "doubts"}
-_CHANGING |= {"seeded", "parameters", "versions", "date"}  # the rest of a report is settings
+_CHANGING |= {"neighbours", "seeded", "parameters", "versions", "date"}  # the rest is settings
 
 
 class PrivacyEngine(BudgetKeeper):
@@ -136,9 +136,10 @@ class PrivacyEngine(BudgetKeeper):
         )
         sampler: Any = loader.batch_sampler
         ledger = Ledger(Account.of(accountant), sampler)
+        ledger.accounts[0].check_units(False)
         if saved := _optimizer_state.account_in(inner.param_groups):
             ledger.check(saved)
-        elif not (accountant.history or _optimizer_state.is_watched(inner)):
+        elif not (accountant.history or _optimizer_state.spent_by(inner)):
             fsdp_refusals.warn_of_earlier_steps(inner)
         size = sampling.batch_size
         private = PrivateOptimizer(
@@ -152,7 +153,7 @@ class PrivacyEngine(BudgetKeeper):
             secure_mode=secure_mode,
             noise=ranks.own_stream(noise, earlier),
             _wiring=installation.Wiring(
-                model, mode, batch_first, is_seeded, ledger, sampler, ranks, reference_to(dataset)
+                model, mode, batch_first, is_seeded, ledger, sampler, ranks, Data.of(dataset)
             ),
         )
         settings = _settings(private, mode, sampling, ranks.size)
@@ -163,7 +164,7 @@ class PrivacyEngine(BudgetKeeper):
 
         if model is not module:
             module.to_standard_module()  # type: ignore[operator]
-        spent_elsewhere = _optimizer_state.take_earlier_steps(inner, ledger)
+        ledger.accounts[0].protect(False, not poisson_sampling)
         start(private)
         installation.unwrapped(model).zero_grad()
         self.accountant, self._settings = accountant, settings
@@ -171,12 +172,6 @@ class PrivacyEngine(BudgetKeeper):
         if is_seeded:
             Account.of(accountant).seeded = True
         ledger.note_elements(_count_elements(inner))
-        if spent_elsewhere:
-            warnings.warn(
-                f"the optimizer has taken {spent_elsewhere} private steps under another engine, "
-                "and this one counts them too; for an unrelated run, make a new optimizer",
-                stacklevel=2,
-            )
         if not poisson_sampling:
             warnings.warn(
                 "poisson_sampling=False: each step is accounted without amplification by "
@@ -291,11 +286,6 @@ def run_under(engine: PrivacyEngine, host: Host, *args: Any, **options: Any) -> 
     options |= {"noise": engine._noise, "secure_mode": engine.secure_mode}
     run = PrivateRun(*args, **options, _host=host._replace(account=Account.of(engine.accountant)))
     report = run.report()
-    if engine.steps and engine._settings.get("neighbours", report.neighbours) != report.neighbours:
-        raise ValueError(
-            f"the engine's epsilon holds when {engine._settings['neighbours']}, and this run's "
-            f"when {report.neighbours}, so the two cannot be added; use the same units"
-        )
     engine._settings = {name: each for name, each in vars(report).items() if name not in _CHANGING}
     return run
 
@@ -328,9 +318,7 @@ def _settings(
 ) -> dict[str, Any]:
     """Those that a report shows."""
     bounds = optimizer.max_grad_norms
-    change = "is added or removed" if sampling.is_poisson else "loses its gradient"
     return {
-        "neighbours": f"one example {change}",
         "sampling": "poisson" if sampling.is_poisson else "fixed",
         "sample_rate": sampling.rate,
         "expected_batch_size": sampling.batch_size,

@@ -17,7 +17,7 @@ from .._clipping.one_pass.clipper import OnePassClipper
 from .._clipping.one_pass.recorder import Recorder
 from .._distributed.fsdp.ranks import ShardedRanks
 from .._distributed.ranks import Ranks, is_replica
-from .._earlier_steps import EarlierSteps
+from .._earlier_steps import Data, EarlierSteps
 from . import patches, refusals
 from .draws import Draws
 from .forwards import Forwards, is_free
@@ -39,7 +39,7 @@ class Wiring(NamedTuple):
     ledger: Ledger
     sampler: TicketedSampler
     ranks: Ranks
-    dataset: Callable[[], Any]
+    data: Data
 
 
 class Installation:
@@ -61,7 +61,7 @@ class Installation:
         self.is_installed = False
         self._draws = None if wiring.is_seeded else Draws(self.root)
         account = wiring.ledger.accounts[0]
-        self.earlier = EarlierSteps(self.root, total.optimizer, wiring.dataset, account)
+        self.earlier = EarlierSteps(self.root, total.optimizer, wiring.data, account)
         self._norms: list[nn.Module] | None = None
         ranks, ledger, is_mean = wiring.ranks, wiring.ledger, loss_reduction == "mean"
         if isinstance(ranks, ShardedRanks):

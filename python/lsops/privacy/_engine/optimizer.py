@@ -334,6 +334,9 @@ class PrivateOptimizer(_torch_compat.SeesGradScaler, Optimizer):
         self._noise_multiplier = self._noise_multiplier if multiplier is None else multiplier
         self._stored.discard()
         self._abandon()
+        if self._installation:
+            self._installation.earlier.before_step()
+            self._installation.earlier.after_step(self.params)
         for post_hook in _torch_compat.state_hooks(self, "load_state_dict_post"):
             post_hook(self)
 
@@ -378,6 +381,7 @@ def start(optimizer: PrivateOptimizer) -> None:
     assert optimizer._installation is not None
     assert optimizer._ledger is not None
     optimizer._installation.install()
+    optimizer._installation.earlier.take(_optimizer_state.spent_by(optimizer.original_optimizer))
     _optimizer_state.carry(optimizer.original_optimizer, optimizer._ledger, optimizer._source)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import hashlib
 import math
 import secrets
 import warnings
@@ -14,7 +15,6 @@ from .._accounting.account import Account
 from .._accounting.history import count
 from .._plan import Plan, Schedule
 
-_UNITS = ("single records", "owners")
 _CLOSE = 0.99  # the share of the target at which an earlier noise multiplier is kept
 _DEAR = 1.25  # so much more noise on all later steps is not worth the rest of one block
 
@@ -42,7 +42,7 @@ class Budget:
         self.account = shared or Account.of(accountants.create("prv", plan.mechanism))
         self.name = self.order = secrets.token_hex(8)
         self._dealing = [dealt, plan.batch_size, schedule.period] * (plan.sampling == "shuffle")
-        self._has_owners = owners
+        self.account.protect(owners, bool(self._dealing))
         self._taken: dict[str, int] = {}
         self._paid = -1, 0.0  # the last epoch that was counted, and at what noise
         self._multiplier: float | None = plan.noise_multiplier
@@ -67,8 +67,11 @@ class Budget:
     def interrupt_block(self) -> None:
         """Have the remaining steps of a block with correlated noise count as a new release."""
         if self.steps % self._schedule.period and self._plan.sampling == "poisson":
-            self._paid, self._idle_until = (-1, self._paid[1]), 0
-            self._multiplier, self._earlier = self._plan.noise_multiplier, self._paid[1] or None
+            self._pay_again()
+
+    def _pay_again(self) -> None:
+        self._paid, self._idle_until = (-1, self._paid[1]), 0
+        self._multiplier, self._earlier = self._plan.noise_multiplier, self._paid[1] or None
 
     def count(self) -> int:
         """Count a step, before anything is made of it. No two get the same number back."""
@@ -77,7 +80,18 @@ class Budget:
             self.account.record(self.name, multiplier, self._schedule.rate)
             self._paid = self.steps // self._schedule.period, multiplier
         self._taken[self.name] = self._taken.get(self.name, 0) + 1
+        if self._dealing:
+            self.account.reached[self.order] = self.steps
         return self.steps - 1
+
+    def leave_used_order(self) -> bool:
+        """Whether another run has gone further in this order, so that the epoch is paid anew."""
+        order = self.order
+        while self.account.reached[self.order] > self.steps:  # alike on every rank
+            self.order = hashlib.sha256(self.order.encode()).hexdigest()[:16]
+        if self.order != order:
+            self._pay_again()
+        return self.order != order
 
     def _is_paid(self, multiplier: float) -> bool:
         """Whether the next step lies within a shuffled epoch or a block that has been counted."""
@@ -98,7 +112,8 @@ class Budget:
             trial, left = copy.copy(accountant), self._releases_left(self._is_paid(self._earlier))
             trial.history = [*spent, (self._earlier, rate, left)]
             total = budget.epsilon(trial, plan.delta, self.account.elements, {})
-            if not self._releases_left(False) or _CLOSE * plan.epsilon <= total <= plan.epsilon:
+            least = _CLOSE * plan.epsilon if left else 0  # the rest of an epoch keeps its noise
+            if not self._releases_left(False) or least <= total <= plan.epsilon:
                 return self._earlier
         goal: Any = {"target": plan.epsilon, "delta": plan.delta, "tolerance": None, "options": {}}
         search = functools.partial(
@@ -144,15 +159,14 @@ class Budget:
             "order": self.order,
             "dealing": self._dealing,
             "paid": list(self._paid),
-            "has_owners": self._has_owners,
         }
         return {**self.account.state_dict(), "run": progress}
 
     def _progress_in(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """An engine's account has none, but each of its releases is a step on examples."""
+        """An engine's account has none, but each of its releases is a step."""
         steps = {name: count(run) for name, run in state["runs"].items()}
         own = {"order": self.order, "dealing": self._dealing, "paid": [-1, 0.0]}
-        return dict(state.get("run") or {"steps": steps, "has_owners": False, **own})
+        return dict(state.get("run") or {"steps": steps, **own})
 
     def check(self, state: Mapping[str, Any]) -> None:
         """Refuse a state that ``merge`` could not take in whole."""
@@ -162,20 +176,11 @@ class Budget:
             steps, (epoch, multiplier) = saved["steps"], saved["paid"]
             is_whole = all(type(each) is int and each >= -1 for each in (*steps.values(), epoch))
             is_whole &= multiplier >= 0 and isinstance(saved["order"], str)
-            has_owners, dealing = saved["has_owners"], saved["dealing"]
+            dealing = saved["dealing"]
         except (AttributeError, KeyError, TypeError, ValueError):
             is_whole = False
         if not is_whole:
             raise ValueError("the saved progress of the run is damaged; load an earlier checkpoint")
-        if steps and has_owners != self._has_owners:
-            theirs, own = (
-                f"the owners in {each!r}" if isinstance(each, str) else _UNITS[bool(each)]
-                for each in (has_owners, self._has_owners)
-            )
-            raise ValueError(
-                f"the saved budget protects {theirs}, and this run {own}, so the two cannot be "
-                "added; resume with the same units"
-            )
         if steps and dealing != self._dealing:
             raise ValueError(
                 "the saved run drew its batches in another way; resume with its sampling, and "

@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ... import _checks
 from ..._noise import NoiseStream
-from .. import _checkpoints, _release
+from .. import _checkpoints, _optimizer_state, _release
 from .._accounting import budget
 from .._accounting.account import Account
 from .._clipping.bounds import Bounds, is_per_layer
@@ -30,7 +30,7 @@ from .._distributed.fsdp.pace import ShardedPace
 from .._distributed.fsdp.ranks import ranks_of
 from .._distributed.fsdp.sums import ShardedSum
 from .._distributed.ranks import structure
-from .._earlier_steps import EarlierSteps, reference_to
+from .._earlier_steps import Data, EarlierSteps
 from .._noise_source import NoiseSource, check_noise
 from .._plan import Plan
 from .._randomness import new_seed
@@ -161,10 +161,9 @@ class PrivateRun:
         fetcher = Fetcher(dataset, collate_fn, noise)
         draw = functools.partial(PrivateRun._draw, this)
         self._loader = Loader(fetcher, draw, len(self), part_size or _PIECE_ROWS, workers)
-        self._earlier = EarlierSteps(root, optimizer, reference_to(dataset), self._budget.account)
+        self._earlier = EarlierSteps(root, optimizer, Data.of(dataset), self._budget.account)
         self._watch: RemovableHandle | None = None
-        if earlier := saving.account_of(optimizer):
-            self._earlier.take(earlier)
+        self._earlier.take(_optimizer_state.spent_by(optimizer))
         saving.carry(optimizer, self._budget, self._source)
 
     def _open_budget(self, dataset: Any, views: int) -> Budget:
@@ -248,7 +247,8 @@ class PrivateRun:
     def _step(self) -> None:
         """Draw, split, clip, count, release. An error before the count leaves all as it was."""
         total, budget, blocks, step = self._total, self._budget, self._blocks, self.steps
-        if not blocks.continues(step, self._layout()):
+        self._take_earlier_steps()
+        if budget.leave_used_order() or not blocks.continues(step, self._layout()):
             self._draw_afresh()
         if budget.is_idle():
             budget.count()
@@ -257,8 +257,6 @@ class PrivateRun:
         factor *= MORE_NOISE if self._monitor else 1
         _release.check_update(total, multiplier * factor)
         self._ranks.warn_if_apart()
-        if self._earlier.before_step():
-            saving.carry(total.optimizer, budget, self._source)
         with self._ranks.unsynchronized(self._model):
             self._summation.fill(self._loader.at(step))
         if not blocks.continues(self.steps, self._layout()):
@@ -277,11 +275,20 @@ class PrivateRun:
         if self._watch is not None:
             self._watch.remove()
         _release.update(total, self._source, scale, 1 / self._plan.batch_size)
-        self._watch = raw_steps.watch(total.optimizer, budget.account)
-        self._earlier.after_step(total.trainable())
+        self._note_trained()
         if self._monitor and sums is not None:
             self._monitor.release(sums, multiplier, position)
             self._follow_bound()
+
+    def _take_earlier_steps(self) -> None:
+        if self._earlier.before_step():
+            saving.carry(self._total.optimizer, self._budget, self._source)
+
+    def _note_trained(self) -> None:
+        if self._watch is not None:
+            self._watch.remove()
+        self._watch = raw_steps.watch(self._total.optimizer, self._budget.account)
+        self._earlier.after_step(self._total.trainable())
 
     def _layout(self) -> Hashable:
         """What decides which element gets which draw, if that has to stay the same."""
@@ -317,21 +324,14 @@ class PrivateRun:
         plan, account = self._plan, self._budget.account
         delta = plan.delta if delta is None else delta
         spent = budget.claim(account.accountant, delta, account.elements, {})
-        kind = "example" if self._units.owners is None else "owner"
-        kind += f" in {self._host.column!r}" if self._host.column else ""
-        change = "is added or removed" if plan.sampling == "poisson" else "loses its gradient"
-        unit = "one example: one index of the dataset"
-        if self._units.owners is not None:
-            cap = f", of which a step uses at most {plan.max_records}" if plan.max_records else ""
-            unit = f"one owner: a person or other unit with all their records{cap}"
+        cap = f", of which a step uses at most {plan.max_records}" if plan.max_records else ""
         clipping = "flat" if plan.max_grad_norm else "automatic"
         clipping = "per_layer" if is_per_layer(plan.max_grad_norm) else clipping
         found = make_report(spent, delta, account.accountant, account.doubts)
         return dataclasses.replace(
             found,
             steps=self.steps,
-            unit=unit,
-            neighbours=f"one {kind} {change}",
+            unit=found.unit + cap * bool(account.owners),
             sampling=plan.sampling,
             sample_rate=self._schedule.rate,
             expected_batch_size=plan.batch_size,
@@ -357,6 +357,7 @@ class PrivateRun:
 
     def _gathered(self, is_kept: bool) -> dict[str, Any]:
         model, optimizer = checks.unwrapped(self._model), self._total.optimizer
+        self._take_earlier_steps()
         state = saving.gather(model, optimizer, self._budget, is_kept)
         if self._monitor:
             state["lsops"]["monitor"] = self._monitor.state_dict()
@@ -399,6 +400,9 @@ class PrivateRun:
             self._budget.merge(account)
         self._draw_afresh()
         self._resume_monitor(watched)
+        if self.steps:
+            self._take_earlier_steps()
+            self._note_trained()
 
     def _resume_monitor(self, watched: Mapping[str, Any] | None) -> None:
         if self._monitor and watched:

@@ -35,13 +35,6 @@ class _Carried:
         """A run's draws go by its count of steps."""
 
 
-def account_of(optimizer: Optimizer) -> dict[str, Any] | None:
-    """What an optimizer has spent in this process, under another run or an engine."""
-    if not _optimizer_state.is_watched(optimizer):
-        return None
-    return _optimizer_state.account_in(optimizer.state_dict()["param_groups"])
-
-
 def carry(optimizer: Optimizer, budget: Budget, source: NoiseSource) -> None:
     """Have the optimizer's own state hold the budget, and take in one that it was loaded with."""
     carried: Any = _Carried(budget)

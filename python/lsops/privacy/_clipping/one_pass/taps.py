@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
@@ -175,7 +175,7 @@ class Taps:
         self._tapped(out, hook, axis, first, function)
         if held[0].is_remade and not self.is_replay:
             self.edges[-1][0].register_prehook(functools.partial(self._let_go, held))
-            elements = sum(w.numel() for w, tag in zip(weights, tags, strict=True) if tag)  # type: ignore[union-attr]
+            elements = sum(weight.numel() for weight in filter(_is_trained, weights))
             self.checkpointed += min(out.nbytes + site.input.nbytes, 4 * self.size * elements)
         return out
 
@@ -250,6 +250,10 @@ class Taps:
         if not self.is_replay:
             self.edges.append((*self._watch(out, hook), out.shape, axis, tag.name, function))
         return out
+
+
+def _is_trained(weight: Tensor | None) -> TypeGuard[Tensor]:
+    return weight is not None and weight.requires_grad
 
 
 _SECOND_ORDER = (
