@@ -162,6 +162,7 @@ def signs(y):
 
 
 LOSSES = {
+    "sums that are picked": lambda out, y: out.square().mean(0)[1].multiply(2),
     "logging": logged,
     "label smoothing": lambda out, y: F.cross_entropy(out, y, label_smoothing=0.1),
     "class weights, then a mean": lambda out, y: (each(out, y) * WEIGHTS[y]).mean(),
@@ -400,6 +401,14 @@ def test_a_random_collator_is_not_taken_for_one_that_mixes():
 
 OVER_BATCH, MIXES = "over the whole batch", "mixes or reorders"
 UNSOUND_LOSSES = {
+    "labels that broadcast": (lambda out, y: F.multilabel_soft_margin_loss(out[:, :1], y), "mixes"),
+    "weights in another order": (lambda out, y: out.flatten() @ y.repeat(3).double(), "mixes"),
+    "as many classes as the batch has": (lambda out, y: (out * F.one_hot(y)).mean(), "num_classes"),
+    "a count as alpha": (lambda out, y: out.mean().add(out.mean(), alpha=y.sum()), "whole batch"),
+    "a divergence with time first": (
+        lambda out, y: F.kl_div(torch.stack([out, out]), out.new_ones(3), reduction="batchmean"),
+        "not divided once",
+    ),
     "class weights": (lambda out, y: F.cross_entropy(out, y, WEIGHTS), "class weights"),
     "ignored targets": (lambda out, y: F.cross_entropy(out, y, ignore_index=0), "count of targets"),
     "a root": (lambda out, y: F.mse_loss(out, hot(y)).sqrt(), OVER_BATCH),

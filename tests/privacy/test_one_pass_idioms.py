@@ -1,5 +1,7 @@
 """What hand-written models do, with the batch size equal to their other sizes."""
 
+import operator
+
 import numpy as np
 import pytest
 import torch
@@ -109,6 +111,15 @@ def matrix():
     return torch.randn(N, N)
 
 
+def picks(h):
+    return h[:, 0, 0].gt(0).long().repeat(N)[:, None]
+
+
+def implicit(function, h):
+    with pytest.warns(UserWarning, match="Implicit dimension"):
+        return function(h)
+
+
 SOUND = {
     "masked mean": (masked_mean, {}),
     "partly rotary": (lambda m, h: rotary(m, h, 2), {}),
@@ -168,6 +179,23 @@ SOUND = {
         lambda m, h: h * m.c(m.c(constant(N, N)).relu_()) + m.c(constant(N)).mul_(3),
         {"c": lambda: nn.Linear(N, N)},
     ),
+    "gathered from rows of parameters": (
+        lambda m, h: h[:, 0] * m.p.repeat_interleave(len(h), 0).gather(1, picks(h)).view(N, -1).T,
+        {"p": matrix},
+    ),
+    "softmax without an axis": (lambda m, h: implicit(F.log_softmax, h[:, 0]), {}),
+    "a variance for each row": (
+        lambda m, h: F.gaussian_nll_loss(h[:, 0], h[:, 1], h[:, 2, 0].exp(), reduction="none"),
+        {},
+    ),
+    "triplets": (
+        lambda m, h: F.triplet_margin_with_distance_loss(
+            *h.unbind(1)[:3], margin=9, reduction="none"
+        ),
+        {},
+    ),
+    "linear systems": (lambda m, h: torch.linalg.solve(h @ h.mT + torch.eye(N), h[:, 0]), {}),
+    "tails": (lambda m, h: torch.special.log_ndtr(h).rot90(1, (1, 2)), {}),
     "template from a row": (lambda m, h: h + torch.ones_like(h[0]), {}),
     **{
         kind.__name__: (unrolled, {"cell": lambda kind=kind: kind(N, N)})
@@ -230,6 +258,12 @@ def namesake(x: torch.Tensor) -> torch.Tensor:
     return x - x.mean(0)
 
 
+def recorded(m, h):
+    mean, variance = torch.zeros(N), torch.ones(N)
+    torch.batch_norm(h.detach(), None, None, mean, variance, True, 1.0, 1e-5, False)
+    return h * mean
+
+
 # No gradient passes from one example to another in these, so the probe cannot see them.
 UNSOUND = {
     "write through data": through_data,
@@ -245,6 +279,10 @@ UNSOUND = {
         h * torch.diag_embed(h[:, 0].detach(), dim1=0, dim2=1).sum(2, keepdim=True)
     ),
     "axis as a tensor": lambda m, h: h * h.detach().cumsum(torch.tensor(0)),
+    "maximum into a buffer": lambda m, h: h * torch.max(h.detach(), out=torch.zeros(())),
+    "shift in place": lambda m, h: h * operator.ilshift(torch.ones(1).long(), h.long().max()),
+    "softmax without an axis": lambda m, h: h * implicit(F.softmax, h.detach()),
+    "statistics of the operator": recorded,
     "filled with a statistic": filled_with_a_statistic,
     "operator with torch's name": lambda m, h: h * torch.ops.lsops_tests.relu(h.detach()),
 }

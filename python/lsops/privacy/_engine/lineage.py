@@ -16,12 +16,11 @@ from torch import Tensor
 from .._clipping import lines
 from .._clipping.one_pass.axes import TOTAL, WHOLE, Axis, Lost
 from .._clipping.one_pass.call import Call
+from .._clipping.one_pass.tracking.totals import PRODUCTS, QUOTIENTS
 from . import flow, powers
 from .constants import is_odd, is_written
 from .powers import SMALL_COUNT, Power
 
-_PRODUCTS = {"mul", "rmul", "imul", "multiply"}
-_QUOTIENTS = {"div", "truediv", "itruediv", "true_divide", "divide"}
 _LARGE = 1 << 20  # elements
 _CONSTANTS = (math.pi, math.log(2), math.log(2 * math.pi), math.log(2 * math.pi) / 2)
 _READ = Lost(
@@ -181,9 +180,9 @@ class Numbers:
                 lineage = self._judged(lineage, call, _COUNT, number, self._is_share(number))
         size = picked_from or call.size
         has_length = bool(self._lengths) and (self.is_length_kept or not out.requires_grad)
-        if name in _PRODUCTS or name in _QUOTIENTS:
+        if name in PRODUCTS or name in QUOTIENTS:
             number = given[0] if given else None
-            divisor = number and (number if name in _QUOTIENTS else round(1 / number, 6))
+            divisor = number and (number if name in QUOTIENTS else round(1 / number, 6))
             if number and divisor and divisor % 1 == 0 and divisor not in (1, size):
                 if self._counts and divisor > SMALL_COUNT:
                     lineage = self._judged(lineage, call, _COUNT, divisor, divisor in self._counts)
@@ -217,7 +216,7 @@ class Numbers:
             return lineage if is_own else lineage.scaled(powers.ANY)
         if not number or not math.isfinite(number) or tag == WHOLE:
             return lineage
-        is_divisor = call.name.strip("_") in _QUOTIENTS
+        is_divisor = call.name.strip("_") in QUOTIENTS
         factor = 1 / number if is_divisor else number
         is_read = size in self._asked
         fits = math.isclose(abs(factor) * size, 1) or math.isclose(abs(factor), size)
@@ -267,7 +266,7 @@ def uses_odd_number(call: Call, out: Any, tag: Any, has_data: bool) -> bool:
     That is likelier for one of NumPy's scalars, and less so for a weight on a whole loss.
     """
     name = call.name.strip("_")
-    is_weight = tag is TOTAL and (name in _PRODUCTS or name in _QUOTIENTS) and out.requires_grad
+    is_weight = tag is TOTAL and (name in PRODUCTS or name in QUOTIENTS) and out.requires_grad
     given, known = (*call.args, *call.kwargs.values()), (1 / call.size, *_CONSTANTS)
     found = [n for n in given if isinstance(n, np.floating)] if has_data or not is_weight else []
     found += filter(is_odd, given) if has_data and not is_weight else ()
@@ -284,6 +283,8 @@ def _others(call: Call) -> list[Any]:
 def _is_mean(name: str, call: Call) -> bool:
     """For a function that joins the examples' terms."""
     is_sum = call.kwargs.get("reduction") == "sum" or call.kwargs.get("size_average") is False
+    if call.kwargs.get("reduction") == "batchmean":  # by the first axis's length
+        return getattr(call.tag(call.tensors[0]), "dim", 0) == 0
     return not (is_sum or name in ("sum", "nansum", "dot", "matmul"))
 
 

@@ -22,6 +22,7 @@ from ... import _torch_compat
 from .._clipping import lines
 from .._clipping.one_pass import recording
 from .._clipping.one_pass.axes import (
+    MIXES,
     OF_THE_BATCH,
     TOTAL,
     UNKNOWN,
@@ -38,6 +39,7 @@ from .._clipping.one_pass.probe import has_reentrant, nodes, send_back
 from .._clipping.one_pass.reads import READS, SIZES
 from .._clipping.one_pass.tags import CONSTANT, Tags
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
+from .._clipping.one_pass.tracking.functions import aligned
 from .._clipping.one_pass.tracking.totals import OVER_THE_BATCH
 from . import checkpointing, flow, guards, patches, powers, selections
 from .experiment import USES_PADDING
@@ -263,7 +265,7 @@ class Trace(recording.Recording):
 
     def _track(self, call: Call, out: Any, kinds: set[type]) -> Any:
         if call.name in _DOTS and kinds == {Axis} and call.size > 1 and not out.ndim:
-            return TOTAL
+            return TOTAL if aligned(call) else MIXES
         try:
             if call.name == "TorchScript" and kinds == {Axis} and call.size > 1:
                 return Axis(0) if patches.keeps_rows(call, out) else UNKNOWN

@@ -72,7 +72,7 @@ class Call:
         return self.func(*[swapped(value, swaps) for value in self.args], **kwargs)
 
 
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor"
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 
@@ -84,8 +84,8 @@ def swapped(value: Any, swaps: Mapping[int, Any]) -> Any:
 
 # The names of tensor arguments, in the order in which torch's signatures have them.
 _KEYWORDS = """
-    condition input self x x1 input1 query x2 input2 key mat mat1 batch1 mat2 batch2 vec other grid
-    index indices target
+    sorted_sequence elements condition input self x x1 input1 query x2 input2 key mat mat1 batch1
+    mat2 batch2 vec other grid index indices target
 """
 _RANKS = {name: rank for rank, name in enumerate(_KEYWORDS.split())}
 
@@ -107,6 +107,6 @@ def operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
 def results_of(out: Any) -> Sequence[Tensor]:
     if isinstance(out, Tensor):
         return (out,)
-    return (
-        [item for item in out if isinstance(item, Tensor)] if isinstance(out, (tuple, list)) else ()
-    )
+    if isinstance(out, tuple):
+        return operands(out, {})
+    return [item for item in out if isinstance(item, Tensor)] if isinstance(out, list) else ()

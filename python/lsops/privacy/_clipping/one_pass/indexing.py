@@ -50,11 +50,7 @@ def view(call: Call, out: Any) -> list[Axis | Lost] | Lost:
         return Lost("changes a tensor's shape in place; use the function without the underscore")
     if type(out) is Tensor and (found := _in_memory(source, axis, out, call.size)):
         return [found]
-    if not call.args:
-        return _through(call, source, axis, lambda model: call.run({id(source): model}))
-    return _through(
-        call, source, axis, lambda model: call.func(model, *call.args[1:], **call.kwargs)
-    )
+    return _through(call, source, axis, lambda model: call.run({id(source): model}))
 
 
 def items_of(source: Tensor, index: Any) -> list[Any]:

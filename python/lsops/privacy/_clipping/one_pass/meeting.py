@@ -321,6 +321,11 @@ class Meeting:
             raise Unsupported(axis)
         if not plain.numel():
             return plain, axis
+        if call.name == "gather" and (call.argument(1, ("dim",)) - axis.dim) % plain.ndim:
+            from_end, length = Axis(axis.dim - plain.ndim, axis.inner), plain.shape[axis.dim]
+            if call.tensors[0].shape[axis.dim] != length:  # it pairs the source's rows with them
+                raise Unsupported(no_rule(call))
+            return call.run(self._for_each_example(call, from_end, length)), axis
         each = {id(t): by_example(t, own, size) for t in call.tensors if (own := call.axis(t))}
         for value in call.tensors:
             if tag := _shared(call, value):

@@ -37,7 +37,8 @@ _BLIND = set(_BLIND_NAMES.split())
 # Only the first operand's values go into the result; the others give a type or a shape.
 _TEMPLATES = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_WRITTEN_OUT = {*COMPOSITES, functional.multi_head_attention_forward, _SET_DATA}
+_OPENED = "multi_head_attention_forward triplet_margin_with_distance_loss linear_cross_entropy"
+_WRITTEN_OUT = {*COMPOSITES, *filter(None, map(vars(functional).get, _OPENED.split())), _SET_DATA}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -56,8 +57,8 @@ def sources_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> lis
 @functools.cache
 def _opened(func: Any) -> Any:
     """A copy of a function of ``torch.nn.functional`` whose inner calls a mode gets to see."""
-    names = {**func.__globals__, "has_torch_function": lambda *_: False}
-    return types.FunctionType(func.__code__, names, func.__name__, func.__defaults__)
+    tests = dict.fromkeys(("has_torch_function", "has_torch_function_variadic"), lambda *_: False)
+    return types.FunctionType(func.__code__, func.__globals__ | tests, None, func.__defaults__)
 
 
 class Recording(_torch_compat.FunctionMode):

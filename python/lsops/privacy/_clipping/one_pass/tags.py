@@ -124,6 +124,8 @@ class Tags:
         reference, known = self._tags.get(id(base), (None, None))
         known = known if reference and reference() is base and known is not CONSTANT else None
         self.set(tensor, tag)
+        if isinstance(tag, Axis) and tag.dim >= 0 and not tensor.stride(tag.dim):
+            tag = _WRITTEN  # the rows are one, as after expand
         if isinstance(tag, Axis):
             step = tag.inner * tensor.stride(tag.dim) if tag.dim >= 0 else 0
             step = step if self._located(tensor, step) == tag else 0

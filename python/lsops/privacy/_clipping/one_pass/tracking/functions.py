@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -41,7 +42,8 @@ def along(position: int, default: Any = None, is_sum: bool = False) -> Rule:
 
     def rule(call: Call, out: Any) -> Result:
         dims = call.argument(position, ("dim", "dims", "axis"), default)
-        if call.name in ("max", "min") and len(call.tensors) > 1 and isinstance(out, Tensor):
+        is_pair = isinstance(call.argument(1, ("other",)), Tensor) and isinstance(out, Tensor)
+        if is_pair and call.name in ("max", "min"):
             return pointwise(call, out)
         if not isinstance(dims, (int, Sequence, type(None))):
             dims = operator.index(dims)
@@ -58,9 +60,19 @@ def along(position: int, default: Any = None, is_sum: bool = False) -> Rule:
             return TOTAL if is_sum else MIXES
         if _first(out).ndim < ndim:
             dim -= sum(other < dim for other in dims)
+        if "scatter" in call.name and out.shape[dim] != call.tensors[1].shape[axis.dim]:
+            return MIXES  # the index reaches only some rows
         return Axis(dim, axis.inner)
 
     return rule
+
+
+def softmax(call: Call, out: Any) -> Result:
+    """Without ``dim``, torch picks one by the number of axes."""
+    if call.argument(1, ("dim", "axis")) is not None:
+        return along(1)(call, out)
+    axis = call.axis(call.tensors[0])
+    return axis if axis and axis.dim != (out.ndim not in (1, 3)) else MIXES
 
 
 def leading(count: int | Callable[[Call], int], shared: int = 1) -> Rule:
@@ -98,6 +110,20 @@ def pad(call: Call, out: Any) -> Result:
 def diag_embed(call: Call, out: Any) -> Result:
     dims = call.argument(2, ("dim1",), -2), call.argument(3, ("dim2",), -1)
     return leading(1)(call, out) if min(d % out.ndim for d in dims) == out.ndim - 2 else UNKNOWN
+
+
+def one_hot(call: Call, out: Any) -> Result:
+    if call.argument(1, ("num_classes",), -1) == -1:
+        return Lost("takes its width from the batch's largest label; give it num_classes")
+    return leading(0)(call, out)
+
+
+def solve(call: Call, out: Any) -> Result:
+    """torch takes the second operand for vectors if its shape allows."""
+    matrices, right = call.tensors[:2]
+    is_vector = right.ndim == 1 or right.shape == matrices.shape[:-1]
+    is_paired = call.axis(matrices) and right.ndim > 1
+    return (broadcast(2) if not is_vector else leading(2, 1 + bool(is_paired)))(call, out)
 
 
 def new(call: Call, out: Any) -> Any:
@@ -139,12 +165,14 @@ def instance_norm(call: Call, out: Any) -> Result:
 
 
 # For each, its argument that has it update the running statistics.
-NORMS = {functional.batch_norm: "training", functional.instance_norm: "use_input_stats"}
+NORMS: dict[Any, str] = dict.fromkeys((functional.batch_norm, torch.batch_norm), "training")
+NORMS |= dict.fromkeys((functional.instance_norm, torch.instance_norm), "use_input_stats")
 
 
 def running_statistics(call: Call) -> list[Tensor]:
     """Those that one of ``NORMS`` writes to."""
-    kept = call.argument(1, ("running_mean",)), call.argument(2, ("running_var",))
+    first = 3 if call.func in (torch.batch_norm, torch.instance_norm) else 1
+    kept = call.argument(first, ("running_mean",)), call.argument(first + 1, ("running_var",))
     writes = call.argument(5, (NORMS[call.func],), call.func is functional.instance_norm)
     return [tensor for tensor in kept if writes and tensor is not None]
 
@@ -153,13 +181,19 @@ def joins_examples(call: Call) -> bool:
     """Whether ``cat`` works along the examples' axis."""
     axis, ndim = aligned(call), max(tensor.ndim for tensor in call.tensors)
     dim = call.argument(1, ("dim", "axis"), int(call.name == "hstack" and ndim > 1))
-    return call.name != "stack" and axis is not None and (axis.dim - dim) % ndim == 0
+    return axis is not None and (axis.dim - dim) % ndim == 0
 
 
 def cat(call: Call, out: Any) -> Result:
     if joins_examples(call) and not all(call.axis(t) or not t.numel() for t in call.tensors):
         return MIXES
     return pointwise(call, out)
+
+
+def side_by_side(call: Call, out: Any) -> Result:
+    """``dstack`` gives a vector a new first axis."""
+    is_kept = call.name != "dstack" or all(tensor.ndim > 1 for tensor in call.tensors)
+    return leading(all_but_first, len(call.tensors))(call, out) if is_kept else MIXES
 
 
 def stack(call: Call, out: Any) -> Result:
@@ -188,6 +222,8 @@ def index_select(call: Call, out: Any) -> Result:
 
 def gather(call: Call, out: Any) -> Result:
     source, index = map(call.axis, call.tensors[:2])
+    if call.tensors[0].ndim != out.ndim:  # it has no dim, or no axes
+        return MIXES
     if source is None and index is not None and call.name == "gather":
         return index
     result = along(1 if call.name == "gather" else 2)(call, out)
@@ -206,7 +242,7 @@ def flash_attention(call: Call, out: Any) -> Result:
 
 
 def searchsorted(call: Call, out: Any) -> Result:
-    is_shared = call.tensors[0].ndim == 1 and not call.axis(call.tensors[0])
+    is_shared = call.tensors[0].ndim == 1 and not any(map(call.axis, call.tensors[::2]))
     return pointwise(call, out) if is_shared else leading(1, shared=2)(call, out)
 
 

@@ -10,12 +10,16 @@ from .functions import Result, aligned, pointwise
 
 
 def pointwise_loss(call: Call, out: Any) -> Result:
+    if call.name == "gaussian_nll_loss" and len(call.tensors) == 3:
+        x, _, variance = call.tensors
+        if (own := call.axis(variance)) and variance.shape == x.shape[:-1]:  # one for each row
+            call = call.assuming(variance, own._replace(dim=own.dim - 1))
     if aligned(call) is None:
         return MIXES
     if out.ndim:
         return pointwise(call, out)
     is_weighted = call.name in ("l1_loss", "mse_loss") and len(call.tensors) > 2
-    return MIXES if is_weighted else TOTAL
+    return MIXES if is_weighted and call.kwargs.get("reduction") != "sum" else TOTAL
 
 
 def row_loss(call: Call, out: Any) -> Result:
@@ -23,6 +27,8 @@ def row_loss(call: Call, out: Any) -> Result:
     axes = set(map(call.axis, call.tensors)) - {None}
     axis = axes.pop()
     if axes or axis is None or axis.dim or call.tensors[0].ndim < 2:
+        return MIXES
+    if call.name == "multilabel_soft_margin_loss" and aligned(call) is None:  # it broadcasts
         return MIXES
     return axis if out.ndim else TOTAL
 

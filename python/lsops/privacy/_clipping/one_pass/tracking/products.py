@@ -15,7 +15,7 @@ def subscripts(call: Call) -> tuple[list[Tensor], list[str], str] | None:
     """The operands of a product, and a letter for each axis of theirs and of the result."""
     if call.name == "einsum":
         return _einsum_subscripts(call)
-    if call.kwargs.get("out") is not None:
+    if any(isinstance(call.kwargs.get(name), Tensor) for name in ("out", "alpha", "beta")):
         return None
     left, right = call.tensors[:2] if call.name == "tensordot" else call.tensors[-2:]
     if call.name == "outer":

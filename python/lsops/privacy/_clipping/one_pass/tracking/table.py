@@ -27,6 +27,7 @@ _POINTWISE = """
     imag repeat tile resolve_conj pin_memory conj isreal poisson log_normal random cauchy geometric
     fake_quantize_per_tensor_affine
     standard_gamma arctan arctan2 arctanh arcsin arcsinh arccos arccosh fix expit psi gammaln
+    ndtr
 """
 _VIEWS = """
     view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze transpose t permute
@@ -35,7 +36,8 @@ _VIEWS = """
     atleast_1d atleast_2d
 """
 _BY_OWN_NAME = """
-    batch_norm diag_embed index_select instance_norm pad repeat_interleave searchsorted stack
+    batch_norm diag_embed index_select instance_norm one_hot pad repeat_interleave searchsorted
+    stack
 """
 _POOLS = "max_pool avg_pool lp_pool adaptive_max_pool adaptive_avg_pool"
 _RULES: dict[str, Rule] = {}
@@ -54,9 +56,14 @@ for _names, _rule in (
     ("ctc_loss", ctc_loss),
     ("index_add index_copy index_fill", functions.by_index),
     ("fft_fftshift fft_ifftshift", along(1)),
-    ("softmax log_softmax softmin scatter scatter_add scatter_reduce", along(1)),
+    ("softmax log_softmax softmin", functions.softmax),
+    ("fliplr", along(1, 1)),
+    ("rot90", along(2, (0, 1))),
+    ("column_stack dstack", functions.side_by_side),
+    ("scatter scatter_add scatter_reduce", along(1)),
     ("sort argsort glu mode", along(1, -1)),
-    ("cross norm linalg_vector_norm linalg_norm roll fft_fftn fft_ifftn fft_rfftn", along(2)),
+    ("cross norm linalg_vector_norm linalg_norm roll fft_fftn fft_ifftn", along(2)),
+    ("fft_rfftn fft_irfftn", along(2)),
     ("topk kthvalue diff linalg_vecdot linalg_cross", along(2, -1)),
     ("fft_fft fft_ifft fft_rfft fft_irfft", along(2, -1)),
     ("fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2", along(2, (-2, -1))),
@@ -66,12 +73,15 @@ for _names, _rule in (
     ("cat concat concatenate hstack", functions.cat),
     ("matmul rmatmul mm bmm mv addmm baddbmm einsum outer tensordot", product),
     ("scaled_dot_product_attention", functions.attention),
-    ("embedding one_hot isin view_as_real bucketize", leading(0)),
+    ("embedding isin view_as_real bucketize", leading(0)),
     ("linear view_as_complex stft multinomial", leading(1)),
     ("bitsandbytes.gemm_4bit bitsandbytes.gemv_4bit", leading(1)),
     ("flash_attn._flash_attn_forward", functions.flash_attention),
     ("linalg_solve_triangular cholesky_solve", broadcast(2)),
     ("tril triu linalg_inv linalg_cholesky det linalg_det matrix_exp", leading(2)),
+    ("inverse linalg_inv_ex linalg_pinv linalg_cholesky_ex linalg_matrix_exp istft", leading(2)),
+    ("linalg_eigh linalg_svd linalg_qr linalg_matrix_power", leading(2)),
+    ("linalg_solve", functions.solve),
     ("pixel_shuffle pixel_unshuffle", leading(3)),
     ("pairwise_distance", broadcast(1)),
     ("cdist", cdist),
@@ -120,7 +130,7 @@ def rule_for(func: Any) -> Rule:
     name = key_of(func)
     if found := _BY_FUNCTION.get(func) or _RULES.get(name):
         return found
-    packet = getattr(torch.ops.aten, name, None)
+    packet = getattr(torch.ops.aten, name, None) or getattr(torch.ops.aten, f"special_{name}", None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
     is_pointwise = any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
     return pointwise if is_pointwise else unknown
