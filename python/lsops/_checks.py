@@ -46,6 +46,13 @@ def chance(name: str, value: Any) -> float:
     return result
 
 
+def probability(name: str, value: Any) -> float:
+    result = number(name, value)
+    if not 0 < result < 1:
+        raise ValueError(f"{name} must be greater than 0 and less than 1, got {result!r}")
+    return result
+
+
 def is_integer(value: Any) -> bool:
     kind = type(value)
     return kind is int or (kind is not bool and isinstance(value, numbers.Integral))

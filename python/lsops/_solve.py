@@ -126,7 +126,7 @@ def _strength(sigma: Any, x: Any) -> Tensor | float:
             return sigma
         if derivatives.wanted_for(sigma) or not dispatch.can_bypass(sigma):
             return (sigma if sigma.is_cpu else sigma.to(device)).reshape(())
-    elif isinstance(sigma, (np.ndarray, list, tuple)):
+    elif isinstance(sigma, (np.ndarray, list, tuple)) or getattr(sigma, "ndim", 0) > 0:
         array = np.asarray(sigma)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"sigma must hold real numbers, got dtype {array.dtype}")

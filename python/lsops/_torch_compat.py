@@ -331,6 +331,10 @@ def without_interceptor(state: Mapping[str, Any], others: Sequence[str]) -> dict
     return {name: value for name, value in state.items() if name not in ("_call_impl", *others)}
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(vars(module)["_forward_hooks"] or vars(module)["_forward_pre_hooks"])
+
+
 def replace_forward_hooks(module: nn.Module) -> None:
     """Give a module an empty table of forward hooks. Its earlier one stays as it is."""
     vars(module)["_forward_hooks"] = {}

@@ -392,3 +392,14 @@ def test_the_profiler_sees_the_operator(optimizer_class, name):
     TWINS[optimizer_class](twins).step()
     assert f"lsops::{name}_step_" in [event.name for event in profile.events()]
     assert_close(params, twins)
+
+
+def test_each_group_keeps_its_smoothing_under_the_twin_s_state_and_a_scheduler():
+    weight, bias = torch.nn.Conv2d(2, 4, 3).parameters()
+    own = [{"params": [weight], "sigma": 3.0, "dim": (2, 3)}, {"params": [bias], "sigma": 0}]
+    optimizer = lsops.optim.LSSGD(own, lr=1.0)
+    optimizer.load_state_dict(
+        torch.optim.SGD([{"params": [weight]}, {"params": [bias]}]).state_dict()
+    )
+    assert [(g["sigma"], g["dim"]) for g in optimizer.param_groups] == [(3, (2, 3)), (0, None)]
+    assert lsops.optim.SigmaScheduler(optimizer, lambda k: 2).get_last_sigma() == [2, 0]

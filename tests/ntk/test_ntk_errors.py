@@ -53,11 +53,10 @@ def test_fitting_refuses(function, changes, message):
         ({"epsilon": None}, "exactly one of epsilon and noise_multiplier"),
         ({"noise_multiplier": 1.0}, "exactly one of epsilon and noise_multiplier"),
         ({"epsilon": 0}, "^epsilon must be"),
-        ({"delta": 1}, "delta must be between 0 and 1"),
+        ({"delta": 1}, "delta must be greater than 0"),
         ({"max_grad_norm": math.nan}, "max_grad_norm must be"),
         ({"sigma": -1}, "sigma must be"),
         ({"output": "best"}, "output must be one of"),
-        ({"grad_sample_mode": "no_op"}, "grad_sample_mode must be one of"),
         ({"secure_mode": True, "seed": 0}, "secure_mode"),
     ],
 )

@@ -5,6 +5,7 @@ import pytest
 import torch
 from ntk_reference import flat, jacobian, sphere
 from torch import nn
+from torch.nn.utils import prune
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
@@ -150,3 +151,20 @@ def test_a_repeated_row_gets_the_mean_of_its_targets_in_float32():
     kernel = ntk.empirical_kernel(ntk.ReLUNetwork(8, 64), x)
     fitted = ntk.kernel_regression(kernel, torch.arange(6), kernel)
     assert_close(fitted, torch.tensor([2.5, 1, 2, 3, 4, 2.5]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda net: prune.random_unstructured(net.layers[1], "weight", 0.5),
+        lambda net: setattr(net.layers[2], "weight", net.layers[1].weight),
+        lambda net: net.register_forward_hook(lambda layer, args, out: 10 * out),
+    ],
+    ids=["pruned", "tied", "hooked"],
+)
+def test_an_edited_network_has_the_kernel_of_its_gradients(edit):
+    net, x = ntk.ReLUNetwork(3, 16, 3).double(), torch.randn(5, 3).double()
+    edit(net)
+    grads = [torch.autograd.grad(net(row[None]).sum(), [*net.parameters()]) for row in x]
+    rows = torch.stack([torch.cat([each.flatten() for each in own]) for own in grads])
+    assert_close(ntk.empirical_kernel(net, x), rows @ rows.T)

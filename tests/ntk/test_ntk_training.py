@@ -171,3 +171,15 @@ def test_evaluation_mode_no_grad_and_column_targets_change_nothing(private, task
         model = train(private, net.eval(), x, y[:, None]).model
     assert torch.equal(flat(model), expected)
     assert not model.training
+
+
+def test_no_model_keeps_an_activation_of_the_data():
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            self.features = x.detach()
+            return super().forward(x).squeeze()
+
+    module = Keeping(4, 1)
+    result = ntk.projected_dp_sgd(module, torch.randn(24, 4), torch.randn(24), **COMMON | PRIVATE)
+    assert not hasattr(module, "features")
+    assert not hasattr(result.model, "features")

@@ -8,6 +8,7 @@ import torch
 from one_pass_support import Net, private
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 from lsops.privacy import check_independence, sequence_cross_entropy
 
@@ -121,3 +122,24 @@ def test_a_batch_that_refers_to_itself_is_named(kind):
     (rows if kind is dict else vars(rows))["whole"] = rows
     with pytest.raises(ValueError, match="refers to itself"):
         check_independence(nn.Linear(3, 1), lambda model, rows: 0, rows)
+
+
+def test_dropout_within_a_checkpoint_passes():
+    model = Net(lambda m, x: checkpoint(m.inner, x, use_reentrant=False), inner=network())
+    assert check_independence(model, sound, batch())
+
+
+def test_class_weights_fail_also_where_one_example_cannot_run():
+    def loss(model, rows):
+        return cross_entropy(model(rows[0]), rows[1].squeeze(), torch.tensor([1.0, 9.0]))
+
+    rows = torch.randn(4, 4), torch.tensor([[0], [1], [0], [1]])
+    with pytest.raises(ValueError, match="example"):
+        check_independence(nn.Linear(4, 2), loss, rows)
+
+
+def test_a_table_with_a_max_norm_stays_as_it_was():
+    table = nn.Embedding(9, 4, max_norm=0.1)
+    before = table.weight.clone()
+    check_independence(table, lambda model, ids: model(ids).sum(), torch.arange(4))
+    assert torch.equal(table.weight, before)

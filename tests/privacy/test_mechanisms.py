@@ -176,3 +176,8 @@ def test_the_samplers_tails_are_paid_for_out_of_delta():
     assert float(exact_delta(std, 0.5)) / tails == pytest.approx(2)
     with pytest.raises(ValueError, match="finite tails"):
         gaussian_mechanism(np.zeros(100), **BUDGET, delta=tails)
+
+
+def test_masked_values_are_not_released():
+    with pytest.raises(ValueError, match="masked values"):
+        laplace_mechanism(np.ma.masked_greater([3.0, 9e4], 100), **BUDGET)

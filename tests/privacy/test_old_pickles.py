@@ -8,6 +8,7 @@ import pickle
 import sys
 from pathlib import Path
 
+import private_support
 import pytest
 import torch
 from torch import nn
@@ -178,3 +179,10 @@ def test_a_plain_load_names_load_pickle(name):
     load = functools.partial(torch.load, weights_only=False) if is_torch_s else pickle.load
     with pytest.raises(ImportError, match="load_pickle"):
         load(io.BytesIO(data))
+
+
+def test_a_pickle_of_this_release_opens_too():
+    run = private_support.setup()
+    private_support.train(run, run.loader)
+    engine, optimizer = load_pickle(io.BytesIO(pickle.dumps((run.engine, run.optimizer))))
+    assert (engine.steps, type(optimizer)) == (5, type(run.optimizer))

@@ -24,3 +24,12 @@ def test_each_example_has_its_own_mean(shift):
 def test_classes_must_come_last():
     with pytest.raises(ValueError, match=r"got \(3, 7, 5\) and \(3, 5\)"):
         sequence_cross_entropy(torch.randn(3, 7, 5), torch.randint(7, (3, 5)))
+
+
+@pytest.mark.parametrize("shift", [False, True])
+def test_bytes_serve_as_labels(shift):
+    logits, labels = torch.randn(2, 3, 256), torch.tensor([[1, 2, 3], [5, 156, 8]])
+    found, expected = (
+        sequence_cross_entropy(logits, y, shift=shift) for y in (labels.byte(), labels)
+    )
+    assert found == expected

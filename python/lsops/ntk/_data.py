@@ -48,7 +48,7 @@ def checked_targets(module: nn.Module, x: Tensor, y: Tensor) -> Tensor:
             f"y must hold one number for each of x's {len(x)} rows, got shape {tuple(y.shape)}"
         )
     output = first_output(module, x)
-    if output.shape not in ((1,), (1, 1)):
+    if output.shape not in ((), (1,), (1, 1)):
         raise ValueError(
             f"the module must give one number a row, got shape {tuple(output.shape)} for one row"
         )

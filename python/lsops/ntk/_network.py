@@ -6,7 +6,7 @@ from typing import TypeGuard, cast
 import torch
 from torch import Tensor, nn
 
-from .. import _checks
+from .. import _checks, _torch_compat
 
 
 class ReLUNetwork(nn.Module):
@@ -84,8 +84,12 @@ class ReLUNetwork(nn.Module):
 
 def is_plain(module: nn.Module) -> TypeGuard[ReLUNetwork]:
     """Whether the layer-wise formulas hold. A subclass or a swapped layer may do anything."""
-    return type(module) is ReLUNetwork and all(
-        type(layer) is nn.Linear and layer.bias is None for layer in module.layers
+    return (
+        type(module) is ReLUNetwork
+        and all(type(layer) is nn.Linear and layer.bias is None for layer in module.layers)
+        and not any(map(_torch_compat.has_forward_hooks, module.modules()))
+        and len(module._weights()[-1]) == 1
+        and list(map(id, module._weights())) == list(map(id, module.parameters()))
     )
 
 

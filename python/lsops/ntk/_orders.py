@@ -25,7 +25,9 @@ def noise_order(
     width = _checks.count("width", width)
     steps = _checks.count("steps", steps)
     shape = max(_checks.count("depth", depth), _checks.count("in_features", in_features) / width)
-    privacy = -math.log(check_delta(delta)) / _checks.positive("epsilon", epsilon) ** 2
+    privacy = (
+        -math.log(_checks.probability("delta", delta)) / _checks.positive("epsilon", epsilon) ** 2
+    )
     return shape * _checks.positive("radius", radius) * privacy * math.sqrt(steps * width**3) / n**2
 
 
@@ -59,10 +61,3 @@ def width_advice(n: int, *, steps: int = 1) -> tuple[float, float]:
     """
     n = _checks.count("n", n)
     return math.sqrt(n), math.pow(n**4 / _checks.count("steps", steps), 1 / 3)
-
-
-def check_delta(delta: float) -> float:
-    result = _checks.number("delta", delta)
-    if not 0 < result < 1:
-        raise ValueError(f"delta must be between 0 and 1, exclusive, got {result!r}")
-    return result

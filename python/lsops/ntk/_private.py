@@ -10,7 +10,6 @@ from .._noise import NoiseStream
 from ..privacy import Plan, PrivateRun
 from ._data import checked_batch_size, checked_targets
 from ._linear import for_training
-from ._orders import check_delta
 from ._train import Callback, Descent, Trained, row_losses
 
 
@@ -53,14 +52,12 @@ def projected_dp_sgd(
         secure_mode: As for ``PrivateRun``.
         seed: For tests and studies only: whoever knows it can subtract the noise.
     """
-    if grad_sample_mode is not None:
-        _checks.choice("grad_sample_mode", grad_sample_mode, ("ghost", "hooks", "functorch"))
     descent = Descent(module, radius, steps, lr, sigma, order, output, seed)
-    y = checked_targets(module, x, y)
+    y = checked_targets(descent.model, x, y)  # a pass may leave its row on the module
     plan = Plan(
         epsilon=epsilon,
         noise_multiplier=noise_multiplier,
-        delta=check_delta(delta),
+        delta=_checks.probability("delta", delta),
         batch_size=checked_batch_size(batch_size, len(x)),
         steps=descent.steps,
         max_grad_norm=_checks.positive("max_grad_norm", max_grad_norm),

@@ -58,7 +58,7 @@ def projected_sgd(
         callback: Called after each projection with the step, counted from 1, and the model.
     """
     descent = Descent(module, radius, steps, lr, sigma, order, output, seed)
-    y = checked_targets(module, x, y)
+    y = checked_targets(descent.model, x, y)
     batch_size = checked_batch_size(batch_size, len(x))
     generator = torch.Generator().manual_seed(descent.random.getrandbits(63))
 

@@ -122,15 +122,17 @@ class SmoothingOptimizer(torch.optim.Optimizer):
             raise
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        earlier = vars(self).get("param_groups", ())  # none when unpickling
         super().__setstate__(state)
         # The state of the torch.optim twin loads too, and takes this optimizer's smoothing.
         # One that has a sigma but no geometry is from a release that only flattened.
         self.defaults.update({**GEOMETRY, **self.defaults})
-        for group in self.param_groups:
+        for index, group in enumerate(self.param_groups):
+            own = earlier[index] if index < len(earlier) else self.defaults
             for name, flat in GEOMETRY.items():
-                group.setdefault(name, flat if "sigma" in group else self.defaults[name])
+                group.setdefault(name, flat if "sigma" in group else own[name])
             for name in ("sigma", "order", "layerwise"):
-                group.setdefault(name, self.defaults[name])
+                group.setdefault(name, own[name])
 
 
 def _name(group: dict[str, Any], number: int, index: int) -> str:

@@ -12,7 +12,8 @@ class SigmaScheduler:
     """Sets every smoothing param group's ``sigma`` to ``schedule(k)``.
 
     ``k`` is 0 on construction and counts the calls of ``step``, which follow the optimizer's as an
-    LR scheduler's do. The state holds ``k`` and not the function.
+    LR scheduler's do. A group that starts at 0 beside others that smooth stays so. The state
+    holds ``k`` and not the function.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, schedule: Callable[[int], float]) -> None:
@@ -20,11 +21,13 @@ class SigmaScheduler:
             raise TypeError(f"{type(optimizer).__name__} has no sigma; use one from lsops.optim")
         self.optimizer = optimizer
         self._schedule = schedule
+        sigmas = [group["sigma"] for group in self._groups()]
+        self._off = {index for index, sigma in enumerate(sigmas) if sigma == 0 and any(sigmas)}
         self._go_to(0)
 
     def _go_to(self, k: int) -> None:
         sigma = _checks.nonnegative("sigma", self._schedule(k))
-        for group in self._groups():
+        for group in (each for index, each in enumerate(self._groups()) if index not in self._off):
             if isinstance(group["sigma"], torch.Tensor) and group["sigma"].is_floating_point():
                 group["sigma"].fill_(sigma)
             else:

@@ -59,15 +59,13 @@ def check_independence(
         torch.random.fork_rng(devices=[t.device for t in tensors[:1] if t.is_cuda]),
         without_tf32(),
     ):
-        whole = run(take(slice(None)))
-        _check_repeatable(whole, run(take(slice(None))))
+        whole = run(take(list(range(size))))
+        _check_repeatable(whole, run(take(list(range(size)))))
         try:
-            pieces = [slice(index, index + 1) for index in range(size)]
+            pieces = [[index] for index in range(size)]
             totals, place = _sum_over(pieces, size, lambda rows: run(take(rows)), whole)
         except (RuntimeError, ValueError, IndexError):  # many layers and losses need two examples
-            if size < 4:
-                raise
-            pieces = [slice(size // 2), slice(size // 2, size)]
+            pieces = [[index, index] for index in range(size)]
             totals, place = _sum_over(pieces, size, lambda rows: run(take(rows)), whole)
     errors = {name: total.error(whole.gradients) for name, total in totals.items()}
     error, parameter = errors[loss_reduction] if loss_reduction else min(errors.values())
@@ -117,14 +115,14 @@ def _norm(gradients: Mapping[str, Tensor]) -> float:
 
 
 def _sum_over(
-    pieces: list[slice], size: int, run: Callable[[slice], _Run], whole: _Run
+    pieces: list[list[int]], size: int, run: Callable[[list[int]], _Run], whole: _Run
 ) -> tuple[dict[str, _Total], str | None]:
     """The pieces' gradients under either reduction, and the first module that tells them apart."""
     totals, place = {"mean": _Total(), "sum": _Total()}, None
     for rows in pieces:
-        own, count = run(rows), len(range(size)[rows])
-        totals["mean"].add(own.gradients, count / size)
-        totals["sum"].add(own.gradients, 1)
+        own = run(rows)
+        totals["mean"].add(own.gradients, 1 / size)
+        totals["sum"].add(own.gradients, 1 / len(rows))
         for (name, full), (_, part) in zip(whole.outputs, own.outputs, strict=False):
             dims = [d for d in range(min(full.ndim, part.ndim)) if full.shape[d] != part.shape[d]]
             is_rows = full.ndim == part.ndim and len(dims) == 1 and full.shape[dims[0]] == size
@@ -183,7 +181,8 @@ def _run(model: nn.Module, loss: Callable[[Any, Any], Tensor], batch: Any) -> _R
             "loss(model, batch) must return one number that depends on the trainable parameters "
             f"of the model that it is given, got {getattr(value, 'shape', type(value).__name__)}"
         )
-    found = torch.autograd.grad(value, list(params.values()), allow_unused=True)
+    with FixedDraws(1, is_low=False):  # a checkpoint runs its layers again
+        found = torch.autograd.grad(value, list(params.values()), allow_unused=True)
     if all(grad is None for grad in found):
         raise TypeError("loss(model, batch) must use the model that it is given, which is a copy")
     gradients = {
@@ -203,6 +202,8 @@ def _plain_copy(model: nn.Module) -> nn.Module:
     memo: dict[int, Any] = {
         id(param): nn.Parameter(param.detach(), param.requires_grad) for param in model.parameters()
     }
+    for table in (each for each in model.modules() if getattr(each, "max_norm", None)):
+        memo.pop(id(getattr(table, "weight", None)), None)  # which a pass rewrites
     for layer in model.modules():  # such as the weight that the older weight_norm keeps
         kept = (value for value in vars(layer).values() if isinstance(value, Tensor))
         memo.update({id(value): value.detach() for value in kept if not value.is_leaf})
@@ -213,12 +214,14 @@ def _axis(tensor: Tensor, batch_first: bool) -> int:
     return 0 if batch_first or tensor.ndim < 2 else 1
 
 
-def _take(batch: Any, size: int, batch_first: bool, rows: slice) -> Any:
+def _take(batch: Any, size: int, batch_first: bool, rows: list[int]) -> Any:
     """Some of the examples, in a copy of the batch's containers."""
 
     def take(path: batches.Path, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):  # such as a list of the examples' names
-            return leaf[rows] if isinstance(leaf, (list, tuple)) and len(leaf) == size else leaf
+            is_each = isinstance(leaf, (list, tuple)) and len(leaf) == size
+            kind = tuple if isinstance(leaf, tuple) else list
+            return kind(leaf[row] for row in rows) if is_each else leaf
         axis = _axis(leaf, batch_first)
         is_batch = leaf.ndim and leaf.shape[axis] == size
         return (leaf[(slice(None),) * axis + (rows,)] if is_batch else leaf).detach().clone()

@@ -36,6 +36,8 @@ def sequence_cross_entropy(
             "logits must have the shape (examples, positions, classes), and labels the same "
             f"without classes, got {tuple(logits.shape)} and {tuple(labels.shape)}"
         )
+    if labels.dtype == torch.uint8:  # in which -100 would be 156
+        labels = labels.long()
     if shift:  # moving the labels spares a copy of the logits
         labels = functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
     losses = functional.cross_entropy(

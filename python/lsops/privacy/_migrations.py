@@ -159,7 +159,7 @@ def _method(owner: Any, name: str) -> Any:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name in _RESULTS and module.startswith("lsops.privacy"):
+        if module == __package__ or (name in _RESULTS and module.startswith("lsops.privacy")):
             return getattr(importlib.import_module("lsops.privacy"), name)
         if not _is_private(module, name):
             found = super().find_class(module, name)

@@ -4,12 +4,13 @@ import datetime
 import math
 import sys
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
 from .._smoothing import Smoothing
+from ..optim._base import SmoothingOptimizer
 from ._accounting import accountants, budget, history
 from ._accounting.account import Account
 from ._accounting.accountants import Accountant, mechanism_of
@@ -185,8 +186,10 @@ def make_report(
     )
 
 
-def smoothing_in(groups: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
+def smoothing_in(optimizer: Any) -> tuple[str, ...]:
     """Each different smoothing of an optimizer's param groups, by what is not the default."""
+    inner = getattr(optimizer, "original_optimizer", optimizer)
+    groups = inner.param_groups if isinstance(inner, SmoothingOptimizer) else ()
     usual, found = vars(Smoothing()), (vars(Smoothing.of(group)) for group in groups)
     texts = (
         ", ".join(f"{name} {value}" for name, value in own.items() if value != usual[name])

@@ -16,7 +16,7 @@ from ..._smoothing import Smoothing
 from .._accounting import accountants, budget
 from .._engine.optimizer import PrivateOptimizer
 from .._sharpening import sharpeners
-from .mechanisms import probability, stream_or_new
+from .mechanisms import stream_or_new
 
 _LOUDNESS = 100  # a canary's gradient over the clip bound, so that a missing clip shows
 
@@ -70,7 +70,7 @@ def audit(
     layers = _checks.count("layers", layers)
     guesses = _checks.count("guesses", guesses)
     canaries = _checks.count("canaries", canaries, minimum=guesses)
-    confidence = probability("confidence", confidence)
+    confidence = _checks.probability("confidence", confidence)
     sample_rate = _checks.chance("sample_rate", sample_rate)
     coins = stream_or_new(noise)
     params = [

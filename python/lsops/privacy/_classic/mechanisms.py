@@ -9,19 +9,12 @@ from numpy.typing import NDArray
 from scipy import optimize, special
 from torch import Tensor
 
-from ... import _checks
+from ... import _arrays, _checks
 from ..._noise import NoiseStream
 from ..._ops import scalar
 from .._accounting.budget import NEGLIGIBLE_DELTA
 
 _TAIL_MASS = 2.0**-64  # the probability that an exact draw lies beyond the samplers' range
-
-
-def probability(name: str, value: Any) -> float:
-    result = _checks.number(name, value)
-    if not 0 < result < 1:
-        raise ValueError(f"{name} must be greater than 0 and less than 1, got {result!r}")
-    return result
 
 
 def stream_or_new(noise: NoiseStream | None, device: torch.device | str = "cpu") -> NoiseStream:
@@ -79,7 +72,7 @@ def gaussian_std(
     """
     sensitivity = _checks.positive("sensitivity", sensitivity)
     epsilon = _checks.positive("epsilon", epsilon)
-    delta = probability("delta", delta)
+    delta = _checks.probability("delta", delta)
     _checks.choice("calibration", calibration, ("analytic", "classic"))
     if calibration == "analytic":
         std = _analytic_std(epsilon, delta)
@@ -116,7 +109,7 @@ def gaussian_mechanism(
     """
     exact = _float64_copy(value)
     epsilon = _checks.positive("epsilon", epsilon)
-    delta = probability("delta", delta)
+    delta = _checks.probability("delta", delta)
     delta -= checked_tail_delta(epsilon, exact.numel(), delta / 2)
     std = gaussian_std(
         sensitivity=sensitivity, epsilon=epsilon, delta=delta, calibration=calibration
@@ -159,6 +152,8 @@ def real_array(name: str, value: Any) -> NDArray[Any]:
         _checks.dense(name, value)
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     array = np.asarray(value)
+    if _arrays.mask(value) is not None:
+        raise ValueError(f"{name} has masked values, which would count as data; fill them")
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
     return array

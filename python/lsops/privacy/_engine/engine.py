@@ -326,7 +326,7 @@ def _settings(
         "max_grad_norm": optimizer.max_grad_norm if bounds is None else tuple(bounds),
         "clipping": "flat" if bounds is None else "per_layer",
         "strategy": optimizer.strategy,
-        "smoothing": smoothing_in(optimizer.param_groups),
+        "smoothing": smoothing_in(optimizer),
         "grad_sample_mode": mode,
         "processes": processes,
         "secure_mode": optimizer.secure_mode,

@@ -348,7 +348,7 @@ class PrivateRun:
             target_epsilon=plan.epsilon,
             target_delta=plan.epsilon and plan.delta,
             max_records=plan.max_records,
-            smoothing=smoothing_in(self._total.optimizer.param_groups),
+            smoothing=smoothing_in(self._total.optimizer),
         )
 
     def state_dict(self) -> dict[str, Any]:
