@@ -21,7 +21,6 @@ PRIVATE = re.compile(r"_[A-Za-z]\w*")
 OF_PYTHON = {"_replace", "_asdict", "_fields", "_make", "_getframe"}
 OF_TRAINER = {  # Hugging Face's; every run of PrivateTrainer looks them up
     "_get_collator_with_removed_columns",
-    "_fingerprint",
     "_get_learning_rate",
     "_get_train_sampler",
     "_is_accelerate_prepared",

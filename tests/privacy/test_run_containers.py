@@ -1,15 +1,17 @@
 """Batches, models and optimizers of the unusual kinds that scripts have."""
 
 import dataclasses
+import enum
 import io
 from collections import UserDict
 from collections.abc import MutableMapping
 
+import numpy as np
 import pytest
 import torch
-from run_support import classify, definition, each, flat, mlp, one_step, start, table
+from run_support import as_a_whole, classify, definition, each, flat, mlp, one_step, start, table
 from torch import nn
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 
 @dataclasses.dataclass
@@ -173,3 +175,58 @@ def test_labels_that_are_wide_unsigned_numbers():
     model, data = mlp(), table()
     found = one_step(model, TensorDataset(data[:][0], data[:][1].to(torch.uint16)), loss, 0.1)
     assert (found.total - definition(model, data, loss, 0.1)).norm() < 1e-9
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("loss", [classify, as_a_whole])
+def test_a_collator_that_reuses_its_memory(loss, workers):
+    memory = [tensor.clone() for tensor in table()[:]]
+
+    def collate(records):
+        columns = zip(*records, strict=True)
+        return [torch.stack(c, out=m[: len(c)]) for c, m in zip(columns, memory, strict=True)]
+
+    model, data = mlp(), table()
+    found = one_step(model, data, loss, 1, collate, num_workers=workers)
+    torch.testing.assert_close(found.total, definition(model, data, loss, 1))
+
+
+class Kind(enum.Enum):
+    PLAIN, DOUBLE = 1, 2
+
+
+@pytest.mark.parametrize(
+    ("tag", "is_double"),
+    [
+        (lambda y: Kind.DOUBLE, lambda tag: tag is Kind.DOUBLE),
+        (lambda y: Kind.DOUBLE if y[0] else Kind.PLAIN, lambda tag: tag is Kind.DOUBLE),
+        (lambda y: ["rare"] if y[0] else None, lambda tag: tag is None),
+        (lambda y: ("rare",), lambda tag: tag in {("rare",)}),
+    ],
+)
+def test_a_branch_by_the_identity_or_the_hash_of_a_batch_s_value(tag, is_double):
+    def collate(records):
+        x, y = default_collate(records)
+        return x, y, tag(y)
+
+    def loss(model, batch):
+        return classify(model, batch) * (1 + is_double(batch[2]))
+
+    model, data = mlp(), table()
+    found = one_step(model, data, loss, 100, collate)
+    torch.testing.assert_close(found.total, definition(model, data, loss, 100, collate))
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [np.arange(8, dtype=np.uint32), np.arange(8)[::-1], torch.arange(-3, 5, dtype=torch.int16)],
+)
+def test_a_subset_by_any_kind_of_index(indices):
+    model, data = mlp(), Subset(table(), indices)
+    found = one_step(model, data, classify, 1)
+    torch.testing.assert_close(found.total, definition(model, data, classify, 1))
+
+
+def test_a_subset_s_index_does_not_wrap_around():
+    with pytest.raises(IndexError):
+        one_step(mlp(), Subset(table(), [0, 1, 12, 2, 3]), classify, 1)

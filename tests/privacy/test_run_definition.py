@@ -658,3 +658,33 @@ def test_an_experiment_under_a_checkpoint_judges_wide_layers(leak, tokens):
     found, expected = one_step(model, data, classify, 0.1), definition(model, data, classify, 0.1)
     assert (found.total - expected).norm() < 1e-9 * expected.norm()
     assert ["is not its gradient alone" in each for each in found.warnings] == [True] * bool(leak)
+
+
+def test_a_layer_with_its_own_bound_is_judged_by_that():
+    def loss(model, batch):
+        x, y = batch
+        return 1e4 * each(model[0](x), y) + 1e-2 * model[1](x)[:, 0] * (3 - 2 * (len(x) % 2))
+
+    model = nn.ModuleList(nn.Linear(6, 3, bias=False) for _ in range(2)).double()
+    data, bounds = table(), [0.1, 0.1]
+    assert_close(one_step(model, data, loss, bounds).total, definition(model, data, loss, bounds))
+
+
+@pytest.mark.filterwarnings("ignore:units are worked")
+def test_a_parameter_of_the_loss_trains_on_after_a_pass_that_torch_did_not_show():
+    class Nothing(torch.autograd.Function):
+        forward = staticmethod(lambda context, losses, bias: losses.clone())
+        backward = staticmethod(lambda context, grad: (grad, torch.zeros(24).double()))
+
+    def loss(model, batch):
+        losses = classify(model, batch) + 1e-6 * scale * batch[0][:, 0]  # an experiment passes it
+        return Nothing.apply(losses, model[0].bias) if run.steps == 0 else losses
+
+    model, data, scale = mlp(), table(10), nn.Parameter(torch.ones((), dtype=torch.float64))
+
+    def optimizer(params, lr):
+        return torch.optim.SGD([*params, scale], 0)
+
+    run, _, _ = start(model, optimizer, data, loss, noise_multiplier=0, max_grad_norm=1e3, steps=4)
+    for _ in run:
+        assert_close(1e6 * scale.grad, data[:][0][:, 0].mean())

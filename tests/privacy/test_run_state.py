@@ -1,7 +1,9 @@
 """What passes may leave behind: in the model, in ``.grad``, and in the generators."""
 
+import collections
 import copy
 import random
+import types
 
 import numpy as np
 import pytest
@@ -248,7 +250,44 @@ def own(make, draw):
     return lambda: draw(generator)
 
 
+def held_by_a_class():
+    class Base:
+        generator = np.random.default_rng(0)
+
+        def __call__(self):
+            return self.generator.random()
+
+    class Shift(Base):
+        def __call__(self):
+            return super().__call__()
+
+    return Shift()
+
+
+def named_by_a_helper():
+    class Shift:
+        @property
+        def value(self):
+            return self.draw()
+
+        @staticmethod
+        def draw(*, generator=random.Random(0)):  # noqa: B008
+            return generator.random()
+
+    shift = Shift()
+    return lambda: shift.value
+
+
+def held_by_a_module():
+    scope = {"settings": types.ModuleType("settings")}
+    scope["settings"].generator = random.Random(0)
+    return eval("lambda: settings.generator.random()", scope)
+
+
 DRAWS = {
+    "a class's generator": held_by_a_class,
+    "a helper's generator": named_by_a_helper,
+    "a module's generator": held_by_a_module,
     "torch": lambda: lambda: torch.rand(()),
     "Python": lambda: random.random,
     "NumPy": lambda: np.random.rand,
@@ -347,24 +386,90 @@ def test_a_generator_that_is_made_at_the_first_call_is_secret_too():
         assert not torch.allclose(*totals)
 
 
-@pytest.mark.parametrize("place", ["attribute", "closure", "list"])
-def test_a_running_maximum_is_refused(place):
-    def loss(model, batch):
-        nonlocal largest
-        own = int(10 * batch[0].abs().max())
-        if place == "attribute":
-            found = model.largest = max(model.largest, own)
-        elif place == "closure":
-            found = largest = max(largest, own)
-        else:
-            seen.append(own)
-            found = max(seen)
-        return classify(model, batch) / found
+def maximum_in(place, model):
+    """Gives the largest number that it has been given."""
 
-    model, data, largest, seen = mlp(), table(10), 1, []
-    model.largest, data.tensors[0][3, 0] = 1, 9
+    class Holder(nn.Module):
+        largest = 1
+
+    def update(own):
+        nonlocal largest
+        if place == "closure":
+            largest = max(largest, own)
+            return largest
+        if place == "list":
+            seen.append(own)
+            return max(seen)
+        if place == "dict":
+            model.stats["largest"] = max(model.stats["largest"], own)
+            return model.stats["largest"]
+        if place == "buffer":
+            return holder.peak.clamp_(min=own).item()
+        owner = {"attribute": model, "new attribute": holder, "class": Holder}[place]
+        owner.largest = max(owner.largest, own)
+        return owner.largest
+
+    largest, seen, holder, model.largest, model.stats = 1, [], Holder(), 1, {"largest": 1}
+    holder.register_buffer("peak", torch.ones(()))
+    return update
+
+
+@pytest.mark.parametrize("first_step", [0, 2])
+@pytest.mark.parametrize(
+    "place", ["attribute", "closure", "list", "dict", "buffer", "new attribute", "class"]
+)
+def test_a_running_maximum_is_refused(place, first_step):
+    def loss(model, batch):
+        own = int(10 * batch[0].abs().max()) if run.steps >= first_step else 1
+        return classify(model, batch) / update(own)
+
+    model, data = mlp(), table(10)
+    update, data.tensors[0][3, 0] = maximum_in(place, model), 9
+    run, _, _ = start(model, data=data, loss=loss)
     with pytest.raises(ValueError, match="carries values"):
-        list(start(model, data=data, loss=loss)[0])
+        list(run)
+    assert run.steps == first_step
+
+
+def test_a_running_maximum_is_refused_where_no_variable_shows_it():
+    seen, data = collections.deque(), table(10)
+
+    def loss(model, batch):
+        seen.append(batch[0].abs().max().item())
+        return classify(model, batch) / max(seen)
+
+    data.tensors[0][3, 0] = 9
+    with pytest.raises(ValueError, match="carries values"):
+        list(start(data=data, loss=loss, options={"part_size": 1})[0])
+
+
+def test_a_constant_that_is_made_behind_a_flag():
+    def loss(model, batch):
+        if not state.is_made:
+            state.weights, state.is_made = torch.arange(3.0).double() + 1, True
+        return (classify(model, batch) * state.weights[batch[1]]).mean()
+
+    model, data, state = mlp(), table(), types.SimpleNamespace(is_made=False, weights=None)
+    assert_close(one_step(model, data, loss, 1).total, definition(model, data, loss, 1))
+
+
+def test_one_draw_for_all_rows_from_the_loss_s_own_generator_goes_one_at_a_time():
+    generator = np.random.default_rng(0)
+    found = one_step(mlp(), table(), lambda m, b: classify(m, b) * (generator.random() < 2), 1)
+    assert "once for all the rows" in found.warnings[0]
+
+
+def test_state_that_holds_no_data_advances_in_empty_steps_and_after_a_failed_pass():
+    def squeezed(model, batch):
+        return each(model(batch[0]).squeeze(), batch[1][:, None].squeeze(1)).mean()
+
+    for seed in range(8):
+        model = mlp(nn.utils.parametrizations.spectral_norm(nn.Linear(24, 24)))
+        twin, options = copy.deepcopy(model), {"noise": NoiseStream(seed)}
+        run, _, _ = start(model, loss=squeezed, options=options, batch_size=1, steps=1)
+        list(run)
+        twin(table()[:][0])
+        assert_close(list(model.buffers()), list(twin.buffers()))
 
 
 def test_no_activation_and_no_statistic_stays_behind(loss):

@@ -21,19 +21,18 @@ class Data(NamedTuple):
 
     get: Callable[[], Any]
     size: int
-    name: str | None  # Hugging Face's fingerprint
 
     @classmethod
     def of(cls, dataset: Any) -> "Data":
         is_weak = hasattr(dataset, "__weakref__")
         get = weakref.ref(dataset) if is_weak else lambda: dataset
-        return cls(get, len(dataset), getattr(dataset, "_fingerprint", None))
+        return cls(get, len(dataset))
 
     def may_be(self, other: "Data") -> bool:
         """Unless its length or its records show otherwise, since a script may make it again."""
         one, two = self.get(), other.get()
-        if self.size != other.size or (self.name and other.name):
-            return self[1:] == other[1:]
+        if self.size != other.size:
+            return False
         return one is two or one is None or two is None or probes(one) == probes(two)
 
 

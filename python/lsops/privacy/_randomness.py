@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import hashlib
+import pickle
 import random
 import secrets
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,6 @@ from .. import _torch_compat
 from .._noise import NoiseStream
 from ._reach import reachable
 
-_Result = TypeVar("_Result")
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _NUMPY: Any = np.random  # whose type stubs lack set_bit_generator
 # torch's CPU generator keeps 32 bits of a seed, so its state is written instead: a header that
@@ -89,11 +89,9 @@ class Generators:
             else:
                 each.seed(key.tobytes() if hasattr(each, "getstate") else key)
 
-    def run(self, function: Callable[[], _Result], device: torch.device | None) -> _Result:
-        """Call it under a new secret seed."""
-        with self.borrowed(device):
-            self.seed(new_seed(None, ""))
-            return function()
+    def drawn(self) -> tuple[Any, ...]:
+        """What changes when any generator draws that is not torch's."""
+        return drawn_state(), [pickle.dumps(_saved(each)[1]) for each in self._others()]
 
     def _seed_torch(self, generator: torch.Generator, words: Any) -> None:
         seed = int.from_bytes(words[:8].tobytes()[:7], "little")

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ... import _torch_compat
 from ..._ops.staging import float64
-from .._randomness import drawn_state
+from .._clipped_sum import ClippedSum
 from . import alone, lines, together
+from .bounds import is_per_layer
 from .one_pass import sketches
 from .one_pass.terms import input_roundoff, widened, without_autocast
 from .parts import Part
@@ -76,8 +77,8 @@ class _SlightGap(Unproven):
 class Prover:
     """Gives a part's gradients, after an experiment if the part is of a kind not yet tested."""
 
-    def __init__(self, passes: Passes) -> None:
-        self._passes = passes
+    def __init__(self, passes: Passes, total: ClippedSum) -> None:
+        self._passes, self._total = passes, total
         self._parts, self._repeat_at = 0, _FIRST_REPEAT
         self._may_widen = True  # until the loss fails in float32
         self._writes = False  # whether the loss has been seen to change its batch
@@ -183,9 +184,9 @@ class Prover:
         copy = _copy(part)
         versions = _versions(copy)
         with passes.one(TRIAL), steady(sum(part.counts), device, is_wide, is_low) as draws:
-            drawn = drawn_state()
+            drawn = passes.generators.drawn()
             rows = together.rows_of(passes, copy, self._seen, draws)
-            is_drawn = drawn != drawn_state()
+            is_drawn = drawn != passes.generators.drawn()
         self._writes |= versions != _versions(copy)
         pace.agree(Unproven(_OTHER_DRAWS, lines.of_function(passes.loss)) if is_drawn else None)
 
@@ -215,9 +216,10 @@ class Prover:
     ) -> Unproven | None:
         start, count = part.span(unit)
         own = slice(start, start + count)
-        squares = float64(loss.new_zeros(3))
+        params, bounds = list(reference.keys() | rows.gradients.keys()), self._total.bounds
+        found = []
         with torch.no_grad(), without_autocast(loss):
-            for param in reference.keys() | rows.gradients.keys():
+            for param in params:
                 theirs = ours = loss.new_zeros(())
                 if param in reference:
                     theirs = widened(reference[param])
@@ -226,14 +228,18 @@ class Prover:
                     if theirs.ndim and theirs.shape != ours.shape:
                         theirs = sketches.of_tensor(theirs, param)
                 norms = [torch.linalg.vector_norm(each) for each in (ours, theirs, ours - theirs)]
-                squares += torch.stack(list(map(float64, norms))).square()
-        *sizes, gap = (size if size < math.inf else 0.0 for size in squares.sqrt().tolist())
+                found.append(torch.stack(list(map(float64, norms))))
+        each = torch.stack(found).cpu() if found else torch.zeros(1, 3)
+        *sizes, gap = _finite_norms(each)
         if max(sizes) < _FAINT:
             return None
+        if is_per_layer(bounds.value):  # a layer counts for what its own clipping leaves of it
+            factors = (bounds.argument(params) / each[:, :2].amax(1)).clamp(max=1)
+            *sizes, gap = _finite_norms(each * factors[:, None])
         search.note_gradient(unit)
         error = gap / max(sizes) if all(sizes) else 1.0
         roundoff = _roundoff(self._passes, part) if self._may_widen else 2.0**-8  # under autocast
-        tolerance = next(each for least, each in _TOLERANCES.items() if roundoff <= least)
+        tolerance = next(own for least, own in _TOLERANCES.items() if roundoff <= least)
         is_level = math.isclose(float64(rows.losses[own]).mean(), loss, rel_tol=tolerance.loss)
         if error <= (tolerance.kink if is_level else tolerance.gradient):
             return None
@@ -292,6 +298,10 @@ class _Search:
         while self._spread:  # padding may change only some rows, as under a maximum or a stride
             if (unit := self._spread.pop()) not in self._tried:
                 yield unit
+
+
+def _finite_norms(columns: Tensor) -> list[float]:
+    return [size if size < math.inf else 0.0 for size in columns.norm(dim=0).tolist()]
 
 
 def _descending(padded: list[int]) -> list[int]:

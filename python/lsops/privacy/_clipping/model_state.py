@@ -70,7 +70,7 @@ class Snapshot:
     @property
     def changed(self) -> list[Tensor]:
         """Those of them that are not as they were."""
-        return [param for param in self.written if not _equal(param, self._values[param])]
+        return [param for param in self.written if not is_equal(param, self._values[param])]
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor in self._values
@@ -103,7 +103,7 @@ class Snapshot:
                 if tensor is None or name in _torch_compat.unsaved_buffers_of(layer):
                     continue
                 earlier = buffers.get(name)
-                if earlier is None or not _equal(tensor, self._values.get(earlier, earlier)):
+                if earlier is None or not is_equal(tensor, self._values.get(earlier, earlier)):
                     return tensor
         return next(iter(self.changed), None)
 
@@ -113,7 +113,7 @@ class Snapshot:
         for tensor, value in self._values.items():
             if tensor.shape != value.shape:
                 tensor.data = value.clone()
-            elif not _equal(tensor, value):
+            elif not is_equal(tensor, value):
                 tensor.detach().copy_(value)
 
     def drop_new_tensors(self, is_whole: bool = False) -> None:
@@ -148,7 +148,7 @@ def _writes(func: Any) -> bool:
     return name.endswith("_") and name != "requires_grad_"
 
 
-def _equal(one: Tensor, other: Tensor) -> bool:
+def is_equal(one: Tensor, other: Tensor) -> bool:
     if one is other or (one.shape, one.dtype) != (other.shape, other.dtype):
         return one is other
     return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())

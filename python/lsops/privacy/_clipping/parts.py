@@ -6,6 +6,7 @@ here, so mixup or scaling by the batch's maximum cannot reach across units. Only
 
 import copy
 import dataclasses
+import enum
 import functools
 import itertools
 from collections import defaultdict
@@ -13,8 +14,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from . import batches, lines, packing
 from .batches import Path, corner, is_aside, is_dense
@@ -22,7 +25,8 @@ from .one_pass.axes import Axis
 from .unproven import Unproven
 
 Collate = Callable[[list[Any]], Any]
-_PLAIN = (type(None), bool, int, float, str)
+_UNIQUE = type(None), bool, enum.Enum  # for which `is` cannot be followed
+_PLAIN = *_UNIQUE, int, float, str
 
 
 class Padding(NamedTuple):
@@ -157,9 +161,10 @@ class Joiner:
         self._packer = packing.Packer()
 
     def collate(self, records: Sequence[Any]) -> Any:
-        """The collator's batch. It may pop keys from the records that it is given."""
+        """A copy of the collator's batch. It may pop keys from records, and reuse its memory."""
         batch = self._collate([copy.copy(r) if isinstance(r, (dict, list)) else r for r in records])
-        return tuple(batch) if isinstance(batch, Iterator) else batch  # as from zip(*records)
+        batch = tuple(batch) if isinstance(batch, Iterator) else batch  # as from zip(*records)
+        return batch if self._collate is default_collate else batches.mapped(batch, _copied)
 
     def _leaves(self, records: Sequence[Any]) -> dict[Path, Any]:
         return batches.leaves(batches.mapped(self.collate(records), batches.unpacked))
@@ -184,7 +189,7 @@ class Joiner:
         for path in (path for path in found[fullest] if path not in part.packed):
             values = [own[path] for own in found]
             axis = self._axes.get(path, -1) if any(path in own for own in given) else None
-            if axis is None:
+            if axis is None or any(isinstance(value, _UNIQUE) for value in values):
                 if not all(_is_same(value, values[0]) for value in values):
                     self._give_up(
                         f"{batches.name_of(path)} differs between units, and has no row for each "
@@ -282,6 +287,12 @@ def _longest_first(unit: tuple[list[Any], Any, dict[Path, Any]]) -> tuple[int, l
     return len(records), [-leaf.numel() for leaf in found.values() if is_dense(leaf)]
 
 
+def _copied(path: Path, leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone().requires_grad_(leaf.requires_grad)
+    return copy.copy(leaf) if isinstance(leaf, (np.ndarray, list)) else leaf
+
+
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:
     """CUDA takes its own copy of ordinary memory, so the host need not wait."""
     return tensor.to(device, non_blocking=device.type == "cuda" and not tensor.is_pinned())
@@ -310,6 +321,6 @@ class _Hidden:
         )
 
 
-_USES = "getattr getitem iter len bool contains eq ne str repr format index float array call"
+_USES = "getattr getitem iter len bool contains eq ne str repr format index float array call hash"
 for _name in _USES.split():
     setattr(_Hidden, f"__{_name}__", _Hidden._refuse)

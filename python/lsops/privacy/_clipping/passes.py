@@ -75,7 +75,7 @@ class Passes:
     """
 
     start: Snapshot
-    row_bytes = 0.0
+    row_bytes, has_run = 0.0, False
 
     def __init__(
         self,
@@ -106,10 +106,13 @@ class Passes:
         """Goes around a forward pass and its backward pass. One that counts takes a new seed."""
         seed = seed or self._seed_of(next(self._numbers))
         self.generators.seed(seed)
+        self.has_run = True
         try:
             yield seed
         except BaseException:
             self.pace.after_pass(has_failed=True)
+            if self.expected is not None:
+                self.start.restore()
             raise
         self.pace.after_pass(has_failed=False)
         if self.expected is not None:

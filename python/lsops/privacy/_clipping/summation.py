@@ -89,14 +89,14 @@ class Summation:
 
     def __init__(self, passes: Passes, total: ClippedSum, part_size: int, patience: int) -> None:
         self._passes, self._pace, self._total = passes, passes.pace, total
-        self._prover = Prover(passes)
+        self._prover = Prover(passes, total)
         self.part_size = part_size
         self._setting: Any = None  # for which the experiments were made
         self._written: list[Tensor] | None = None  # the parameters, if passes change the model
         self._rest, self._next_rest = 0.0, 1.0  # steps before one pass is tried again
         self._untold: Unproven | None = None
         self._has_told, self._patience = False, float(patience)
-        self._steps, self._reached = 0, list[Any]()  # what the model and the loss hold or name
+        self._steps, self._others = 0, list[nn.Module]()  # that the loss names, as a teacher
         self._variables = Variables(())
 
     def fill(self, source: Source) -> None:
@@ -105,19 +105,17 @@ class Summation:
         self._fit(layers)
         self._steps += 1
         if self._steps.bit_count() == 1:
-            self._reached = reachable([passes.model, passes.loss])
-        others = (each for each in self._reached if isinstance(each, nn.Module))  # as a teacher is
-        norms = stored_statistics(
-            [
-                *layers,
-                *(m for o in others if o is not passes.model for m in _torch_compat.layers_of(o)),
+            reached = reachable([passes.model, passes.loss])
+            self._others = [
+                m for m in reached if isinstance(m, nn.Module) and m is not passes.model
             ]
-        )
-        self._variables = Variables(self._reached if self._rest or self._steps == 1 else ())
+            self._variables = Variables(reached, layers)
+        others = itertools.chain(*map(_torch_compat.layers_of, self._others))
         with (
             passes.generators.borrowed(passes.device),
             _torch_compat.modes_restored(),
-            norms,
+            stored_statistics([*layers, *others]),
+            self._variables.noted(),
             without_blank_images(layers),
             self._pace.stepping(),
             torch.enable_grad(),
@@ -173,6 +171,10 @@ class Summation:
         if self._written is not None:
             self._expect(source, layers)
         outcome = self._try_adding(source)
+        if (
+            self._steps == 1 and not passes.has_run
+        ):  # or the model's state would show how many steps were empty
+            self._pass_on_blank(source)
         for param, version in zip(params, versions, strict=True):
             if _torch_compat.version_or_zero(param) != version and not start.holds(param):
                 passes.note_stored(param, _NO_COPY)  # by a write that no torch function showed
@@ -182,13 +184,14 @@ class Summation:
             start.restore()
             return False
         if self._steps.bit_count() == 1 and pace.any(passes.generators.search()):
+            self._variables.forget()  # or a repeat would make it again
             return False  # it has drawn from a generator that it made under a known seed
         if isinstance(outcome, Exception):
             self._retreat(outcome)
             start.restore(is_whole=False)
             return False
         if outcome is not None:
-            self._repeat(outcome)
+            self._repeat(*outcome)
         if passes.expected is not None:
             passes.expected.restore()
         else:
@@ -204,14 +207,15 @@ class Summation:
             if not error.is_mild:
                 self._prover.forget()
         else:
-            self.part_size, self._variables = error.args[0] // 2, Variables(())
+            self.part_size = error.args[0] // 2
+            self._variables.forget()  # a pass that broke off may have left them in any state
             warnings.warn(
                 f"memory ran out, so the run goes on with part_size={max(self.part_size, 1)}",
                 stacklevel=6,
             )
 
-    def _try_adding(self, source: Source) -> Exception | _Pass | None:
-        """Why it has failed, or else the last pass, if no tracker has seen the model."""
+    def _try_adding(self, source: Source) -> Exception | tuple[_Pass, _Pass] | None:
+        """Why it has failed, or else the first and last passes, if no tracker has seen them."""
         total, pace, rows = self._total, self._pace, 0
         total.discard()
         if not self._rest:
@@ -240,11 +244,11 @@ class Summation:
             _free_frames(error, outer)
             return MemoryError(rows or self.part_size)
         self._next_rest = 1.0 if rows else self._next_rest
-        last = self._add_pieces(pieces, source)
+        ends = self._add_pieces(pieces, source)
         if not total.is_open:
             total.prepare()
             total.open_with_zeros()
-        return None if rows else last
+        return None if rows else ends
 
     def _slices(self, part: Part) -> Iterator[Part]:
         """The part, or several if its terms would take the memory that checkpoints are to save."""
@@ -279,12 +283,13 @@ class Summation:
                 start += size
         gradients.clear()
 
-    def _add_pieces(self, pieces: Iterator[Piece], source: Source) -> _Pass | None:
-        total, pace, last = self._total, self._pace, None
+    def _add_pieces(self, pieces: Iterator[Piece], source: Source) -> tuple[_Pass, _Pass] | None:
+        total, pace, first, last = self._total, self._pace, None, None
         unit = _Unit({}, [])
         for own in pace.in_turn(pieces):
             piece = Piece(source.piece([0]), [0]) if own is None else own
             last = self._add_piece(piece, source, _Unit({}, []) if own is None else unit)
+            first = first or last
             if own is not None and piece.is_last:
                 if params := list(unit.grads):
                     total.prepare()
@@ -295,7 +300,7 @@ class Summation:
             pace.after_round()
         if last is not None and pace.any(self._patience <= 0):
             raise ValueError(_NO_GRADIENT)
-        return last
+        return (first, last) if first and last else None
 
     def _add_piece(self, piece: Piece, source: Source, unit: _Unit) -> _Pass:
         """Add its share to a unit's gradient, in halves if memory runs out."""
@@ -331,17 +336,21 @@ class Summation:
         with self._passes.one(seed):
             return alone.loss_of(self._passes, batch).detach()
 
-    def _repeat(self, last: _Pass) -> None:
-        """Require the last unit's loss again, as if it had been the first."""
+    def _repeat(self, first: _Pass, last: _Pass) -> None:
+        """Require the first unit's loss after the others, and the last one's before them."""
         passes = self._passes
+        is_same = self._repeats(first)
         passes.start.restore(is_whole=False)
         with self._variables.restore():
-            again = self._loss_of(batches.copied_to(last.batch, passes.device), last.seed)
+            is_same &= self._repeats(last)
         passes.start.restore(is_whole=False)
-        tolerance = max(16 * torch.finfo(again.dtype).eps, 0 if again.is_cpu else 1e-3)
-        is_same = torch.allclose(again, last.loss, tolerance, tolerance**2, equal_nan=True)
         error = StoresDataError(_CARRIES.format(lines.of_function(passes.loss)))
         self._pace.agree(None if is_same else error)
+
+    def _repeats(self, done: _Pass) -> bool:
+        again = self._loss_of(batches.copied_to(done.batch, self._passes.device), done.seed)
+        tolerance = max(16 * torch.finfo(again.dtype).eps, 0 if again.is_cpu else 1e-3)
+        return torch.allclose(again, done.loss, tolerance, tolerance**2, equal_nan=True)
 
     def _expect(self, source: Source, layers: list[nn.Module]) -> None:
         """Find how a pass on blank data changes the model, as spectral normalization does.
@@ -349,11 +358,14 @@ class Summation:
         The step ends with that change alone, however many passes it has made.
         """
         passes = self._passes
-        batch = batches.mapped(batches.copied_to(source.piece([0]), passes.device), _blank)
-        with contextlib.suppress(Exception):  # the real passes will then differ, and be refused
-            self._loss_of(batch, TRIAL)
+        self._pass_on_blank(source)
         passes.expected = Snapshot(layers, passes.start.written)
         passes.start.restore()
+
+    def _pass_on_blank(self, source: Source) -> None:
+        batch = batches.mapped(batches.copied_to(source.piece([0]), self._passes.device), _blank)
+        with contextlib.suppress(Exception):  # the real passes will then differ, and be refused
+            self._loss_of(batch, TRIAL)
 
 
 def _free_frames(error: BaseException | None, outer: BaseException | None) -> None:

@@ -129,7 +129,7 @@ class Ranks:
         self.warn_if_apart()
 
     def warn_if_apart(self) -> None:
-        if self.size == 1 and self.is_apart:
+        if self.is_apart:
             warnings.warn(
                 "this private optimizer steps and counts on its own, although there are other "
                 "ranks; to train one model with them, wrap it in DDP first",

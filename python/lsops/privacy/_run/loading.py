@@ -131,7 +131,10 @@ def _have_same_keys(records: Sequence[Any]) -> bool:
 def _table_of(dataset: Any) -> Callable[[Tensor], Any] | None:
     """For records that are rows of tensors, what gathers their default batch in one call each."""
     if type(dataset) is Subset and (table := _table_of(dataset.dataset)):
-        return _Gather(table, torch.as_tensor(dataset.indices) % len(dataset.dataset))  # type: ignore[arg-type]
+        own, size = dataset.indices, len(dataset.dataset)  # type: ignore[arg-type]
+        places = np.asarray(own.cpu() if isinstance(own, Tensor) else own)
+        if places.dtype.kind in "iu" and np.all((-size <= places) & (places < size)):
+            return _Gather(table, torch.from_numpy(places.astype(np.int64) % size))
     tensors = dataset.tensors if type(dataset) is TensorDataset else [dataset]
     is_plain = all(
         type(t) is Tensor and t.layout is torch.strided and not t.is_nested for t in tensors

@@ -86,7 +86,7 @@ class Recorder:
 
     def unseen_use(self, param: Tensor) -> ValueError:
         """The error for a parameter that has a ``.grad``."""
-        self.find_parameters()
+        self.find_parameters([tag.param for tag in self.params.values() if tag.param is not None])
         tag = self.params.get(id(param))
         users = self._unseen or {}
         function = users.get(id(param), users.get(REENTRANT))
