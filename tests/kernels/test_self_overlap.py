@@ -90,3 +90,13 @@ def test_channels_last_tensors_that_share_memory_are_refused(device):
     memory = torch.ones(4, 3, 3, 5, device=device).permute(0, 3, 1, 2)
     with pytest.raises(ValueError, match="overlap in memory"):
         ops.smooth_([memory[:3], memory[2:]], ONE)
+
+
+def test_weights_that_are_tied_by_their_memory_get_a_cure_that_works():
+    first = torch.nn.Parameter(torch.zeros(4, 6))
+    second = torch.nn.Parameter(first.T)
+    first.grad, second.grad = torch.ones(4, 6), torch.ones(6, 4)
+    with pytest.raises(ValueError, match="different param groups"):
+        lsops.optim.LSSGD([first, second], lr=1).step()
+    lsops.optim.LSSGD([{"params": first}, {"params": second}], lr=1).step()
+    torch.testing.assert_close(first.detach(), torch.full((4, 6), -2.0))

@@ -124,8 +124,12 @@ def test_a_batch_that_refers_to_itself_is_named(kind):
         check_independence(nn.Linear(3, 1), lambda model, rows: 0, rows)
 
 
-def test_dropout_within_a_checkpoint_passes():
-    model = Net(lambda m, x: checkpoint(m.inner, x, use_reentrant=False), inner=network())
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_dropout_within_a_checkpoint_passes(is_reentrant):
+    def forward(model, x):
+        return checkpoint(model.inner, model.first(x), use_reentrant=is_reentrant)
+
+    model = Net(forward, first=nn.Linear(4, 4), inner=network())
     assert check_independence(model, sound, batch())
 
 

@@ -122,6 +122,10 @@ def implicit(function, h):
 
 SOUND = {
     "masked mean": (masked_mean, {}),
+    "robust scaling": (
+        lambda m, h: (h - h.quantile(0.5, 1, True)) / h.quantile(h.new_tensor([0, 1]), 2, True)[1],
+        {},
+    ),
     "partly rotary": (lambda m, h: rotary(m, h, 2), {}),
     "wholly rotary": (lambda m, h: rotary(m, h, N), {}),
     "growing cache": (cached, {}),

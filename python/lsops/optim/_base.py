@@ -13,6 +13,10 @@ from .._smoothing import GEOMETRY, Smoothing, geometry
 from ._feed import Feed
 
 Call = Callable[..., None]  # ``dispatch.call``, or its counterpart for shards
+_TIED = (
+    "to tie weights, use one Parameter in both places, as in F.linear(h, layer.weight.T), or put "
+    "the two in different param groups"
+)
 
 
 class SmoothingOptimizer(torch.optim.Optimizer):
@@ -69,10 +73,14 @@ class SmoothingOptimizer(torch.optim.Optimizer):
             is_sharded = is_sharded or _sharding.any_sharded(params)
         with torch.no_grad():
             if is_sharded:
-                self._launch_sharded(calls)
-            else:
-                for call in calls:
+                return self._launch_sharded(calls)
+            for call in calls:
+                try:
                     self._launch(dispatch.call, *call)
+                except ValueError as error:
+                    if "overlap in memory" not in str(error):
+                        raise
+                    raise ValueError(f"{error}; {_TIED}") from None
 
     @_torch_compat.uncompiled
     def _launch_sharded(self, calls: list[tuple[Any, ...]]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import _checks, _torch_compat
 from .._ops.staging import float64
-from ._clipping import batches
+from ._clipping import alone, batches
 from ._clipping.one_pass.terms import input_roundoff
 from ._clipping.steady import FixedDraws, without_tf32
 from ._engine.installation import unwrapped
@@ -182,7 +182,7 @@ def _run(model: nn.Module, loss: Callable[[Any, Any], Tensor], batch: Any) -> _R
             f"of the model that it is given, got {getattr(value, 'shape', type(value).__name__)}"
         )
     with FixedDraws(1, is_low=False):  # a checkpoint runs its layers again
-        found = torch.autograd.grad(value, list(params.values()), allow_unused=True)
+        found = alone.gradients(value, list(params.values()), model)
     if all(grad is None for grad in found):
         raise TypeError("loss(model, batch) must use the model that it is given, which is a copy")
     gradients = {

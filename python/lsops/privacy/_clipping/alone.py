@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import _torch_compat
 from .one_pass.probe import has_reentrant, nodes
@@ -46,18 +46,20 @@ def gradient_of(passes: Passes, batch: Any) -> tuple[Tensor, dict[Tensor, Tensor
     owners = passes.pace.stand_for(passes.params)
     if not (loss.requires_grad and owners):
         return loss.detach(), {}
-    graph, grads = list(nodes([loss])), list[Tensor | None]()
-    if not has_reentrant(graph):
-        grads += torch.autograd.grad(loss, list(owners), allow_unused=True)
-    elif passes.pace.is_sharded:
+    if passes.pace.is_sharded and has_reentrant(nodes([loss])):
         raise NotImplementedError("under FSDP, checkpoint with use_reentrant=False")
-    else:  # a reentrant checkpoint works only under backward()
-        leaves = [node.variable for node in graph if hasattr(node, "variable")]
-        with grads_set_aside({*owners, *leaves, *passes.model.parameters()}):
-            loss.backward()
-            grads += (param.grad for param in owners)
-    pairs = zip(owners.values(), grads, strict=True)
+    pairs = zip(owners.values(), gradients(loss, list(owners), passes.model), strict=True)
     return loss.detach(), {param: grad.to_dense() for param, grad in pairs if grad is not None}
+
+
+def gradients(loss: Tensor, params: list[Tensor], model: nn.Module) -> Sequence[Tensor | None]:
+    """``torch.autograd.grad``, also through a reentrant checkpoint, which needs ``backward()``."""
+    if not has_reentrant(graph := list(nodes([loss]))):
+        return torch.autograd.grad(loss, params, allow_unused=True)
+    leaves = [node.variable for node in graph if hasattr(node, "variable")]
+    with grads_set_aside({*params, *leaves, *model.parameters()}):
+        loss.backward()
+        return [param.grad for param in params]
 
 
 class _Alone(_torch_compat.FunctionMode):

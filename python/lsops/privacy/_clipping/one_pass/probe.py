@@ -1,7 +1,7 @@
 """A check by experiment that rows are examples, which also covers custom backward functions."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -114,7 +114,7 @@ def nodes(outputs: Sequence[Tensor]) -> Iterator[Any]:
                 stack.append(child)
 
 
-def has_reentrant(graph: Sequence[Any]) -> bool:
+def has_reentrant(graph: Iterable[Any]) -> bool:
     return any(node.name() == "CheckpointFunctionBackward" for node in graph)
 
 

@@ -67,6 +67,17 @@ def along(position: int, default: Any = None, is_sum: bool = False) -> Rule:
     return rule
 
 
+def quantile(call: Call, out: Any) -> Result:
+    """A list of levels gives the result a new first axis."""
+    levels = call.argument(1, ("q",))
+    if isinstance(levels, Tensor) and call.axis(levels):
+        return MIXES
+    if getattr(levels, "ndim", 0) == 0:
+        return along(2)(call, out)
+    axis = along(2)(call, out[0])
+    return Axis(axis.dim + 1, axis.inner) if type(axis) is Axis else axis
+
+
 def softmax(call: Call, out: Any) -> Result:
     """Without ``dim``, torch picks one by the number of axes."""
     if call.argument(1, ("dim", "axis")) is not None:

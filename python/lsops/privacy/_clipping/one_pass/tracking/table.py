@@ -27,13 +27,13 @@ _POINTWISE = """
     imag repeat tile resolve_conj pin_memory conj isreal poisson log_normal random cauchy geometric
     fake_quantize_per_tensor_affine
     standard_gamma arctan arctan2 arctanh arcsin arcsinh arccos arccosh fix expit psi gammaln
-    ndtr
+    ndtr cfloat cdouble gammainc gammaincc
 """
 _VIEWS = """
     view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze transpose t permute
     swapaxes swapdims movedim moveaxis expand expand_as broadcast_to narrow select diagonal unfold
     split split_with_sizes tensor_split chunk unsafe_chunk unbind T mT H mH data
-    atleast_1d atleast_2d
+    atleast_1d atleast_2d atleast_3d adjoint hsplit vsplit dsplit linalg_diagonal
 """
 _BY_OWN_NAME = """
     batch_norm diag_embed index_select instance_norm one_hot pad repeat_interleave searchsorted
@@ -81,6 +81,8 @@ for _names, _rule in (
     ("tril triu linalg_inv linalg_cholesky det linalg_det matrix_exp", leading(2)),
     ("inverse linalg_inv_ex linalg_pinv linalg_cholesky_ex linalg_matrix_exp istft", leading(2)),
     ("linalg_eigh linalg_svd linalg_qr linalg_matrix_power", leading(2)),
+    ("pinverse matrix_power cholesky svd", leading(2)),
+    ("quantile nanquantile", functions.quantile),
     ("linalg_solve", functions.solve),
     ("pixel_shuffle pixel_unshuffle", leading(3)),
     ("pairwise_distance", broadcast(1)),
