@@ -167,3 +167,20 @@ def test_a_retained_gradient_or_graph_takes_one_pass():
 def test_other_ways_of_clipping_take_one_pass(options):
     hooked = []
     assert passes_in(private(network(hook=hooked.append), **options), hooked) == 1
+
+
+def test_a_backward_function_that_uses_up_its_state_takes_one_pass():
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.slope = 2 * x
+            return x * x
+
+        @staticmethod
+        def backward(context, grad):
+            return context.slope.mul_(grad)
+
+    def total(square):
+        return clipped(private(network()), ids(), lambda m, x: square(m(x[0])).mean((1, 2)))
+
+    torch.testing.assert_close(total(Fused.apply), total(torch.square))

@@ -35,7 +35,7 @@ from .._clipping.one_pass.axes import (
 )
 from .._clipping.one_pass.call import Call, operands, results_of
 from .._clipping.one_pass.owned import segments
-from .._clipping.one_pass.probe import has_reentrant, nodes, send_back
+from .._clipping.one_pass.probe import is_repeatable, nodes, send_back
 from .._clipping.one_pass.reads import READS, SIZES
 from .._clipping.one_pass.tags import CONSTANT, Tags
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
@@ -557,7 +557,7 @@ def _rehearse(trace: Trace, losses: Any, kwargs: Mapping[str, Any]) -> bool:
     """Run a backward pass so that it leaves nothing behind. False if it is not a plain one."""
     losses, given = operands([losses], {}), kwargs.get("gradient", kwargs.get("grad_tensors"))
     is_special = kwargs.get("retain_graph") or kwargs.get("create_graph")
-    if is_special or kwargs.get("inputs") is not None or has_reentrant([*nodes(losses)]):
+    if is_special or kwargs.get("inputs") is not None or not is_repeatable(nodes(losses)):
         return False
     with _torch_compat.without_subclasses():
         if any(tensor.retains_grad for tensor in (*losses, *(each for each, _ in trace.own()))):

@@ -6,10 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from .axes import MIXES, Axis, Lost, Owned, owners_of
 from .taps import refusal
 
+_REPEATABLE = {  # ours, torch's, bitsandbytes's and FlashAttention's
+    f"{name}Backward"
+    for name in (
+        "Join",
+        "_Save",
+        "BackwardHookFunction",
+        "CompiledFunction",
+        "MatMul4Bit",
+        "FlashAttnFunc",
+    )
+}
 REENTRANT = 0  # in place of a leaf's id: a checkpoint whose graph cannot be probed
 _FAINT = 1e-4  # a norm that may be rounding alone
 _ONLY_ONCE = (
@@ -116,6 +128,11 @@ def nodes(outputs: Sequence[Tensor]) -> Iterator[Any]:
 
 def has_reentrant(graph: Iterable[Any]) -> bool:
     return any(node.name() == "CheckpointFunctionBackward" for node in graph)
+
+
+def is_repeatable(graph: Iterable[Any]) -> bool:
+    """Whether it can go backward twice. A custom function may use up what it has kept."""
+    return all(node.name() in _REPEATABLE or not isinstance(node, FunctionCtx) for node in graph)
 
 
 def users_of_leaves(outputs: Sequence[Tensor]) -> dict[int, str]:
