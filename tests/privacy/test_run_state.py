@@ -400,6 +400,8 @@ def maximum_in(place, model):
         if place == "list":
             seen.append(own)
             return max(seen)
+        if place == "array":
+            return np.maximum(array, own, out=array).item()
         if place == "dict":
             model.stats["largest"] = max(model.stats["largest"], own)
             return model.stats["largest"]
@@ -411,20 +413,22 @@ def maximum_in(place, model):
 
     largest, seen, holder, model.largest, model.stats = 1, [], Holder(), 1, {"largest": 1}
     holder.register_buffer("peak", torch.ones(()))
+    array = np.ones(1)
     return update
 
 
 @pytest.mark.parametrize("first_step", [0, 2])
 @pytest.mark.parametrize(
-    "place", ["attribute", "closure", "list", "dict", "buffer", "new attribute", "class"]
+    "place", ["attribute", "closure", "list", "array", "dict", "buffer", "new attribute", "class"]
 )
-def test_a_running_maximum_is_refused(place, first_step):
+@pytest.mark.parametrize("row", [0, 9])
+def test_a_running_maximum_is_refused(place, first_step, row):
     def loss(model, batch):
         own = int(10 * batch[0].abs().max()) if run.steps >= first_step else 1
         return classify(model, batch) / update(own)
 
     model, data = mlp(), table(10)
-    update, data.tensors[0][3, 0] = maximum_in(place, model), 9
+    update, data.tensors[0][row, 0] = maximum_in(place, model), 9
     run, _, _ = start(model, data=data, loss=loss)
     with pytest.raises(ValueError, match="carries values"):
         list(run)
@@ -451,6 +455,18 @@ def test_a_constant_that_is_made_behind_a_flag():
 
     model, data, state = mlp(), table(), types.SimpleNamespace(is_made=False, weights=None)
     assert_close(one_step(model, data, loss, 1).total, definition(model, data, loss, 1))
+
+
+def test_a_set_up_without_numbers_runs_once():
+    def loss(model, batch):
+        if not state.is_made:
+            state.teacher, state.is_made = mlp(), True
+            made.add(state.teacher)
+        return as_a_whole(model, batch)
+
+    state, made = types.SimpleNamespace(is_made=False, teacher=None), set()
+    list(start(mlp(nn.Dropout()), loss=loss)[0])
+    assert made == {state.teacher}
 
 
 def test_one_draw_for_all_rows_from_the_loss_s_own_generator_goes_one_at_a_time():

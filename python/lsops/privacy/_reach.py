@@ -70,7 +70,13 @@ def _named_by(value: Any) -> list[Any]:
     if isinstance(value, property):
         return [value.fget]
     methods = [getattr(type(value), name, None) for name in _METHODS]
-    return [*getattr(value, "__dict__", {}).values(), *methods, type(value)]
+    return [*attributes_of(value).values(), *methods, type(value)]
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Without asking its ``__getattr__``, which may raise anything."""
+    found = vars(value) if type(value).__dictoffset__ else None
+    return found if isinstance(found, dict) else {}
 
 
 def _is_new(value: Any, known: list[Any]) -> bool:

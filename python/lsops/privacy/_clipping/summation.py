@@ -29,8 +29,8 @@ from .variables import Variables
 _CARRIES = (
     "the same unit got another loss the second time, so the model or the loss at {} carries "
     "values from call to call, by which one unit would change others' gradients; start each call "
-    "from a fresh state, change counters and schedules between steps, and draw from the global "
-    "generator of torch, NumPy or Python"
+    "from a fresh state, make constants before training, change counters and schedules between "
+    "steps, and draw from the global generator of torch, NumPy or Python"
 )
 _NO_GRADIENT = (
     "the loss has no gradient for any of the optimizer's parameters; return it without detach(), "
@@ -189,6 +189,7 @@ class Summation:
         if isinstance(outcome, Exception):
             self._retreat(outcome)
             start.restore(is_whole=False)
+            self._variables.restore()
             return False
         if outcome is not None:
             self._repeat(*outcome)
@@ -208,7 +209,6 @@ class Summation:
                 self._prover.forget()
         else:
             self.part_size = error.args[0] // 2
-            self._variables.forget()  # a pass that broke off may have left them in any state
             warnings.warn(
                 f"memory ran out, so the run goes on with part_size={max(self.part_size, 1)}",
                 stacklevel=6,
@@ -342,7 +342,10 @@ class Summation:
         is_same = self._repeats(first)
         passes.start.restore(is_whole=False)
         with self._variables.restore():
-            is_same &= self._repeats(last)
+            try:
+                is_same &= self._repeats(last)
+            except (LookupError, AttributeError, TypeError):  # it misses a value that it has kept
+                is_same = False
         passes.start.restore(is_whole=False)
         error = StoresDataError(_CARRIES.format(lines.of_function(passes.loss)))
         self._pace.agree(None if is_same else error)

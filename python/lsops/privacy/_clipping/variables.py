@@ -6,38 +6,38 @@ import functools
 import numbers
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ... import _torch_compat
-from .._reach import WIDTH, is_scripts, names_in
+from .._reach import WIDTH, attributes_of, is_scripts, names_in
 from .batches import is_dense
 from .model_state import is_equal
 
-_PLAIN = numbers.Number, Tensor, np.ndarray, type(None)
+_NUMERIC = numbers.Number, Tensor, np.ndarray
 _HOLDERS = dict, types.SimpleNamespace, argparse.Namespace  # threads may share a library's others
+_ABSENT = object()
 
 
 class _Place(NamedTuple):
-    """``write`` takes what ``read`` gave, and says whether it had to change anything."""
+    """``read`` gives its values by their keys. The key ``...`` is for a copy of its contents."""
 
-    read: Callable[[], Any]
-    write: Callable[[Any], bool]
+    read: Callable[[], dict[Any, Any]]
+    write: Callable[[Any, Any], None]
 
 
 class Variables:
     """Some objects' attributes, items and variables, without the tensors that ``layers`` hold."""
 
     def __init__(self, objects: Iterable[Any], layers: Iterable[nn.Module] = ()) -> None:
-        tables = (
-            table for each in layers for table in (vars(each), _torch_compat.buffers_of(each))
-        )
+        tables = (t for each in layers for t in (vars(each), _torch_compat.buffers_of(each)))
         held = {id(value) for table in tables for value in table.values() if is_dense(value)}
         self._places = [place for each in objects if id(each) not in held for place in _in(each)]
-        self._values: list[Any] = []
+        self._values: list[dict[Any, Any]] = []
 
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:
@@ -52,85 +52,96 @@ class Variables:
         self._values = []
 
     def restore(self) -> contextlib.ExitStack:
-        """Go back to the noted values. As a context, it returns to the present ones at its end."""
+        """Go back to the noted numbers. As a context, it returns to the present ones at its end.
+
+        Flags go back only if a number is new, so that a lazy set-up without one runs only once.
+        """
+        changes = [
+            (place, key, earlier.get(key, _ABSENT), value)
+            for place, earlier in zip(self._places, self._values, strict=False)
+            for key, value in place.read().items()
+            if _differ(key, earlier.get(key, _ABSENT), value)
+        ]
+        is_lazy = any((a is None or a is _ABSENT) and type(b) is not bool for *_, a, b in changes)
         stack = contextlib.ExitStack()
-        present = [place.read() for place in self._places]
-        for place, earlier, value in zip(self._places, self._values, present, strict=False):
-            if place.write(earlier):
-                stack.callback(place.write, value)
+        for place, key, earlier, value in changes:
+            if is_lazy or type(value) is not bool:
+                stack.callback(place.write, key, value)
+                place.write(key, earlier)
         return stack
+
+
+def _differ(key: Any, earlier: Any, value: Any) -> bool:
+    if key is not ...:
+        return value is not earlier and isinstance(value, _NUMERIC)
+    if isinstance(value, list):
+        return len(earlier) != len(value) or any(map(operator.is_not, earlier, value))
+    if isinstance(value, Tensor):
+        return earlier.shape == value.shape and not is_equal(earlier, value)
+    return bool(earlier.shape == value.shape and earlier.tobytes() != value.tobytes())
 
 
 def _in(value: Any) -> Iterator[_Place]:
     if isinstance(value, Tensor):
         is_plain = type(value) is Tensor and is_dense(value) and not value.is_meta
         if is_plain and not value.requires_grad and value.numel() <= WIDTH:
-            yield _Place(value.clone, functools.partial(_write_tensor, value))
+            yield _contents(value, value.clone)
+    elif isinstance(value, np.ndarray):
+        if value.size <= WIDTH and value.flags.writeable:
+            yield _contents(value, value.copy)
     elif isinstance(value, list):
-        if len(value) <= WIDTH and all(isinstance(each, _PLAIN) for each in value):
-            yield _Place(value.copy, functools.partial(_write_list, value))
+        if len(value) <= WIDTH and all(map(_is_plain, value)):
+            yield _contents(value, value.copy)
     elif isinstance(value, types.CellType):
-        if value != types.CellType() and isinstance(value.cell_contents, _PLAIN):
+        if value != types.CellType() and _is_plain(value.cell_contents):
             yield _attributes(value, ["cell_contents"])
     elif isinstance(value, types.FunctionType):
         table = value.__globals__
-        if names := [name for name in names_in(value.__code__) if _has_plain(table, name)]:
+        if names := [n for n in names_in(value.__code__) if _is_plain(table.get(n, _ABSENT))]:
             yield _items(table, lambda: {name: table[name] for name in names if name in table})
     elif isinstance(value, (type, types.ModuleType)):
-        names = [name for name in vars(value) if name[:2] != "__" and _has_plain(vars(value), name)]
-        yield from [_attributes(value, names)] if names else ()
+        if names := [n for n, own in vars(value).items() if n[:2] != "__" and _is_plain(own)]:
+            yield _attributes(value, names)
     elif isinstance(value, nn.Module):
         for layer in _torch_compat.layers_of(value):
             yield _items(vars(layer), vars(layer).copy)
             if type(buffers := _torch_compat.buffers_of(layer)) is dict and buffers:
                 yield _items(buffers, buffers.copy)
     elif isinstance(value, _HOLDERS) or callable(value) or is_scripts(type(value)):
-        own = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-        if isinstance(own, dict) and len(own) <= WIDTH:
+        own = value if isinstance(value, dict) else attributes_of(value)
+        if len(own) <= WIDTH:
             yield _items(own, functools.partial(dict, own))
 
 
-def _has_plain(table: Mapping[str, Any], name: str) -> bool:
-    return name in table and isinstance(table[name], _PLAIN)
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, _NUMERIC)
 
 
-def _write_tensor(tensor: Tensor, value: Tensor) -> bool:
-    if differs := tensor.shape == value.shape and not is_equal(tensor, value):
-        tensor.copy_(value)
-    return differs
+def _contents(holder: Any, copy: Callable[[], Any]) -> _Place:
+    def write(key: Any, value: Any) -> None:
+        with torch.inference_mode(isinstance(holder, Tensor) and holder.is_inference()):
+            holder[slice(None) if isinstance(holder, list) else key] = value
 
-
-def _write_list(items: list[Any], values: list[Any]) -> bool:
-    if differs := len(items) != len(values) or any(map(operator.is_not, items, values)):
-        items[:] = values
-    return differs
+    return _Place(lambda: {...: copy()}, write)
 
 
 def _items(table: dict[Any, Any], read: Callable[[], dict[Any, Any]]) -> _Place:
-    def write(values: dict[Any, Any]) -> bool:
-        present = read()
-        for key in present.keys() - values.keys():
+    def write(key: Any, value: Any) -> None:
+        if value is _ABSENT:
             del table[key]
-        for key in (changed := _changed(present, values)):
-            table[key] = values[key]
-        return bool(changed) or len(present) != len(values)
+        else:
+            table[key] = value
 
     return _Place(read, write)
 
 
 def _attributes(holder: Any, names: list[str]) -> _Place:
     def read() -> dict[str, Any]:
-        with contextlib.suppress(AttributeError, ValueError):  # it has been deleted
+        with contextlib.suppress(AttributeError, ValueError):  # one has been deleted
             return {name: getattr(holder, name) for name in names}
         return {}
 
-    def write(values: dict[str, Any]) -> bool:
-        for name in (changed := _changed(read(), values)):
-            setattr(holder, name, values[name])
-        return bool(changed)
+    def write(name: str, value: Any) -> None:
+        setattr(holder, name, None if value is _ABSENT else value)
 
     return _Place(read, write)
-
-
-def _changed(present: dict[Any, Any], values: dict[Any, Any]) -> list[Any]:
-    return [key for key, value in values.items() if key not in present or present[key] is not value]
