@@ -1,7 +1,7 @@
 """A run's checkpoints, and those of earlier formats."""
 
 import argparse
-import contextlib
+import copy
 import gc
 import itertools
 from pathlib import Path
@@ -228,20 +228,51 @@ def test_any_layer_that_is_kept_brings_its_steps_along(renewed, is_unseen):
     assert second.report().history == ((1.5, 0.25, 3),)
 
 
-@pytest.mark.parametrize("data_is", ["made again", "gone", "another", "shorter"])
-def test_earlier_steps_count_unless_the_data_is_seen_to_differ(data_is):
+def prune(model, initial):
+    for param in model.parameters():
+        param.data.mul_(param.abs() > param.abs().median())
+
+
+CHANGES = {
+    "pruned": (prune, 3),
+    "rounded": (lambda model, initial: model.bfloat16().double(), 3),
+    "reset": (lambda model, initial: model.load_state_dict(initial), 1),
+    "new": (lambda model, initial: model.load_state_dict(mlp().state_dict()), 1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:the model has taken")
+@pytest.mark.parametrize("earlier", [0, 4])
+@pytest.mark.parametrize("name", CHANGES)
+def test_weights_that_are_changed_between_runs(name, earlier):
+    model, data, (change, steps) = mlp(), table(40), CHANGES[name]
+    take(start(model, data=data)[0], earlier)
+    initial = copy.deepcopy(model.state_dict())
+    take(start(model, data=data)[0], 2)
+    change(model, initial)
+    take(run := start(model, data=data)[0], 1)
+    assert run.report().history == ((1.5, 0.25, steps + earlier * (name != "new")),)
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+@pytest.mark.parametrize("data_is", ["made again", "gone", "unreadable", "another", "shorter"])
+def test_earlier_steps_count_unless_both_weights_and_data_differ(data_is, is_kept):
     model, data, plan = mlp(), table(40), start()[0].plan
     take(PrivateRun(model, torch.optim.SGD(model.parameters()), data, classify, plan), 2)
     x, y = (each.clone() for each in data.tensors)
     if data_is == "gone":
         del data
         gc.collect()
+    elif data_is == "unreadable":
+        data.tensors = x, None
+    if not is_kept:
+        prune(model, None)
     new = {"another": (-x, y), "shorter": (x[1:], y[1:])}.get(data_is, (x, y))
     run = PrivateRun(
         model, torch.optim.SGD(model.parameters()), TensorDataset(*new), classify, plan
     )
-    is_same = data_is in ("made again", "gone")
-    with pytest.warns(UserWarning, match="steps before") if is_same else contextlib.nullcontext():
+    is_same = is_kept or data_is not in ("another", "shorter")
+    with pytest.warns(UserWarning, match="on top" if is_same else "on other records"):
         take(run, 1)
     assert sum(steps for *_, steps in run.report().history) == (3 if is_same else 1)
 

@@ -1,10 +1,12 @@
 """Counts the steps that another run or engine has taken on the same weights."""
 
+import contextlib
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -14,6 +16,8 @@ from ._accounting.account import Account, steps_in
 from ._accounting.history import tally
 from ._clipping.model_state import parameters_in
 from ._distributed.ranks import probes
+
+_SAMPLE = 256  # values of a parameter
 
 
 class Data(NamedTuple):
@@ -33,23 +37,40 @@ class Data(NamedTuple):
         one, two = self.get(), other.get()
         if self.size != other.size:
             return False
-        return one is two or one is None or two is None or probes(one) == probes(two)
+        with contextlib.suppress(Exception):  # its file may be closed by now
+            if one is not two and (ours := probes(one)) and (theirs := probes(two)):
+                return ours == theirs
+        return True
 
 
 class _Left:
-    """What an optimizer's last step has left, with the parameters by their ids."""
+    """What an optimizer's last step has left, with the parameters by their ids.
+
+    Attributes:
+        start: The samples before its first step, and what the account held then.
+    """
 
     def __init__(self, account: Account, optimizer: Optimizer, data: Data) -> None:
         self.account, self.optimizer, self.data = account, weakref.ref(optimizer), data
         self.versions: dict[int, int] = {}
         self.samples: dict[int, Tensor] = {}
+        self.start: tuple[dict[int, Tensor], Mapping[str, Any] | None] = {}, None
 
-    def is_in(self, model: nn.Module) -> bool:
-        """Whether any parameter is as it was. Only a sample shows a write through ``.data``."""
-        version, samples = _torch_compat.version_or_zero, self.samples
-        kept = [p for p in model.parameters() if self.versions.get(id(p)) == version(p)]
-        same = [_first_values(p).equal(samples[id(p)].to(p)) for p in kept if id(p) in samples]
-        return any(same) if same else bool(kept)
+    def spent_on(self, model: nn.Module) -> tuple[Mapping[str, Any] | None, bool]:
+        """The steps that are in its weights, and whether some of those are just as they were left.
+
+        A script may have pruned, averaged, reset or loaded them.
+        """
+        version, (first, earlier) = _torch_compat.version_or_zero, self.start
+        kept = {id(p) for p in model.parameters() if self.versions.get(id(p)) == version(p)}
+        now = samples_of(p for p in model.parameters() if id(p) in self.samples)
+        back = alike(now, first)  # which may also be because no step has moved it
+        same = alike(now, self.samples) - (back - kept)
+        is_kept = bool(same or (kept and kept.isdisjoint(now)))
+        if is_kept or any(_is_near(now[key], self.samples[key]) for key in now.keys() - back):
+            self.account.count_spared()
+            return self.account.state_dict(), is_kept
+        return earlier if back else None, False
 
 
 # By layer, since runs may share no more. An attribute would go into its copies and pickles.
@@ -72,7 +93,7 @@ class EarlierSteps:
         self.taken, self._has_warned = 0, False
 
     def before_step(self) -> bool:
-        """Whether another has stepped since. Weights that were loaded meanwhile start afresh."""
+        """Whether another has stepped since."""
         own = self._own
         if EarlierSteps._latest() is own:
             return False
@@ -81,9 +102,17 @@ class EarlierSteps:
         for left in others:
             ours, theirs = (tally(each.account.accountant.history) for each in (own, left))
             is_copied = not own.versions and theirs <= ours  # into the account, by the script
-            is_continued = not is_copied and left.is_in(self._model) and left.data.may_be(own.data)
-            if is_continued or left.optimizer() is own.optimizer():
+            if left.optimizer() is own.optimizer():
                 self.take(left.account.state_dict())
+            elif not is_copied:
+                spent, is_kept = left.spent_on(self._model)
+                if spent and (is_kept or left.data.may_be(own.data)):
+                    self.take(spent)
+                elif spent and steps_in(spent):  # as for the next client of a federation
+                    self._warn("lacks, since they were on other records")
+        if not own.versions:
+            trainable = (param for param in self._model.parameters() if param.requires_grad)
+            own.start = samples_of(trainable), self._account.state_dict()
         return bool(others)
 
     def after_step(self, params: list[Tensor]) -> None:
@@ -91,8 +120,7 @@ class EarlierSteps:
         own.versions = dict(
             zip(map(id, params), map(_torch_compat.version_of, params), strict=True)
         )
-        some = params[:: len(params) // 3 + 1]
-        own.samples = {id(param): _first_values(param).clone() for param in some}
+        own.samples = samples_of(params[:: len(params) // 3 + 1])
         if EarlierSteps._latest() is not own or own.versions.keys() != earlier.keys():
             EarlierSteps._latest = weakref.ref(own)
             for layer in self._model.modules():
@@ -106,21 +134,43 @@ class EarlierSteps:
         try:
             self._account.check(earlier)
         except ValueError:
-            counted = "lacks, since they have another mechanism or other units"
-        else:
-            self._account.merge(earlier)
-            self.taken += (added := steps_in(self._account.state_dict()) - before)
-            counted = "counts on top of its own" * bool(added)
-        if counted and not self._has_warned:
+            return self._warn("lacks, since they have another mechanism or other units")
+        self._account.merge(earlier)
+        if added := steps_in(self._account.state_dict()) - before:
+            self.taken += added
+            self._warn("counts on top of its own")
+
+    def _warn(self, counted: str) -> None:
+        if not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 f"the model has taken private steps before, which this run's report {counted}; to "
                 "go on with that run, load it, and for an unrelated one, start from new weights "
                 "and a new optimizer",
-                stacklevel=5,
+                stacklevel=6,
             )
 
 
-def _first_values(param: Tensor) -> Tensor:
-    own = layout.local(param.detach())
-    return own.as_strided((min(own.numel(), 8),), (1,)) if own.is_contiguous() else own.new_empty(0)
+def samples_of(params: Iterable[Tensor]) -> dict[int, Tensor]:
+    """By their ids, a copy of their first values. Only that shows a write through ``.data``."""
+    return {id(param): _first_values(layout.local(param.detach())).clone() for param in params}
+
+
+def _first_values(own: Tensor) -> Tensor:
+    if own.is_contiguous():
+        return own.as_strided((min(own.numel(), _SAMPLE),), (1,))
+    return own[: -(-_SAMPLE // own[0].numel())].flatten()[:_SAMPLE]
+
+
+def alike(one: dict[int, Tensor], other: dict[int, Tensor]) -> set[int]:
+    """The keys whose samples are equal."""
+    return {key for key in one.keys() & other.keys() if one[key].equal(other[key].to(one[key]))}
+
+
+def _is_near(one: Tensor, other: Tensor) -> bool:
+    """Whether two samples agree but for rounding, or correlate as new weights would not."""
+    if one.shape != other.shape:
+        return False
+    both = torch.stack([one.cpu().double(), other.cpu().double()])
+    is_alike = len(one) > 16 and both.corrcoef()[0, 1] > 4 / len(one) ** 0.5
+    return bool(is_alike) or both[0].allclose(both[1], 1e-2)
