@@ -151,6 +151,21 @@ def test_chats_with_an_end_in_each_turn_do_not_look_packed(change):
     _records.check_unpacked([{"input_ids": change(chat)} for chat in chats], [2])
 
 
+@pytest.mark.parametrize("padding", [0, 2])
+@pytest.mark.parametrize("side", ["right", "left", "right, without a mask"])
+@pytest.mark.filterwarnings("error")
+def test_texts_that_are_cut_or_padded_to_one_length_do_not_look_packed(side, padding):
+    def row(number):
+        text = [*torch.randint(3, 5000, (20 if number % 3 == 0 else 99,)).tolist(), 2][:64]
+        more, ones = 64 - len(text), [1] * len(text)
+        if side == "left":
+            return {"input_ids": [padding] * more + text, "attention_mask": [0] * more + ones}
+        mask = {"attention_mask": ones + [0] * more} if side == "right" else {}
+        return {"input_ids": text + [padding] * more, **mask}
+
+    _records.check_unpacked(list(map(row, range(32))), [2])
+
+
 def test_a_collator_s_seed_does_not_fix_its_masks(tmp_path):
     def trained():
         data = [{"input_ids": row["input_ids"].tolist()} for row in DATA]

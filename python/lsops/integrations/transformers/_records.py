@@ -162,7 +162,7 @@ def check_unpacked(dataset: Any, ends: Sequence[int]) -> None:
     if any(map(_numbers_texts, rows)):
         sign = sign or "an attention_mask that numbers the texts in a row"
     cure = "give the records unpacked"
-    if not sign and _is_cut_from_a_stream([_line(row, "input_ids") for row in rows[:-1]], ends):
+    if not sign and _is_cut_from_a_stream(rows[:-1], ends):
         sign = "rows of one length with the ends of texts inside"
         cure += ", or if each row is one person's, name them in a privacy_unit"
     if sign:
@@ -218,11 +218,12 @@ def _is_filled_with_texts(rows: list[Any], ends: Sequence[int]) -> bool:
 
 def _is_cut_from_a_stream(rows: list[Any], ends: Sequence[int]) -> bool:
     """Padded rows would often end alike, and those of a chat or a pair of texts start alike."""
-    if len(rows) < 4 or len(set(map(len, rows))) > 1 or len(rows[0]) < 4:
+    lines = [_line(row, "input_ids") for row in rows]
+    if len(lines) < 4 or len(set(map(len, lines))) > 1 or len(lines[0]) < 4:
         return False
-    table = np.stack(rows)
+    table, inside = np.stack(lines), np.concatenate([_without_padding(row)[1:-2] for row in rows])
     first, last, usual = (
         np.unique(each, return_counts=True)[1] for each in (table[:, 0], table[:, -1], table)
     )
-    has_ends = np.isin(table[:, 1:-1], ends).sum() > 2 * np.median(usual) + 4  # beyond chance
+    has_ends = np.isin(inside, ends).sum() > 2 * np.median(usual) + 4  # beyond chance
     return bool(has_ends and 2 * max(first.max(), last.max()) <= len(rows))
