@@ -75,6 +75,22 @@ def test_trl_s_default_of_bf16(tmp_path):
     compare(tmp_path, records("messages"), tolerance=2**-5, arguments={"bf16": True})
 
 
+def test_a_model_that_was_prepared_for_bf16_keeps_trl_s_forward(tmp_path):
+    def trainer(form, model=None):
+        rows, arguments = records(form, 8), {"bf16": True, "max_steps": 1}
+        public = datasets.Dataset.from_list(rows[6:])
+        return chat_trainer(tmp_path, rows[:6], model, arguments=arguments, eval_dataset=public)
+
+    first = trainer("messages")
+    before = first.evaluate()["eval_loss"]
+    first.train()
+    assert first.evaluate()["eval_loss"] != before
+    second = trainer("pairs", first.model)
+    second.privacy_engine = first.privacy_engine
+    second.train()
+    assert second.evaluate()["eval_loss"] > 0
+
+
 def test_prompt_tuning(tmp_path):
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     compare(tmp_path, records("completion"), peft_config=config)

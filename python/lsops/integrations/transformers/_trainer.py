@@ -265,7 +265,6 @@ class PrivateTrainer(Trainer):
     ) -> tuple[nn.Module, DataLoader[Any]]:
         if self.model_wrapped is self.model and not self.is_fsdp_enabled:
             # Accelerate prepares a model once, and evaluate() has it do so without DDP.
-            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
             vars(self.model).pop("_is_accelerate_prepared", None)
         args, loader, engine = self.args, train_dataloader, self.privacy_engine
         model, _ = super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)  # type: ignore[no-untyped-call]
