@@ -392,13 +392,25 @@ def test_lines_that_differ_in_their_extras_keep_their_text_and_train(tmp_path):
     rows = records("messages")
     rows[0]["messages"][0]["content"] = [{"type": "text", "text": text} for text in ("a ", "b")]
     rows[1]["messages"][0]["content"] = "1.50"
-    rows[2] |= {"prompt": "c", "chat_template_kwargs": {"think": True}}
+    rows[2] |= {"prompt": "c", "chat_template_kwargs": {"think": True}, "tools": [{}]}
     rows[3]["messages"].pop()
     data = loaded(tmp_path, rows)
     assert [data[row]["messages"][0]["content"] for row in range(2)] == ["a b", "1.50"]
     trainer = chat_trainer(tmp_path, data, arguments={"assistant_only_loss": True})
     trainer.train()
     assert (len(trainer.train_dataset), trainer.privacy_report().sample_rate) == (5, 1)
+
+
+@pytest.mark.parametrize("first", [{"x": 1.5, "y": "2"}, {"y": "2", "x": 1}, {"x": 1, "y": 2}])
+def test_no_line_changes_the_text_of_another(first, tmp_path):
+    def line(values):
+        call = {"role": "assistant", "content": "", "tool_calls": [{"arguments": values}]}
+        extras = {"tools": [values], "chat_template_kwargs": values}
+        return {"messages": [call], **extras, "author": "Ann"}
+
+    second = line({"x": 1, "y": "2"})
+    found = loaded(tmp_path, [line(first), second])[1]
+    assert json.dumps(found) == json.dumps(second | {"tools": json.dumps(second["tools"])})
 
 
 def test_dpo_s_precomputed_scores_leave_the_count_of_records_public(tmp_path):

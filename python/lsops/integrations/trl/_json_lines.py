@@ -42,7 +42,10 @@ def load_conversations(
             )
     names = dict.fromkeys(name for record in records for name in record)
     columns = {name: [record.get(name, _ABSENT.get(name)) for record in records] for name in names}
-    return datasets.Dataset.from_dict(columns, on_mixed_types="use_json")
+    # A type that was inferred from all records would let one change the others: 1 to 1.0, say.
+    kinds: dict[type, Any] = {list: datasets.List(datasets.Json()), dict: datasets.Json()}
+    types: Any = {n: kinds.get(type(columns[n][0]), datasets.Value("string")) for n in names}
+    return datasets.Dataset.from_dict(columns, datasets.Features(types))
 
 
 def _record(line: str, place: str, column: str | None) -> dict[str, Any]:
@@ -71,6 +74,8 @@ def _record(line: str, place: str, column: str | None) -> dict[str, Any]:
         raise ValueError(
             f"{place} has half of an escaped character, such as \\ud83d; remove it"
         ) from None
+    if not isinstance(record.get("tools", ""), str):  # TRL parses it, and keeps every digit
+        record["tools"] = json.dumps(record["tools"])
     if column is not None:
         owner = owner_of(found[column], column, place)  # a text, so that 7 and "7" share a column
         record[column] = found[column] if isinstance(found[column], str) else owner
