@@ -1,10 +1,12 @@
 """The two processes of test_private_ddp.py: ``ddp_worker.py DIRECTORY``."""
 
 import itertools
+import random
 import sys
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import torch
 from counting import doubts, no_warnings
 from opacus.distributed import DifferentiallyPrivateDistributedDataParallel as DPDDP
@@ -139,10 +141,30 @@ def step_without_ddp():
     return "accepted"
 
 
+class Augmented(TensorDataset):
+    def __getitem__(self, index):
+        inputs, label = super().__getitem__(index)
+        return inputs + torch.rand(()) + random.random() + np.random.rand(), label  # noqa: NPY002
+
+
+class Picture:
+    """Has what NumPy reads of one of PIL's."""
+
+    def __init__(self, pixels):
+        self.pixels, self.__array_interface__ = pixels, pixels.__array_interface__
+
+
+def stacked(pictures):
+    return torch.tensor(np.stack([each.pixels for each in pictures]))
+
+
 def differences(rank):
     """What each rank is told when only its data or its settings are its own."""
     generator = torch.Generator().manual_seed(rank)
+    for seed in torch.manual_seed, random.seed, np.random.seed:
+        seed(rank)
     shuffled = TensorDataset(*dataset()[torch.randperm(40, generator=generator)])
+    pictures = list(map(Picture, shuffled.tensors[0].numpy()))
 
     def fixed(**options):
         sampler = DistributedSampler(dataset(), **options)
@@ -151,6 +173,9 @@ def differences(rank):
     options = {
         "split": {"loader": DataLoader(random_split(dataset(), [32, 8], generator)[0], 8)},
         "order": {"loader": DataLoader(shuffled, 8)},
+        "augmented order": {"loader": DataLoader(Augmented(*shuffled.tensors), 8)},
+        "augmented": {"loader": DataLoader(Augmented(*dataset().tensors), 8)},
+        "pictures": {"loader": DataLoader(pictures, 8, collate_fn=stacked)},
         "length": {"loader": DataLoader(dataset(40 - rank), 8)},
         "batch": {"loader": DataLoader(dataset(), 4 + 4 * rank)},
         "noise": {"noise_multiplier": 1.0 + rank},

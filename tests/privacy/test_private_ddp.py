@@ -85,6 +85,9 @@ def test_what_cannot_be_done_is_named(ranks, name):
     [
         ("split", "datasets differ"),
         ("order", "datasets differ"),
+        ("augmented order", "datasets differ"),
+        ("augmented", "accepted"),
+        ("pictures", "datasets differ"),
         ("length", "datasets differ"),
         ("batch", "the same batch size"),
         ("noise", "the same noise_multiplier"),

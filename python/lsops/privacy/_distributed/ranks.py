@@ -21,9 +21,11 @@ from ..._noise import NoiseStream
 from .._accounting.ledger import Ledger
 from .._clipped_sum import ClippedSum
 from .._noise_source import NoiseSource
+from .._randomness import Generators, new_seed
 
 OTHERS_DOUBT = "another rank has a doubt; its get_epsilon names it"
 _PROBES = 16  # examples that the ranks compare
+_SEED = b"under which every rank augments those alike"
 
 
 class Ranks:
@@ -82,9 +84,8 @@ class Ranks:
         if self.size == 1:
             return run
         own = {"dataset": structure(dataset), **settings}
-        shared, probed, runs = zip(*self.gather((own, probes(dataset), run)), strict=True)
+        shared, probed, runs = zip(*self.gather((own, probes(dataset, _SEED), run)), strict=True)
         differing = [name for name in own if any(each[name] != own[name] for each in shared)]
-        # Examples that are augmented at random cannot be compared.
         if None not in probed and 2 * sum(len(set(p)) > 1 for p in zip(*probed, strict=True)) > len(
             probed[0]
         ):
@@ -196,11 +197,17 @@ def structure(dataset: Dataset[Any]) -> Any:
     return len(cast(Sized, dataset))
 
 
-def probes(dataset: Dataset[Any]) -> list[str] | None:
+def probes(dataset: Dataset[Any], seed: bytes | None = None) -> list[str] | None:
     """Digests of a few examples, or None if reading one twice gives two results."""
     places = np.linspace(0, len(cast(Sized, dataset)) - 1, _PROBES).astype(int).tolist()
-    with torch.random.fork_rng(devices=[]):
-        first, second = ([_digest(dataset[place]) for place in places] for _ in range(2))
+    generators = Generators(dataset)
+
+    def read() -> list[str]:
+        with generators.borrowed():
+            generators.seed(seed or new_seed(None, "probes"))
+            return [_digest(dataset[place]) for place in places]
+
+    first, second = read(), read()
     return first if first == second else None
 
 
@@ -211,7 +218,7 @@ def _digest(value: Any) -> str:
         value = " ".join(map(_digest, value))
     elif isinstance(value, Tensor):
         value = value.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy()
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return hashlib.sha256(value.tobytes()).hexdigest()
+    if hasattr(value, "__array_interface__") and not (array := np.asarray(value)).dtype.hasobject:
+        return hashlib.sha256(array.tobytes()).hexdigest()
     is_plain = isinstance(value, (str, bytes, numbers.Number))
     return hashlib.sha256(repr(value).encode()).hexdigest() if is_plain else ""
