@@ -66,7 +66,8 @@ class OtherUnits(RuntimeError):
 class Lockstep:
     def __init__(self, mesh: Any) -> None:
         self.group, self.device_type = mesh.get_group(), mesh.device_type
-        self.first_error = Ranks(mesh.size()).first_error
+        ranks = Ranks(mesh.size())
+        self.gather, self.first_error = ranks.gather, ranks.first_error
         self._devices = torch.get_device_module(self.device_type)
         self._stream = self._devices.Stream()  # so that a note waits for no layer's work
 
@@ -98,11 +99,6 @@ class Lockstep:
         """Have the other ranks raise this error too, at the next point that they come to."""
         self._extremes(Note(Point.RELEASE, has_error=True))
         self.first_error(error)
-
-    def gather(self, value: Any) -> list[Any]:
-        everyone: list[Any] = [None] * self.group.size()
-        distributed.all_gather_object(everyone, value, self.group)
-        return everyone
 
     def _extremes(self, note: Note) -> tuple[Note, Note]:
         values = [[-float(each) for each in note], [float(each) for each in note]]
