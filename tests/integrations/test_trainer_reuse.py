@@ -1,10 +1,13 @@
 """A model or an output folder that has been used before."""
 
+import copy
 import json
 
 import pytest
 import torch
 from trainer_support import PrivateTrainer, data_for, hf, model_for, pad, trainer_for, weights
+
+from optional import require
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 2}
 
@@ -26,19 +29,43 @@ def train_ordinarily(folder):
     hf.Trainer(model_for("causal"), args, pad, data_for("causal")).train()
 
 
-@pytest.mark.parametrize("is_same", [True, False])
-def test_a_second_trainer_on_the_same_model(is_same, tmp_path):
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_second_trainer_on_the_same_model(order, tmp_path):
     first = trainer_for(tmp_path, arguments={"max_steps": 2})
     first.train()
-    data = data_for("causal")[:: 1 if is_same else -1]
+    data = data_for("causal")[::order]
     second = trainer_for(
         tmp_path, model=first.model, arguments={"max_steps": 1}, train_dataset=data
     )
-    with pytest.warns(
-        UserWarning, match=f"2 private steps.*are {'' if is_same else 'not '}counted"
-    ):
+    with pytest.warns(UserWarning, match="counts on top"):
         second.train()
-    assert second.privacy_engine.steps == (3 if is_same else 1)
+    assert second.privacy_engine.steps == 3
+
+
+@pytest.mark.filterwarnings("ignore:the model has taken")
+@pytest.mark.parametrize(("way", "steps"), [("reset", 2), ("unload", 2), ("merge_and_unload", 4)])
+def test_trials_on_one_model_add_up_only_if_it_keeps_their_steps(way, steps, tmp_path):
+    peft, base = require("peft"), model_for("causal")
+    initial = copy.deepcopy(base.state_dict())
+    for _ in range(2):
+        config = peft.LoraConfig(r=2, target_modules="all-linear")
+        model = base if way == "reset" else peft.get_peft_model(base, config)
+        (trainer := trainer_for(tmp_path, model=model, arguments={"max_steps": 2})).train()
+        base.load_state_dict(initial) if way == "reset" else getattr(model, way)()
+    assert trainer.privacy_engine.steps == steps
+
+
+def test_a_stop_for_the_logged_loss_costs_the_whole_plan(tmp_path):
+    class Stops(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **unused):
+            control.should_training_stop = bool(state.log_history)
+
+    arguments = {"max_steps": 5, "logging_strategy": "steps", "logging_steps": 1}
+    whole, stopped = (trainer_for(tmp_path, arguments=arguments) for _ in range(2))
+    stopped.add_callback(Stops)
+    whole.train(), stopped.train()
+    assert stopped.state.global_step == 2
+    assert stopped.privacy_engine.get_epsilon(1e-5) == whole.privacy_engine.get_epsilon(1e-5)
 
 
 class StopsAfterAnEvaluation(hf.TrainerCallback):

@@ -349,3 +349,14 @@ def test_a_loaded_run_that_takes_no_step_is_known_to_the_next_and_to_a_raw_step(
     classify(model, data[:]).sum().backward()
     with pytest.warns(UserWarning, match="epsilon is infinite"):
         optimizer.step()
+
+
+def test_a_checkpoint_says_what_its_weights_hold():
+    first, model, _ = start()
+    take(first, 2)
+    state = first.state_dict()
+    take(first, 3)
+    second, _, _ = start(model)
+    second.load_state_dict(state)
+    take(second, 1)
+    assert second.report().history == ((1.5, 0.25, 3),)

@@ -457,6 +457,13 @@ def test_a_constant_that_is_made_behind_a_flag():
     assert_close(one_step(model, data, loss, 1).total, definition(model, data, loss, 1))
 
 
+def test_a_tensor_whose_memory_was_freed_is_not_read():
+    freed, model, data = torch.ones(8), mlp(), table()
+    freed.untyped_storage().resize_(0)
+    found = one_step(model, data, lambda m, b: as_a_whole(m, b) * freed.ndim, 1)
+    assert_close(found.total, definition(model, data, classify, 1))
+
+
 def test_a_set_up_without_numbers_runs_once():
     def loss(model, batch):
         if not state.is_made:

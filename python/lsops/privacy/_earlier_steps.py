@@ -14,6 +14,7 @@ from .. import _torch_compat
 from .._sharding import layout
 from ._accounting.account import Account, steps_in
 from ._accounting.history import tally
+from ._clipping.batches import is_dense
 from ._clipping.model_state import parameters_in
 from ._distributed.ranks import probes
 
@@ -56,25 +57,31 @@ class _Left:
         self.samples: dict[int, Tensor] = {}
         self.start: tuple[dict[int, Tensor], Mapping[str, Any] | None] = {}, None
 
-    def spent_on(self, model: nn.Module) -> tuple[Mapping[str, Any] | None, bool]:
+    def spent_on(self, model: nn.Module, is_loaded: bool) -> tuple[Mapping[str, Any] | None, bool]:
         """The steps that are in its weights, and whether some of those are just as they were left.
 
-        A script may have pruned, averaged, reset or loaded them.
+        A script may have pruned, averaged, merged or reset them. If it has loaded them with their
+        budget, that says what they hold.
         """
         version, (first, earlier) = _torch_compat.version_or_zero, self.start
         kept = {id(p) for p in model.parameters() if self.versions.get(id(p)) == version(p)}
-        now = samples_of(p for p in model.parameters() if id(p) in self.samples)
-        back = alike(now, first)  # which may also be because no step has moved it
-        same = alike(now, self.samples) - (back - kept)
+        frozen = {key: own for key, own in first.items() if key not in self.versions}
+        last = self.samples | frozen  # into which an adapter may have been merged
+        now = _samples_of(p for p in model.parameters() if id(p) in last)
+        back = _alike(now, first)  # which may also be because no step has moved it
+        same = _alike(now, self.samples) - (back - kept)
         is_kept = bool(same or (kept and kept.isdisjoint(now)))
-        if is_kept or any(_is_near(now[key], self.samples[key]) for key in now.keys() - back):
+        if is_loaded and not is_kept:
+            return None, False
+        if is_kept or any(_is_near(now[key], last[key]) for key in now.keys() - back):
             self.account.count_spared()
             return self.account.state_dict(), is_kept
-        return earlier if back else None, False
+        return earlier if back - frozen.keys() else None, False
 
 
-# By layer, since runs may share no more. An attribute would go into its copies and pickles.
-_LAST_STEPS: "weakref.WeakKeyDictionary[nn.Module, _Left]" = weakref.WeakKeyDictionary()
+# By layer, since runs may share no more, and then by whether it was trained or frozen. An attribute
+# would go into its copies and pickles.
+_LAST_STEPS = weakref.WeakKeyDictionary[nn.Module, dict[bool, _Left]]()
 
 
 class EarlierSteps:
@@ -97,22 +104,24 @@ class EarlierSteps:
         own = self._own
         if EarlierSteps._latest() is own:
             return False
-        found = dict.fromkeys(map(_LAST_STEPS.get, self._model.modules()))
-        others = [left for left in found if left and left.account is not self._account]
+        tables = filter(None, map(_LAST_STEPS.get, self._model.modules()))
+        found = dict.fromkeys(left for table in tables for left in table.values())
+        others = [left for left in found if left.account is not self._account]
         for left in others:
             ours, theirs = (tally(each.account.accountant.history) for each in (own, left))
             is_copied = not own.versions and theirs <= ours  # into the account, by the script
+            is_loaded = not own.versions and self._account.shares_a_run(left.account)
             if left.optimizer() is own.optimizer():
                 self.take(left.account.state_dict())
             elif not is_copied:
-                spent, is_kept = left.spent_on(self._model)
+                spent, is_kept = left.spent_on(self._model, is_loaded)
                 if spent and (is_kept or left.data.may_be(own.data)):
                     self.take(spent)
                 elif spent and steps_in(spent):  # as for the next client of a federation
                     self._warn("lacks, since they were on other records")
         if not own.versions:
-            trainable = (param for param in self._model.parameters() if param.requires_grad)
-            own.start = samples_of(trainable), self._account.state_dict()
+            params = (p for p in self._model.parameters() if _has_values(p))
+            own.start = _samples_of(params), self._account.state_dict()
         return bool(others)
 
     def after_step(self, params: list[Tensor]) -> None:
@@ -120,12 +129,12 @@ class EarlierSteps:
         own.versions = dict(
             zip(map(id, params), map(_torch_compat.version_of, params), strict=True)
         )
-        own.samples = samples_of(params[:: len(params) // 3 + 1])
+        own.samples = _samples_of(params[:: len(params) // 3 + 1])
         if EarlierSteps._latest() is not own or own.versions.keys() != earlier.keys():
             EarlierSteps._latest = weakref.ref(own)
             for layer in self._model.modules():
-                if not own.versions.keys().isdisjoint(map(id, parameters_in([layer]))):
-                    _LAST_STEPS[layer] = own
+                for param in parameters_in([layer]):
+                    _LAST_STEPS.setdefault(layer, {})[id(param) in own.versions] = own
 
     def take(self, earlier: Mapping[str, Any] | None) -> None:
         if not (earlier and steps_in(earlier)):
@@ -151,7 +160,12 @@ class EarlierSteps:
             )
 
 
-def samples_of(params: Iterable[Tensor]) -> dict[int, Tensor]:
+def _has_values(param: Tensor) -> bool:
+    is_plain = type(param) is nn.Parameter or layout.is_sharded(param)  # not lazy or quantized
+    return is_plain and is_dense(param) and not param.is_meta
+
+
+def _samples_of(params: Iterable[Tensor]) -> dict[int, Tensor]:
     """By their ids, a copy of their first values. Only that shows a write through ``.data``."""
     return {id(param): _first_values(layout.local(param.detach())).clone() for param in params}
 
@@ -162,7 +176,7 @@ def _first_values(own: Tensor) -> Tensor:
     return own[: -(-_SAMPLE // own[0].numel())].flatten()[:_SAMPLE]
 
 
-def alike(one: dict[int, Tensor], other: dict[int, Tensor]) -> set[int]:
+def _alike(one: dict[int, Tensor], other: dict[int, Tensor]) -> set[int]:
     """The keys whose samples are equal."""
     return {key for key in one.keys() & other.keys() if one[key].equal(other[key].to(one[key]))}
 

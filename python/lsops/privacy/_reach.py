@@ -29,8 +29,8 @@ def reachable(owners: Iterable[Any]) -> list[Any]:
 def _is_wanted(value: Any) -> bool:
     if isinstance(value, (type, types.ModuleType)):
         return is_scripts(value)
-    is_private = str(type(value).__module__).startswith("lsops.privacy")
-    return isinstance(value, torch.nn.Module) or not is_private
+    is_apart = str(type(value).__module__).startswith(("lsops.privacy", "torch.distributed.fsdp"))
+    return isinstance(value, torch.nn.Module) or not is_apart
 
 
 def is_scripts(value: type | types.ModuleType) -> bool:

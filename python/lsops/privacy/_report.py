@@ -172,7 +172,7 @@ def make_report(
         sample_rate=None,
         expected_batch_size=None,
         noise_multiplier=float(accountant.history[-1][0]) if accountant.history else None,
-        history=history.merged(accountant.history),
+        history=history.merged(account.with_spared().history),
         assumptions=_ASSUMPTIONS,
         doubts=tuple(doubts),
         seeded=account.seeded,

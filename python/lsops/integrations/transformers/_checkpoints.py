@@ -6,7 +6,6 @@ import hashlib
 import json
 import re
 import warnings
-import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,14 +15,11 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_N
 
 from ...privacy import PrivacyEngine, PrivacyReport, _files, _optimizer_state
 from ...privacy._accounting.account import Account, steps_in
-from ...privacy._accounting.accountants import mechanism_of
 
 REPORT_NAME, PROGRESS_NAME = "privacy_report.json", "privacy_state.json"
 _PROGRESS_VERSION = 1
 _WEIGHTS = ("*.safetensors", "*_model*.bin", "*/adapter_model.*")
 _START, _END = "<!-- privacy report -->", "<!-- end of the privacy report -->"
-# For each model that was trained in this process, its data and their column, and what was spent.
-_TRAINED: "weakref.WeakKeyDictionary[Any, tuple[Any, Account]]" = weakref.WeakKeyDictionary()
 
 
 def weights_in(folder: Path) -> dict[Path, int]:
@@ -136,33 +132,9 @@ def _progress_in(folder: Path) -> dict[str, Any]:
     return {"account": _optimizer_state.account_in(state["param_groups"])}
 
 
-def note_training(model: Any, units: Any, engine: PrivacyEngine) -> None:
-    _TRAINED[_base_of(model)] = units, Account.of(engine.accountant)
-
-
-def _base_of(model: Any) -> Any:
-    """PEFT puts its adapters into the model that it is given, so each wrapper of it has them."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def take_earlier_training(model: Any, units: Any, engine: PrivacyEngine) -> None:
-    """Count the steps that another trainer took with this model and data set, or warn of them."""
-    account, origin = Account.of(engine.accountant), getattr(model, "name_or_path", None)
-    others, earlier = _TRAINED.get(_base_of(model), (units, account))
-    earlier.count_spared()
-    state = earlier.state_dict()
-    if earlier is not account and steps_in(state):
-        is_alike = state["mechanism"] == mechanism_of(engine.accountant)
-        is_same = is_alike and others[1] == units[1] and others[0].may_be(units[0])
-        if is_same:
-            account.merge(state)
-        warnings.warn(
-            f"another trainer has taken {steps_in(state)} private steps with this model, which "
-            f"are {'' if is_same else 'not '}counted here; on the same people's data, pass its "
-            "privacy_engine, and for a new run, load the model anew",
-            stacklevel=3,
-        )
-    elif not engine.steps and origin and Path(origin, REPORT_NAME).is_file():
+def warn_of_origin(model: Any, engine: PrivacyEngine) -> None:
+    origin = getattr(model, "name_or_path", None)
+    if not engine.steps and origin and Path(origin, REPORT_NAME).is_file():
         warnings.warn(
             f"the model from {origin} has been trained privately, and that budget is not counted "
             "here; on the same data, use train(resume_from_checkpoint=...) in its place",

@@ -1,7 +1,6 @@
 """``Trainer``'s callbacks, schedules and checkpoints around the steps of a ``PrivateRun``."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import math
@@ -21,9 +20,8 @@ from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
 from ... import _checks
 from ...privacy import PrivacyEngine, PrivacyReport, PrivateRun
-from ...privacy._accounting import accountants, budget, history
+from ...privacy._accounting import accountants, budget
 from ...privacy._accounting.account import Account
-from ...privacy._earlier_steps import Data
 from ...privacy._engine.engine import plan_under, run_under
 from ...privacy._run.run import Host, progress_of
 from . import _checkpoints, _records, _refusals
@@ -140,24 +138,19 @@ class PrivateTrainer(Trainer):
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
         _records.check_indexed(self.train_dataset)
-        engine, units = (
-            self.privacy_engine,
-            (Data.of(self._as_given(self.train_dataset)), self._column),
-        )
+        engine = self.privacy_engine
         self._resumed = _checkpoints.take_progress(Path(folder), engine) if folder else None
         if not folder:
             _refusals.check_fresh_start(self)
             self._account.count_spared()
-            _checkpoints.take_earlier_training(self.model, units, engine)
+            _checkpoints.warn_of_origin(self.model, engine)
             self._check_room()  # before model_init replaces the weights
         self._account.spared = None
         try:
             with contextlib.ExitStack() as self._cleanup:
                 output = super().train(resume_from_checkpoint, None, ignore_keys_for_eval)
         finally:
-            if self._run is not None:
-                self._run = None  # its last clipped sum has no noise
-                _checkpoints.note_training(self.model, units, engine)
+            self._run = None  # its last clipped sum has no noise
         best = Path(self.state.best_model_checkpoint or "")
         if self.state.best_model_checkpoint and best.is_dir():  # every step helped to choose it
             self._save_report(best, best)
@@ -171,18 +164,7 @@ class PrivateTrainer(Trainer):
         """
         report = self.privacy_engine.report(self._plan.delta)  # which counts a block as one step
         steps = max(report.steps, self.state.global_step) if report.steps else 0
-        if self._account.spared is None or report.doubts:
-            return dataclasses.replace(report, steps=steps)
-        planned = copy.copy(self.privacy_engine.accountant)
-        planned.history = [*report.history, self._account.spared]
-        spent = budget.epsilon(planned, report.delta, report.parameters, {})
-        return dataclasses.replace(
-            report,
-            steps=steps,
-            epsilon=spent,
-            epsilon_without_doubts=spent,
-            history=history.merged(planned.history),
-        )
+        return dataclasses.replace(report, steps=steps)
 
     @property
     def _account(self) -> Account:
@@ -317,11 +299,12 @@ class PrivateTrainer(Trainer):
         def tell(event: str) -> None:
             self.control = getattr(self.callback_handler, event)(self.args, state, self.control)
 
-        def has_evaluated() -> bool:
-            return any(key.startswith("eval_") for logs in state.log_history for key in logs)
+        def has_results() -> bool:
+            keys = (key for logs in state.log_history for key in logs)
+            return any(key.startswith("eval_") or key == "loss" for key in keys)
 
         def log_save_and_evaluate() -> None:
-            self._is_blind_stop = self.control.should_training_stop and not has_evaluated()
+            self._is_blind_stop = self.control.should_training_stop and not has_results()
             self._maybe_log_save_evaluate(
                 self._tr_loss, None, model, trial, epoch, ignore_keys_for_eval, start_time, rate
             )
@@ -409,7 +392,7 @@ class PrivateTrainer(Trainer):
             found["clipped_share"] = latest.clipped_share
         found["max_grad_norm"] = run.max_grad_norm if run.plan.clipping == "adaptive" else None
         spent = self.privacy_engine.get_epsilon(run.plan.delta)  # which warns of any doubt
-        found["epsilon"] = self.privacy_report().epsilon if self._account.spared else spent
+        found["epsilon"] = spent
         return {key: value for key, value in found.items() if value is not None}
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

@@ -1,5 +1,6 @@
 """Everything that has been spent on one data set, in a form that can be saved and merged."""
 
+import copy
 import math
 import secrets
 from collections import Counter
@@ -68,12 +69,23 @@ class Account:
         self.owners = owners
         self.is_dealt = is_dealt or (self.is_dealt and bool(self.accountant.history))
 
+    def with_spared(self) -> Accountant:
+        """The accountant whose epsilon may be claimed."""
+        if not self.spared:
+            return self.accountant
+        planned = copy.copy(self.accountant)
+        planned.history = [*self.accountant.history, self.spared]
+        return planned
+
     def count_spared(self) -> None:
         """Before another run goes on from there: an epsilon holds only for the planned steps."""
         if self.spared:
             runs = {secrets.token_hex(8): [self.spared]}
             self.merge({**self.state_dict(), "runs": runs})
         self.spared = None
+
+    def shares_a_run(self, other: "Account") -> bool:
+        return not self._runs.keys().isdisjoint(other._runs)
 
     def record(self, run: str, multiplier: float, rate: float) -> None:
         self.accountant.step(noise_multiplier=multiplier, sample_rate=rate)

@@ -85,7 +85,7 @@ def _in(value: Any) -> Iterator[_Place]:
     if isinstance(value, Tensor):
         is_plain = type(value) is Tensor and is_dense(value) and not value.is_meta
         if is_plain and not value.requires_grad and value.numel() <= WIDTH:
-            yield _contents(value, value.clone)
+            yield _contents(value, functools.partial(_clone, value))
     elif isinstance(value, np.ndarray):
         if value.size <= WIDTH and value.flags.writeable:
             yield _contents(value, value.copy)
@@ -111,6 +111,11 @@ def _in(value: Any) -> Iterator[_Place]:
         own = value if isinstance(value, dict) else attributes_of(value)
         if len(own) <= WIDTH:
             yield _items(own, functools.partial(dict, own))
+
+
+def _clone(tensor: Tensor) -> Tensor:
+    """A library that shards may free its memory, which would crash a read."""
+    return tensor.clone() if tensor.untyped_storage().nbytes() else tensor.new_empty(0)
 
 
 def _is_plain(value: Any) -> bool:

@@ -140,8 +140,10 @@ class BudgetKeeper(CopiesWhole):
         self._accountant_options, self._settings = state["options"], state["settings"]
 
     def _epsilon(self, delta: float) -> float:
-        elements = Account.of(self.accountant).elements
-        return budget.claim(self.accountant, delta, elements, self._accountant_options)
+        account = Account.of(self.accountant)
+        return budget.claim(
+            account.with_spared(), delta, account.elements, self._accountant_options
+        )
 
     def _doubts(self) -> list[str]:
         account = Account.of(self.accountant)

@@ -161,7 +161,6 @@ class PrivateRun:
         fetcher = Fetcher(dataset, collate_fn, noise)
         draw = functools.partial(PrivateRun._draw, this)
         self._loader = Loader(fetcher, draw, len(self), part_size or _PIECE_ROWS, workers)
-        self._earlier = EarlierSteps(root, optimizer, Data.of(dataset), self._budget.account)
         self._watch: RemovableHandle | None = None
         self._earlier.take(_optimizer_state.spent_by(optimizer))
         saving.carry(optimizer, self._budget, self._source)
@@ -181,6 +180,10 @@ class PrivateRun:
         if resumed:
             opened.check(resumed["account"])
             opened.merge(resumed["account"])
+        root, optimizer = checks.unwrapped(self._model), self._total.optimizer
+        self._earlier = EarlierSteps(root, optimizer, Data.of(dataset), opened.account)
+        if self._host.account:  # so that the plan's epsilon covers them
+            self._earlier.before_step()
         _release.check_update(self._total, opened.noise_multiplier())
         budget.warn_of_large_delta(plan.delta, plan.size or len(self._units))
         return opened
