@@ -16,6 +16,7 @@ from .._accounting.ledger import Ledger
 from .._clipping.one_pass.clipper import OnePassClipper
 from .._clipping.one_pass.taps import RUN_SERVES_IT
 from .._clipping.released import is_as_released
+from . import carried
 from .tickets import TicketBook
 
 _RAW_STEP = (
@@ -110,8 +111,10 @@ def _armed() -> "weakref.WeakSet[Guard]":
         if any(isinstance(p, Optimizer) and hasattr(p, "original_optimizer") for p in parts):
             return
         if not _optimizer_state.is_being_initialized(optimizer):
+            params = [p for group in optimizer.param_groups for p in group["params"]]
             for guard in list(guards):
-                guard.check_step([p for group in optimizer.param_groups for p in group["params"]])
+                guard.check_step(params)
+            carried.note_step(params)
 
     _torch_compat.quiet_step_hooks.add(before_step)
     register_optimizer_step_pre_hook(before_step)

@@ -41,7 +41,7 @@ from .._clipping.one_pass.tags import CONSTANT, Tags
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
 from .._clipping.one_pass.tracking.functions import aligned
 from .._clipping.one_pass.tracking.totals import OVER_THE_BATCH
-from . import checkpointing, flow, guards, patches, powers, selections
+from . import carried, checkpointing, flow, guards, patches, powers, selections
 from .experiment import USES_PADDING
 from .lineage import PLAIN, Lineage, Numbers, uses_odd_number
 from .outside import Outside, is_same, sample_of
@@ -134,13 +134,15 @@ class Trace(recording.Recording):
         outside: What has left the batch, if it came from a private loader.
         is_mean: The engine takes the loss for a mean over these rows.
         is_unchecked: Frozen layers have worked on their padding, where no experiment saw it.
+        has_learners: They have met an unmarked tensor that needs a gradient.
         tested: What the model's calls on them have put to an experiment, and has passed so far.
     """
 
     makes_rows = False  # the loop's selections have traces of their own
 
     def __init__(self, size: int, rows: Rows | None = None, padding: Padding | None = None) -> None:
-        super().__init__({}, Tags(size, {}), _Idle(size), may_wait=False)
+        tags = (carried.CarryingTags if rows else Tags)(size, {})
+        super().__init__({}, tags, _Idle(size), may_wait=False)
         self.size, self.rows = size, rows
         self.places: Sequence[int] = range(size)
         self.covered: frozenset[int] | None = None
@@ -149,6 +151,7 @@ class Trace(recording.Recording):
         self.padding: Padding | None = None
         self.note_padding(padding)
         self.is_used = self.is_mean = self.is_unchecked = self._is_ragged = False
+        self.has_learners = False
         self.tested: list[Any] = []
         self.verdict: Verdict | None = None
         self._root: Trace | None = None
@@ -213,8 +216,10 @@ class Trace(recording.Recording):
     def tag_of_stranger(self, tensor: Tensor) -> Any:
         """For an unmarked tensor that meets these rows. None if nothing speaks against it."""
         outside = self.outside
-        if outside is None or self.is_used:
-            return None
+        if tensor.requires_grad and (outside or tensor.is_leaf):  # not a generator's fakes
+            self.root.has_learners = True
+        if (lost := carried.fault_of(tensor)) or outside is None or self.is_used:
+            return lost
         tag = outside.tag_of(tensor, self.places)
         return None if type(tag) is Lost and lines.calling_package() == "transformers" else tag
 
@@ -351,6 +356,7 @@ class Trace(recording.Recording):
         for tensor, tag in orphan.own():
             self.mark(tensor, tag, tensor.lsops_lineage)  # type: ignore[attr-defined]
         orphan._heir = self
+        self.root.has_learners |= orphan.has_learners
         self.note_padding(orphan.padding)
         self.numbers.take(orphan.numbers)
 
@@ -450,11 +456,11 @@ def _follow(
         found[0].mark(tensors[0] if out is None else out, found[1], lineage)
         return out
     trace = Trace.common(marked) if is_mixed else last
-    for tensor, tag in tags:
-        trace.tags.set(tensor, tag if trace is last or type(tag) is Lost else _JOINS)
     for tensor in strangers:
         if tensor.grad_fn is not None and _is_apart(tensor, trace):
             trace.tags.set(tensor, CONSTANT)
+    for tensor, tag in tags:
+        trace.tags.set(tensor, tag if trace is last or type(tag) is Lost else _JOINS)
     out = trace.apply(func, args, kwargs)
     if is_mixed and type(out) is Marked and any(t.lsops_trace.size < 2 for t in marked):
         out.lsops_lineage = out.lsops_lineage.scaled(powers.ANY)
@@ -548,6 +554,8 @@ def _backward(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
                 first = functools.partial(_rehearse, trace, args[0], kwargs)
                 stack.enter_context(clipper.sparing_memory(first))
             func(*args, **kwargs)
+            if trace.rows and trace.root.has_learners:
+                carried.note_backward(marked)
     finally:
         trace.root.verdict = earlier
     return guards.after_backward(trace.rows.ticket.book) if trace.rows else None

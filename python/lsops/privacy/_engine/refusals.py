@@ -11,6 +11,7 @@ from .._clipping.bounds import is_per_layer
 from .._clipping.model_state import BATCH_NORM
 from .._clipping.one_pass.state import stores_data
 from .._distributed.ranks import Ranks
+from . import carried
 from .marks import Marked
 
 
@@ -113,7 +114,7 @@ def check_statistics(layer: nn.Module) -> None:
 def check_buffers(model: nn.Module) -> None:
     """Refuse what the loop has stored in the model, outside any recording."""
     for name, buffer in model.named_buffers():
-        if type(buffer) is Marked and name in model.state_dict():
+        if (type(buffer) is Marked or carried.fault_of(buffer)) and name in model.state_dict():
             raise stores_data(name, buffer)
 
 

@@ -1,0 +1,61 @@
+"""Unmarked tensors that a private batch has changed, and that a later one must not depend on.
+
+The note is on their memory, which ``.data`` and views share.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._clipping.one_pass.axes import Lost, Total
+from .._clipping.one_pass.probe import nodes
+from .._clipping.one_pass.tags import Tags, memory_of
+
+_LEFT = Lost(
+    "has left values of a whole batch in a tensor that this loss depends on, so one example "
+    "changes the gradients of others; carry nothing from one batch into the next",
+    "a write to a view or to .data",
+)
+_TRAINED = Lost(
+    "has trained a parameter that this loss depends on, on the raw gradients of a private batch; "
+    "freeze it, or put it in the module and the optimizer that make_private gets",
+    "another optimizer",
+)
+
+
+class CarryingTags(Tags):
+    """Those of a private batch."""
+
+    def overwrite(self, tensor: Tensor, tag: Any) -> None:
+        super().overwrite(tensor, tag)
+        if type(tag) in (Lost, Total):
+            memory_of(tensor).lsops_carried = _LEFT
+
+    def set_result(self, tensor: Tensor, tag: Any, first: Any) -> None:
+        """torch does not show ``unmarked.data = tensor``, which gives that this memory."""
+        super().set_result(tensor, tag, first)
+        if type(tag) in (Lost, Total) and memory_of(tensor) is not memory_of(first):
+            memory_of(tensor).lsops_carried = _LEFT
+
+
+def note_backward(losses: Sequence[Tensor]) -> None:
+    for leaf in _leaves(losses):
+        if leaf.grad is not None:
+            leaf.grad.lsops_is_raw = True  # type: ignore[attr-defined]
+
+
+def note_step(params: Iterable[Tensor]) -> None:
+    """For an optimizer that is not private."""
+    for param in params:
+        if hasattr(param.grad, "lsops_is_raw"):
+            memory_of(param).lsops_carried = _TRAINED
+
+
+def fault_of(tensor: Tensor) -> Lost | None:
+    sources = _leaves([tensor]) if tensor.grad_fn else [tensor]
+    return next(filter(None, (getattr(memory_of(t), "lsops_carried", None) for t in sources)), None)
+
+
+def _leaves(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [node.variable for node in nodes(tensors) if hasattr(node, "variable")]

@@ -1,0 +1,87 @@
+"""What one batch leaves outside the private model may not reach the gradients of the next."""
+
+import pytest
+import torch
+from test_engine_scripts import check_exact, classify, mlp, start, table
+from torch import nn
+from torch.nn import functional as F
+
+OTHERS = {
+    "a head": (3, 3, lambda model, other, x: other(model(x))),
+    "an encoder": (4, 4, lambda model, other, x: model(other(x))),
+    "a cosine head": (3, 3, lambda model, other, x: model(x) @ F.normalize(other.weight).T),
+    "a prompt": (1, 4, lambda model, other, x: model(x + other.weight.T)),
+}
+
+
+def train(loss, model=None, after=lambda x, y: None):
+    engine, model, optimizer, loader = start(model or mlp(), table())
+    for _ in range(3):
+        for x, y in loader:
+            loss(model, x, y).backward()
+            optimizer.step()
+            after(x, y)
+    return engine.steps
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_layer_outside_the_model_may_be_used_but_not_trained(name):
+    *shape, forward = OTHERS[name]
+    other = nn.Linear(*shape).double()
+    check_exact(lambda model, b: F.cross_entropy(forward(model, other, b[0]), b[1]))
+    plain = torch.optim.SGD(other.parameters(), lr=0.1)
+    with pytest.raises(ValueError, match="another optimizer has trained"):
+        train(
+            lambda model, x, y: F.cross_entropy(forward(model, other, x), y),
+            after=lambda x, y: (plain.step(), plain.zero_grad()),
+        )
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_a_head_behind_a_model_whose_inputs_have_no_mark():
+    head = nn.Linear(3, 3).double()
+    plain = torch.optim.SGD(head.parameters(), lr=0.1)
+    with pytest.raises(ValueError, match="another optimizer has trained"):
+        train(
+            lambda model, x, y: F.cross_entropy(head(model(torch.tensor(x))), y),
+            after=lambda x, y: plain.step(),
+        )
+
+
+@pytest.mark.parametrize("is_private", [False, True])
+def test_a_teacher_that_is_trained_beside_the_model(is_private):
+    teacher, public = mlp(), torch.randn(5, 4).double()
+    plain = torch.optim.SGD(teacher.parameters(), lr=0.1)
+
+    def loss(model, x, y):
+        plain.zero_grad()
+        teacher(x if is_private else public).square().mean().backward()
+        return F.cross_entropy(model(x), teacher(x).softmax(1).detach())
+
+    if is_private:
+        with pytest.raises(ValueError, match="another optimizer has trained"):
+            train(loss, after=lambda x, y: plain.step())
+    else:
+        assert train(loss, after=lambda x, y: plain.step()) == 3
+
+
+WRITES = {
+    "data": lambda mean, x: mean.data.lerp_(x.mean(0), 0.1),
+    "assigned": lambda mean, x: setattr(mean, "data", 0.9 * mean + 0.1 * x.mean(0)),
+    "a view": lambda mean, x: mean[:2].add_(x.amax(0)[:2]),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_running_statistic_that_is_written_through_an_alias(name):
+    mean = torch.zeros(4).double()
+    with pytest.raises(ValueError, match="has left values of a whole batch"):
+        train(lambda m, x, y: classify(m, (x - mean, y)), after=lambda x, y: WRITES[name](mean, x))
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_buffer_that_is_written_through_an_alias(name):
+    model = mlp()
+    model.register_buffer("mean", torch.zeros(4).double())
+    with pytest.raises(ValueError, match="'mean' stores values from the batch"):
+        train(lambda m, x, y: classify(m, (x, y)), model, lambda x, y: WRITES[name](model.mean, x))
