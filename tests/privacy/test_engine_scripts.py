@@ -223,6 +223,38 @@ def adversarial(model, batch):
     return classify(model, (batch[0] + 0.1 * grad.sign(), batch[1]))
 
 
+def attacked(direction, way):
+    """``direction`` makes a step from the gradient of the inputs."""
+
+    def loss(model, batch):
+        x = batch[0].clone().requires_grad_()
+        first = classify(model, (x, batch[1]))
+        if way == "grad":
+            (grad,) = torch.autograd.grad(first, x)
+        else:
+            first.backward(inputs=[x])
+            grad = x.grad.data
+        return classify(model, (batch[0] + 0.1 * direction(grad), batch[1]))
+
+    return loss
+
+
+@pytest.mark.parametrize("way", ["grad", "backward"])
+def test_a_gradient_of_the_inputs_has_their_rows(way):
+    check_exact(attacked(lambda grad: grad / grad.norm(dim=1, keepdim=True), way))
+    check_refused(MIXES, attacked(lambda grad: grad / grad.norm(), way))
+    check_refused("PrivateRun", attacked(lambda grad: grad / grad.norm().item(), way))
+
+
+def test_inputs_that_are_moved_by_the_gradient_of_a_loss_that_mixes():
+    def loss(model, batch):
+        out = model(x := batch[0].clone().requires_grad_())
+        (grad,) = torch.autograd.grad((out @ out.T).logsumexp(1).mean(), x)
+        return classify(model, (batch[0] + 0.1 * grad.sign(), batch[1]))
+
+    check_refused(MIXES, loss)
+
+
 def self_labelled(model, batch):
     with torch.no_grad():
         labels = model(batch[0]).argmax(1)

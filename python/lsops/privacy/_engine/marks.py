@@ -49,6 +49,7 @@ from .padding import Padding
 from .tickets import Rows
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
+_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _DOTS = ("dot", "matmul", "__matmul__", "__rmatmul__")
 _DRAWS = re.compile("dropout|rand|bernoulli|normal|uniform|gumbel|multinomial")
 _JOINS = Lost(
@@ -415,19 +416,30 @@ def _apply(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             out = func(*args, **kwargs)
             if func in SIZES and args:
                 args[0].lsops_trace.note_size(args[0], out)
+            elif name is None and func == _GRAD:
+                _mark_gradient(out, args[0])
             return out
         tensors = recording.sources_of(name, args, kwargs)
         marked = [tensor for tensor in tensors if type(tensor) is Marked]
-        if marked and func is not torch.autograd.grad:
+        if not marked:  # one may be where no search finds it, as at the end of a slice
+            return func(*args, **kwargs)
+        if func is not torch.autograd.grad:
             return _follow(func, name, args, kwargs, tensors, marked)
-    with unmarked(_torch_compat.tensors_in((args, kwargs))), _unless_hidden(func):
-        return func(*args, **kwargs)
+    with unmarked(marked):
+        grads = func(*args, **kwargs)
+    with _torch_compat.without_subclasses():
+        tags = (t.lsops_trace.tags.get(t) for t in args[0] if type(t) is Marked)
+        lost = next((tag for tag in tags if type(tag) is Lost), None)
+        for grad, source in zip(grads, args[1], strict=True):
+            _mark_gradient(grad, source, lost)
+    return grads
 
 
-def _unless_hidden(func: Any) -> Any:
-    """A marked tensor may be where no search finds it, as at the end of a slice."""
-    is_backward = func is torch.autograd.grad
-    return contextlib.nullcontext() if is_backward else _torch_compat.without_subclasses()
+def _mark_gradient(grad: Tensor | None, source: Tensor, lost: Lost | None = None) -> None:
+    """A gradient has the rows of its tensor, unless its loss is ``lost``."""
+    if type(grad) is Tensor and type(source) is Marked and grad.shape == source.shape:
+        trace = source.lsops_trace
+        trace.mark(grad, lost or trace.tags.get(source), PLAIN._replace(is_output=True))
 
 
 def _follow(
