@@ -173,6 +173,8 @@ LOSSES = {
     "a sum times the reciprocal": lambda out, y: each(out, y).sum() * (0.5 / len(y)),
     "each over the count": lambda out, y: (each(out, y) / y.shape[0]).sum(),
     "a dot product": lambda out, y: each(out, y) @ torch.full((len(y),), 1 / len(y)).double(),
+    "a sum over a tensor": lambda out, y: each(out, y).sum() / torch.tensor(len(y)),
+    "weights and a mean": lambda out, y: ((out - hot(y)).square() * WEIGHTS).mean(),
     "python's sum": lambda out, y: sum(map(F.cross_entropy, out, y)) / len(y),
     "a stack of rows": lambda out, y: torch.stack(list(map(F.cross_entropy, out, y))).mean(),
     "a filled buffer": filled,
@@ -490,6 +492,15 @@ UNSOUND_LOSSES = {
         ),
         "count over the whole batch",
     ),
+    "a sum with a tensor of weights": (
+        lambda out, y: ((out - hot(y)).square() * WEIGHTS).sum(),
+        "loss_reduction is 'mean'",
+    ),
+    "a sum with a tensor's temperature": (
+        lambda out, y: each(out / WEIGHTS[2], y).sum(),
+        "loss_reduction is 'mean'",
+    ),
+    "a sum as a dot product": (lambda out, y: each(out, y) @ WEIGHTS[y], "loss_reduction is"),
     "a sum over a constant": (lambda out, y: each(out, y).sum() / 64, "loss_reduction is 'mean'"),
 }
 

@@ -205,20 +205,20 @@ class Numbers:
                 if out.requires_grad:
                     lineage = lineage.scaled(powers.MEAN if is_mean else powers.SUM)
                 if "dot" in name or "matmul" in name:
-                    lineage = lineage.scaled(powers.ANY)
+                    lineage = self._scaled(lineage, call, tag, None, size)
         return lineage, tag
 
     def _scaled(
         self, lineage: Lineage, call: Call, tag: Any, number: float | None, size: int
     ) -> Lineage:
-        if number is None:  # a constant tensor may hold anything, but an example's own are safe
+        is_read = size in self._asked
+        if number is None:  # a constant tensor may hold the size, once the loop has read that
             is_own = all(type(call.tag(tensor)) is Axis for tensor in call.tensors)
-            return lineage if is_own else lineage.scaled(powers.ANY)
+            return lineage.scaled(powers.ANY) if is_read and not is_own else lineage
         if not number or not math.isfinite(number) or tag == WHOLE:
             return lineage
         is_divisor = call.name.strip("_") in QUOTIENTS
         factor = 1 / number if is_divisor else number
-        is_read = size in self._asked
         fits = math.isclose(abs(factor) * size, 1) or math.isclose(abs(factor), size)
         is_size = is_read and fits and flow.may_be_size(number)
         lineage = lineage.scaled(powers.of_factor(factor, size, is_divisor, is_read, is_size))
