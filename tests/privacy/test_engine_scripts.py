@@ -173,6 +173,7 @@ LOSSES = {
     "a sum times the reciprocal": lambda out, y: each(out, y).sum() * (0.5 / len(y)),
     "each over the count": lambda out, y: (each(out, y) / y.shape[0]).sum(),
     "a dot product": lambda out, y: each(out, y) @ torch.full((len(y),), 1 / len(y)).double(),
+    "a sum times a weight over the count": lambda out, y: 5 / len(y) * each(out, y).sum(),
     "a sum over a tensor": lambda out, y: each(out, y).sum() / torch.tensor(len(y)),
     "weights and a mean": lambda out, y: ((out - hot(y)).square() * WEIGHTS).mean(),
     "python's sum": lambda out, y: sum(map(F.cross_entropy, out, y)) / len(y),

@@ -54,7 +54,8 @@ def of_factor(factor: float, size: int, is_divisor: bool, is_read: bool, is_size
         top = Fraction(factor).limit_denominator(10**8).numerator
         if top > SMALL_COUNT and size % top == 0:  # as is len(x) / len(dataset)
             return _power({0, 1}, {1})
-    if factor < 0.1 and _digits(factor * size) <= 3:  # a weight over the size has more digits
+    # A weight over the size has more digits than the weight.
+    if (is_read or factor < 0.1) and _digits(factor * size) <= 3:
         return _power({-1, 0}, {-1, 0} if _digits(factor * size) <= _digits(factor) else {0})
     return ONE
 
