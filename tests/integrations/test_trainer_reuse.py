@@ -84,6 +84,11 @@ def test_a_stop_for_a_metric_costs_the_whole_plan_everywhere(callback, tmp_path)
     saved = (tmp_path / "b" / "checkpoint-2" / "privacy_report.json").read_text()
     assert json.loads(saved)["epsilon"] == planned
 
+    for steps in 2, 3:
+        resumed = trainer_for(tmp_path / "d", arguments={"max_steps": steps})
+        resumed.train(resume_from_checkpoint=str(tmp_path / "b" / "checkpoint-2"))
+        assert resumed.privacy_report().epsilon == planned
+
     options = {"model": stopped.model, "privacy_engine": stopped.privacy_engine}
     trainer_for(tmp_path / "c", arguments={"max_steps": 1}, **options).train()
     assert stopped.privacy_engine.steps == 4

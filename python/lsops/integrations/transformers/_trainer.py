@@ -171,10 +171,9 @@ class PrivateTrainer(Trainer):
         return Account.of(self.privacy_engine.accountant)
 
     def _note_stop(self) -> None:
-        if (run := self._run) and self.control.should_training_stop and not self._is_blind_stop:
-            left = math.ceil(len(run) / run.correlation) - math.ceil(run.steps / run.correlation)
-            if left:
-                self._account.spared = run.noise_multiplier, run.report().sample_rate or 1.0, left
+        is_informed = self.control.should_training_stop and not self._is_blind_stop
+        if (run := self._run) and is_informed and (left := _releases_left(run)):
+            self._account.spared = run.noise_multiplier, run.report().sample_rate or 1.0, left
 
     def _check_room(self) -> None:
         target = self._plan.epsilon
@@ -267,6 +266,10 @@ class PrivateTrainer(Trainer):
             num_workers=args.dataloader_num_workers,
             multiprocessing_context=args.dataloader_multiprocessing_context,
         )
+        noise, rate, spared = (self._resumed or {}).get("spared") or (0, 0, 0)
+        if (cut := spared - _releases_left(run)) > 0:  # from the plan that a result has stopped
+            self._account.spared = noise, rate, cut
+            self._account.count_spared()
         earlier = engine.accountant.history[-1][0] if engine.steps else math.inf
         if run.steps < len(run) and run.noise_multiplier > 2 * earlier:
             self._check_room()
@@ -435,7 +438,8 @@ class PrivateTrainer(Trainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
         if self.args.should_save and self._run is not None:
-            _checkpoints.write_progress(progress_of(self._run), Path(output_dir))
+            progress = {**progress_of(self._run), "spared": self._account.spared}
+            _checkpoints.write_progress(progress, Path(output_dir))
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         # Trainer copies the weights to output_dir, and uploads that.
@@ -444,3 +448,7 @@ class PrivateTrainer(Trainer):
 
     def _save_rng_state(self, output_dir: str) -> None:
         """Save nothing: how far a data set has moved a generator may tell of its records."""
+
+
+def _releases_left(run: PrivateRun) -> int:
+    return math.ceil(len(run) / run.correlation) - math.ceil(run.steps / run.correlation)
