@@ -111,6 +111,9 @@ FLOATS = {
     "shared input": lambda: wide(lambda m, x: m.b(h := m.a(x)) * m.c(h)),
     "unused layer": lambda: wide(lambda m, x: m.b(m.a(x))),
     "matrix and dense use": lambda: wide(lambda m, x: m.b(m.a(x)) * m.b.weight[0]),
+    "one head for two resolutions": lambda: Net(
+        lambda m, x: torch.cat([m.a(x.repeat(1, 1, 4)), m.a(x[..., :4])], 2), a=nn.Conv1d(N, 40, 3)
+    ),
     "product": lambda: Net(lambda m, x: (x @ m.w).tanh() @ m.w.t() @ m.v, w=matrix(), v=vector()),
     "heads": lambda: Net(lambda m, x: (x[:, 0] @ m.w).movedim(1, 0), w=torch.randn(N, N, N)),
     "einsum": lambda: Net(lambda m, x: torch.einsum("...td,th->...hd", x, m.w), w=matrix()),

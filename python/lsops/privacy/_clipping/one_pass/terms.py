@@ -304,7 +304,7 @@ class Gradient:
             total = term.narrowed({}).dense()
             if total.is_cpu and len(self.outers) == 1:  # which would take a second such tensor
                 left, right = (factor.to(total.dtype) for factor in self.outers.pop().factors())
-                total.baddbmm_(left.mT, right)
+                total.view(len(left), left.shape[2], right.shape[2]).baddbmm_(left.mT, right)
             self.add(Dense(total))
 
     def nbytes(self) -> int:
