@@ -1,5 +1,6 @@
 """Layers and layouts, with the batch size equal to their other sizes: each is exact."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import assume, given, settings
@@ -113,6 +114,9 @@ FLOATS = {
     "matrix and dense use": lambda: wide(lambda m, x: m.b(m.a(x)) * m.b.weight[0]),
     "one head for two resolutions": lambda: Net(
         lambda m, x: torch.cat([m.a(x.repeat(1, 1, 4)), m.a(x[..., :4])], 2), a=nn.Conv1d(N, 40, 3)
+    ),
+    "stride from NumPy": lambda: Net(
+        lambda m, x: F.conv1d(x, m.w, stride=np.int64(2)), w=torch.randn(N, N, 2)
     ),
     "product": lambda: Net(lambda m, x: (x @ m.w).tanh() @ m.w.t() @ m.v, w=matrix(), v=vector()),
     "heads": lambda: Net(lambda m, x: (x[:, 0] @ m.w).movedim(1, 0), w=torch.randn(N, N, N)),

@@ -97,7 +97,7 @@ class Patches(Outer):
 
 
 def _each(value: Any, count: int) -> tuple[int, ...]:
-    values = (value,) if isinstance(value, int) else tuple(value)
+    values = tuple(value) if isinstance(value, Sequence) else (int(value),)
     return values * count if len(values) == 1 else values
 
 
