@@ -118,6 +118,12 @@ FLOATS = {
     "stride from NumPy": lambda: Net(
         lambda m, x: F.conv1d(x, m.w, stride=np.int64(2)), w=torch.randn(N, N, 2)
     ),
+    "no input features": lambda: Net(
+        lambda m, x: m.a(x[:, 0, :0]) + m.b(x[..., :0]).sum(1) * m.c(x[:, 0]),
+        a=nn.Linear(0, N),
+        b=nn.Linear(0, N),
+        c=linear(),
+    ),
     "product": lambda: Net(lambda m, x: (x @ m.w).tanh() @ m.w.t() @ m.v, w=matrix(), v=vector()),
     "heads": lambda: Net(lambda m, x: (x[:, 0] @ m.w).movedim(1, 0), w=torch.randn(N, N, N)),
     "einsum": lambda: Net(lambda m, x: torch.einsum("...td,th->...hd", x, m.w), w=matrix()),
@@ -212,6 +218,7 @@ TOKENS = {
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
 @pytest.mark.parametrize("name", FLOATS)
 def test_layers(device, name):
     x = torch.randn(N, N, N, dtype=torch.float64, device=device)

@@ -19,7 +19,7 @@ def _terms(
     grad = by_position(grad, features)
     weight = bias = None
     if wanted[0]:
-        x = by_position(x, x.shape[-1])
+        x = x if x.ndim == 3 else x.reshape(*grad.shape[:2], x.shape[-1])
         weight = Outer(x, grad) if inputs_first else Outer(grad, x)
     if wanted[1]:
         bias = Dense(grad if grad.shape[1] == 1 else grad.sum(1, dtype=math_dtype(grad.dtype)))
