@@ -213,6 +213,9 @@ TOKENS = {
     "tied": lambda: tied(lambda m, x: m.head(m.table(x).tanh())),
     "tied by a product": lambda: tied(lambda m, x: m.table(x).tanh() @ m.table.weight.T),
     "two lookups": lambda: tied(lambda m, x: m.table(x) * m.table.weight[x.flip(1) - 9]),
+    "tied to a kernel": lambda: Net(
+        lambda m, x: F.conv1d(m.w[x[:, 0]].tanh(), m.w), w=torch.randn(40, N, 3)
+    ),
     "sparse": lambda: nn.Embedding(N, N, sparse=True),
 }
 

@@ -153,8 +153,9 @@ class Outer:
             error = error.minimum((norms + count * info.tiny**0.5).prod(1))
         error *= roundoff
         if table is not None:
-            picked = self.left.gather(2, table.rows[:, None].expand(-1, count, -1))
-            across = picked.to(dtype) * (self.right.to(dtype) @ table.values.mT)
+            left, right = self.factors()
+            picked = left.gather(2, table.rows[:, None].expand(-1, count, -1))
+            across = picked.to(dtype) * (right.to(dtype) @ table.values.mT)
             lengths = float64(torch.linalg.vector_norm(table.values, dim=2))
             own = lengths.square().sum(1)
             squares = squares + 2 * float64(across.sum((1, 2))) + own
