@@ -137,6 +137,10 @@ CASES = {
         lambda: one(lambda m, x: m.a(torch.inner(x, m.p)), p=torch.ones(N, N)),
         "'p': inner has no rule",
     ),
+    "a column as the bias": (
+        lambda: Net(lambda m, x: F.linear(x.mT, m.w, m.b), w=torch.ones(N, N), b=torch.ones(N, 1)),
+        "'w': linear has no rule",
+    ),
     "frequencies": (
         lambda: Net(lambda m, x: m.a(x.argmax(1)), a=nn.Embedding(N, N, scale_grad_by_freq=True)),
         "scale_grad_by_freq",

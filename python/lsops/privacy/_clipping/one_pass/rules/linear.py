@@ -28,7 +28,7 @@ def _terms(
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Site | None:
     features = weight.shape[0] if weight.ndim == 2 else 1
-    if bias is not None and bias.numel() != features:
+    if bias is not None and (bias.numel() != features or bias.shape[:-1].numel() > 1):
         return None
     return Site(input, (weight, bias), functools.partial(_terms, False, features), True)
 
