@@ -73,6 +73,7 @@ class StopsAfterAnEvaluation(hf.TrainerCallback):
         control.should_training_stop = any("eval_loss" in logs for logs in state.log_history)
 
 
+@pytest.mark.filterwarnings("ignore:a privacy report in")
 @pytest.mark.parametrize("callback", [StopsAfterAnEvaluation, hf.EarlyStoppingCallback])
 def test_a_stop_for_a_metric_costs_the_whole_plan_everywhere(callback, tmp_path):
     whole, stopped = (choosing(tmp_path / name, [3, 2, 1]) for name in "ab")

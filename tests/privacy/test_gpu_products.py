@@ -7,7 +7,9 @@ from run_support import classify, definition, one_step, table
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import lsops
 from conftest import needs_gpu
+from lsops._ops import spectral
 from lsops.privacy._clipping import summation
 
 BOUND = 1e-3
@@ -98,3 +100,16 @@ def test_a_part_with_checkpoints_is_worked_in_slices(device, monkeypatch, units)
     assert (found.total.cpu() - expected).norm() < 1e-9
     assert not found.warnings
     assert 4 <= max(sizes) <= 12
+
+
+@needs_gpu
+@pytest.mark.parametrize("size", [1e30, torch.nan])
+def test_a_transform_that_pairs_grids_carries_nothing_between_examples(size, monkeypatch):
+    def paired(x, *settings):
+        return transform(x + x.flip(0) - x.flip(0), *settings)
+
+    x, transform = torch.randn(2, 12, 12), spectral.transform
+    expected = lsops.solve(x[0], 1.0, dim=(0, 1))
+    x[1] *= size
+    monkeypatch.setattr(spectral, "transform", paired)
+    torch.testing.assert_close(lsops.solve(x.cuda(), 1.0, dim=(1, 2))[0].cpu(), expected)

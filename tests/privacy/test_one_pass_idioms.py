@@ -126,6 +126,7 @@ SOUND = {
         lambda m, h: (h - h.quantile(0.5, 1, True)) / h.quantile(h.new_tensor([0, 1]), 2, True)[1],
         {},
     ),
+    "one slope, time first": (lambda m, h: m.s(h.transpose(0, 1)).transpose(0, 1), {"s": nn.PReLU}),
     "partly rotary": (lambda m, h: rotary(m, h, 2), {}),
     "wholly rotary": (lambda m, h: rotary(m, h, N), {}),
     "growing cache": (cached, {}),

@@ -230,3 +230,15 @@ def test_a_subset_by_any_kind_of_index(indices):
 def test_a_subset_s_index_does_not_wrap_around():
     with pytest.raises(IndexError):
         one_step(mlp(), Subset(table(), [0, 1, 12, 2, 3]), classify, 1)
+
+
+def test_a_group_norm_on_channels_that_come_last_and_need_no_gradient():
+    images = torch.randn(6, 5, 5, 4, dtype=torch.float64)
+    model, data = nn.GroupNorm(2, 4).double(), TensorDataset(images)
+
+    def loss(model, batch, layout=torch.channels_last):
+        x = batch[0].permute(0, 3, 1, 2).contiguous(memory_format=layout)
+        return model(x).tanh().mean((1, 2, 3))
+
+    expected = definition(model, data, lambda m, b: loss(m, b, torch.contiguous_format), 1)
+    torch.testing.assert_close(one_step(model, data, loss, 1).total, expected)

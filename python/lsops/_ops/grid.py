@@ -123,11 +123,14 @@ def _transform_and_sweep(
     for ``gain = 1 / (1 + sigma e)``.
     """
     swept, *others = dims
-    spectrum = spectral.transform(x.to(staging.math_dtype(x.dtype)), others, boundary)
+    x = x.to(staging.math_dtype(x.dtype))
+    x, scale = (x, None) if x.is_cpu else spectral.normalized(x, dims)  # a CPU pairs no grids
+    spectrum = spectral.transform(x, others, boundary)
     gain = 1 / (1 + sigma * spectral.eigenvalues(x, others, boundary))
     line.sweep_each(spectrum, spectrum, (gain * sigma)[..., None], swept, boundary)
     spectrum.mul_(torch.stack([gain.to(spectrum.dtype)] * spectrum.shape[-1], -1))
-    return spectral.restore(spectrum, x.shape, others, boundary)
+    result = spectral.restore(spectrum, x.shape, others, boundary)
+    return result if scale is None else result.mul_(scale)
 
 
 def solve_grid(

@@ -77,15 +77,21 @@ def eigenvalues(x: Tensor, dims: Sequence[int], boundary: str) -> Tensor:
     return total
 
 
+def normalized(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
+    """Each grid scaled to about 1, and by what power of two. One that is not finite is zero.
+
+    A transform sums many values, and may pair two grids.
+    """
+    largest, limit = x.abs().amax(dims, keepdim=True), -math.log2(torch.finfo(x.dtype).tiny)
+    scale = torch.exp2(largest.log2().floor().clamp(-limit, limit))
+    scale = scale.where(largest.isfinite(), math.nan)
+    return (x / scale).nan_to_num_(0), scale
+
+
 def solve(x: Tensor, sigma: Tensor | float, order: int, dims: list[int], boundary: str) -> Tensor:
     """The solution in float64. A tensor ``sigma`` broadcasts against ``x``."""
-    wide = x.double()
-    # The transform sums many values, so each grid is scaled to about 1, by a power of two.
-    largest = wide.abs().amax(dims, keepdim=True)
-    scale = torch.exp2(largest.log2().floor().clamp(-1022, 1022))
-    # A transform may pair two grids, so one that is not finite is kept out of it.
-    scale = scale.where(largest.isfinite(), math.nan)
-    spectrum = transform((wide / scale).nan_to_num_(0), dims, boundary)
+    scaled, scale = normalized(x.double(), dims)
+    spectrum = transform(scaled, dims, boundary)
     gain = 1 / (1 + sigma * eigenvalues(x, dims, boundary) ** order)
     result = restore(spectrum.mul_(gain[..., None]), x.shape, dims, boundary) * scale
     return torch.where(sigma == 0, x, result) if isinstance(sigma, Tensor) else result

@@ -12,6 +12,7 @@ from .one_pass.probe import has_reentrant, nodes
 from .passes import Passes, grads_set_aside, is_out_of_memory
 
 _Result = TypeVar("_Result")
+_GROUP_NORMS = torch.nn.functional.group_norm, torch.group_norm
 _ALONE = (
     "lsops ran the loss on one unit alone, which may be one row. Use squeeze(-1) for squeeze(), "
     "and GroupNorm for a BatchNorm without stored statistics."
@@ -72,6 +73,10 @@ class _Alone(_torch_compat.FunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         self._passes.before(func, args, kwargs)
+        if func in _GROUP_NORMS and args and args[0].is_cpu and not args[0].is_contiguous():
+            # torch 2.13 crashes on channels that come last, unless their gradient is wanted too.
+            out = func(args[0].contiguous(), *args[1:], **kwargs)
+            return torch.empty_like(args[0], dtype=out.dtype).copy_(out)
         out = func(*args, **kwargs)
         if func in (torch.nn.functional.batch_norm, torch.batch_norm):
             _match_strides(out, args, kwargs)
