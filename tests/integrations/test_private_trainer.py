@@ -453,7 +453,7 @@ def test_a_run_that_a_metric_stops_has_the_epsilon_of_its_plan(correlation, tmp_
     )
     output, report = trainer.train(), trainer.privacy_report()
     assert output.global_step == report.steps == 2
-    assert trainer.privacy_engine.get_epsilon(DELTA) < 2.5
+    assert trainer.privacy_engine.get_epsilon(DELTA) == report.epsilon
     assert 2.98 <= output.metrics["epsilon"] == report.epsilon <= 3
     best = json.loads(Path(trainer.state.best_model_checkpoint, "privacy_report.json").read_text())
     assert best["epsilon"] == report.epsilon

@@ -257,7 +257,7 @@ def test_a_second_adapter_on_the_same_model_and_data_is_counted(tmp_path):
     options = {"noise_multiplier": 1.0, "arguments": {"max_steps": 1}}
     chat_trainer(tmp_path, data, model, **options).train()
     second = chat_trainer(tmp_path, data, model, peft_config=lora(), **options)
-    with pytest.warns(UserWarning, match="which are counted here"):
+    with pytest.warns(UserWarning, match="counts on top"):
         second.train()
     assert second.privacy_report().steps == 2
 

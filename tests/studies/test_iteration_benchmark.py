@@ -37,7 +37,7 @@ def test_each_iteration_works_all_the_rows_by_its_own_route(kind, monkeypatch):
     for _ in range(3):
         sizes.clear()
         step()
-    assert sizes == ([1] * 9 if kind == "alone" else [8])  # alone, the last unit is run twice
+    assert sizes == ([1] * 10 if kind == "alone" else [8])  # the first and last are run twice
 
 
 def test_the_interval_of_a_median_comes_from_order_statistics():
