@@ -68,6 +68,7 @@ def test_a_teacher_that_is_trained_beside_the_model(is_private):
 WRITES = {
     "data": lambda mean, x: mean.data.lerp_(x.mean(0), 0.1),
     "assigned": lambda mean, x: setattr(mean, "data", 0.9 * mean + 0.1 * x.mean(0)),
+    "copied": lambda mean, x: mean.data.copy_(0.9 * mean + 0.1 * x.mean(0)),
     "a view": lambda mean, x: mean[:2].add_(x.amax(0)[:2]),
 }
 

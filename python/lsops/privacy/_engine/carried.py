@@ -29,14 +29,18 @@ class CarryingTags(Tags):
 
     def overwrite(self, tensor: Tensor, tag: Any) -> None:
         super().overwrite(tensor, tag)
-        if type(tag) in (Lost, Total):
-            memory_of(tensor).lsops_carried = _LEFT
+        note_write(tensor, tag)
 
     def set_result(self, tensor: Tensor, tag: Any, first: Any) -> None:
         """torch does not show ``unmarked.data = tensor``, which gives that this memory."""
         super().set_result(tensor, tag, first)
         if type(tag) in (Lost, Total) and memory_of(tensor) is not memory_of(first):
             memory_of(tensor).lsops_carried = _LEFT
+
+
+def note_write(tensor: Tensor, tag: Any) -> None:
+    if type(tag) in (Lost, Total):
+        memory_of(tensor).lsops_carried = _LEFT
 
 
 def note_backward(losses: Sequence[Tensor]) -> None:

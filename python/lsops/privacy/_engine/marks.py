@@ -466,6 +466,8 @@ def _follow(
         out = func(*args, **kwargs)
         lineage = Lineage.merged([tensor.lsops_lineage for tensor in marked])
         found[0].mark(tensors[0] if out is None else out, found[1], lineage)
+        if name == "copy_" and last.rows:
+            carried.note_write(out, found[1])
         return out
     trace = Trace.common(marked) if is_mixed else last
     for tensor in strangers:
