@@ -86,3 +86,22 @@ def test_a_buffer_that_is_written_through_an_alias(name):
     model.register_buffer("mean", torch.zeros(4).double())
     with pytest.raises(ValueError, match="'mean' stores values from the batch"):
         train(lambda m, x, y: classify(m, (x, y)), model, lambda x, y: WRITES[name](model.mean, x))
+
+
+def test_a_buffer_that_is_refilled_after_it_has_held_a_statistic():
+    inputs, total = torch.empty(len(table()), 4).double(), torch.zeros(()).double()
+
+    def loss(model, x, y):
+        total.detach_().zero_()
+        return total.add_(classify(model, (inputs[: len(x)].copy_(x), y)))
+
+    assert train(loss, after=lambda x, y: inputs[: len(x)].sub_(x.mean(0))) == 3
+
+
+def test_a_statistic_stays_in_a_buffer_that_is_refilled_in_part():
+    mean = torch.zeros(4).double()
+    with pytest.raises(ValueError, match="has left values of a whole batch"):
+        train(
+            lambda model, x, y: classify(model, (x - mean, y)),
+            after=lambda x, y: mean.data.copy_(x.mean(0))[:2].zero_(),
+        )

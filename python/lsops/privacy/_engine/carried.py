@@ -6,7 +6,7 @@ The note is on their memory, which ``.data`` and views share.
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .._clipping.one_pass.axes import Lost, Total
 from .._clipping.one_pass.probe import nodes
@@ -41,6 +41,13 @@ class CarryingTags(Tags):
 def note_write(tensor: Tensor, tag: Any) -> None:
     if type(tag) in (Lost, Total):
         memory_of(tensor).lsops_carried = _LEFT
+
+
+def note_refill(tensor: Tensor) -> None:
+    memory = memory_of(tensor)
+    is_noted = hasattr(memory, "lsops_carried") and isinstance(memory, UntypedStorage)
+    if is_noted and tensor.is_contiguous() and tensor.nbytes == memory.nbytes():
+        del memory.lsops_carried
 
 
 def note_backward(losses: Sequence[Tensor]) -> None:

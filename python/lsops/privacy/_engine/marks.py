@@ -456,10 +456,12 @@ def _follow(
         buffer = marked[0]  # of an earlier batch, which the next one fills anew
         del buffer.lsops_trace, buffer.lsops_lineage
         buffer.__class__ = Tensor  # type: ignore[assignment]
+        carried.note_refill(buffer)
         return func(*args, **kwargs)
     is_mixed = any(tensor.lsops_trace is not last for tensor in marked)
     strangers = [tensor for tensor in tensors if type(tensor) is not Marked]
-    judged = () if name[1:] == "pack_padded_sequence" else strangers  # its lengths may be a list's
+    judged = [] if name[1:] == "pack_padded_sequence" else strangers  # its lengths may be a list's
+    judged = judged[name == "copy_" and tensors[0] is not marked[0] :]  # its target is not read
     tags = [(tensor, tag) for tensor in judged if (tag := last.tag_of_stranger(tensor))]
     may_assemble = (is_mixed or strangers or name == "__setitem__") and not tags
     if may_assemble and (found := _assembled(name, args, kwargs, tensors, marked)):
