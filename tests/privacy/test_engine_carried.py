@@ -1,5 +1,7 @@
 """What one batch leaves outside the private model may not reach the gradients of the next."""
 
+import pickle
+
 import pytest
 import torch
 from test_engine_scripts import check_exact, classify, mlp, start, table
@@ -105,3 +107,12 @@ def test_a_statistic_stays_in_a_buffer_that_is_refilled_in_part():
             lambda model, x, y: classify(model, (x - mean, y)),
             after=lambda x, y: mean.data.copy_(x.mean(0))[:2].zero_(),
         )
+
+
+def test_a_plain_model_s_gradients_are_saved_as_they_are():
+    baseline = mlp()
+    train(
+        lambda model, x, y: classify(model, (x, y)),
+        after=lambda x, y: classify(baseline, (x, y)).backward(),
+    )
+    assert b"lsops" not in pickle.dumps([param.grad for param in baseline.parameters()])

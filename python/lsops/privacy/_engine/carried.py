@@ -53,13 +53,13 @@ def note_refill(tensor: Tensor) -> None:
 def note_backward(losses: Sequence[Tensor]) -> None:
     for leaf in _leaves(losses):
         if leaf.grad is not None:
-            leaf.grad.lsops_is_raw = True  # type: ignore[attr-defined]
+            memory_of(leaf.grad).lsops_is_raw = True
 
 
 def note_step(params: Iterable[Tensor]) -> None:
     """For an optimizer that is not private."""
     for param in params:
-        if hasattr(param.grad, "lsops_is_raw"):
+        if param.grad is not None and hasattr(memory_of(param.grad), "lsops_is_raw"):
             memory_of(param).lsops_carried = _TRAINED
 
 
