@@ -175,6 +175,9 @@ LOSSES = {
     "a dot product": lambda out, y: each(out, y) @ torch.full((len(y),), 1 / len(y)).double(),
     "a sum times a weight over the count": lambda out, y: 5 / len(y) * each(out, y).sum(),
     "a sum over a tensor": lambda out, y: each(out, y).sum() / torch.tensor(len(y)),
+    "a sum over a tensor of the entries' count": lambda out, y: (
+        out.square().sum() / torch.tensor(out.numel())
+    ),
     "weights and a mean": lambda out, y: ((out - hot(y)).square() * WEIGHTS).mean(),
     "python's sum": lambda out, y: sum(map(F.cross_entropy, out, y)) / len(y),
     "a stack of rows": lambda out, y: torch.stack(list(map(F.cross_entropy, out, y))).mean(),
@@ -202,6 +205,14 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_sound_loss(name):
     check_exact(lambda model, batch: LOSSES[name](model(batch[0]), batch[1]))
+
+
+def test_a_sum_over_a_tensor_of_the_texts_count():
+    def loss(model, batch):
+        out = model(torch.tensor([list(map(float, text.split())) for text in batch[0]]).double())
+        return each(out, batch[1]).sum() / torch.tensor(len(batch[0]))
+
+    check_exact(loss, data=lambda: [(" ".join(map(str, x.tolist())), y) for x, y in table()])
 
 
 def test_rows_that_are_picked_by_an_arange_on_their_device(device):

@@ -106,7 +106,7 @@ class Numbers:
         self._counts: set[float] = set()
         self._shares: set[float] = set()
         self._ends: set[int] = set()
-        self.is_length_kept = False
+        self.is_length_kept = self._has_unmarked = False
         self.cleared: set[tuple[Any, ...]] = set()
 
     def note_lengths(self, lengths: Collection[int]) -> None:
@@ -120,7 +120,7 @@ class Numbers:
     def take(self, other: "Numbers") -> None:
         """Those of unmarked inputs that have turned out to be this batch's."""
         self.is_length_kept |= other.is_length_kept
-        self.knows_lengths = True
+        self.knows_lengths = self._has_unmarked = True
 
     def _knows(self, lengths: set[Any]) -> bool:
         asked = self._asked - {self._size, 0}
@@ -211,12 +211,13 @@ class Numbers:
     def _scaled(
         self, lineage: Lineage, call: Call, tag: Any, number: float | None, size: int
     ) -> Lineage:
-        is_read = size in self._asked
         if number is None:  # a constant tensor may hold the size, once the loop has read that
+            is_read = self._has_unmarked or any(n and size and not n % size for n in self._asked)
             is_own = all(type(call.tag(tensor)) is Axis for tensor in call.tensors)
             return lineage.scaled(powers.ANY) if is_read and not is_own else lineage
         if not number or not math.isfinite(number) or tag == WHOLE:
             return lineage
+        is_read = size in self._asked
         is_divisor = call.name.strip("_") in QUOTIENTS
         factor = 1 / number if is_divisor else number
         fits = math.isclose(abs(factor) * size, 1) or math.isclose(abs(factor), size)
