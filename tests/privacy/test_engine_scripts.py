@@ -820,3 +820,19 @@ def test_a_model_that_is_compiled_in_place():
     classify(model, next(iter(loader))).backward()
     optimizer.step()
     assert all(param.summed_grad.any() for param in optimizer.params)
+
+
+@pytest.mark.parametrize(
+    "split", [lambda t: t.tensor_split(3), lambda t: (t[: len(t) // 2], t[len(t) // 2 :])]
+)
+def test_one_row_in_parts_of_which_some_are_empty(split):
+    plain, data = mlp(), table(1)
+    engine, model, optimizer, loader = start(copy.deepcopy(plain), data)
+    for x, y in loader:
+        for part in zip(split(x), split(y), strict=True):
+            classify(model, part).backward()
+        optimizer.step()
+    classify(plain, default_collate(data)).backward()
+    expected = clipped_sum([flat(param.grad for param in plain.parameters())[None]], BOUND)
+    assert (flat(param.summed_grad for param in optimizer.params) - expected).norm() < 1e-6
+    assert (engine.steps, engine.report(1e-5).doubts) == (1, ())

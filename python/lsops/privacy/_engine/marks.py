@@ -319,6 +319,8 @@ class Trace(recording.Recording):
             is_new = is_written or not any(result is tensor for tensor in call.tensors)
             if is_new and type(self.tags.get(result)) in OF_THE_BATCH:
                 self._claim(result, lineage)
+                if self.size == 1 and tag == WHOLE and selections.leaves_out_the_row(call, result):
+                    self.member(()).mark(result, WHOLE, lineage)
                 if type(tag) is not Axis and not (lineage.is_output or self.is_used):
                     self._note_statistic(result, call.name)
         return out

@@ -57,6 +57,13 @@ def _taken(call: Call, out: Any, axis: Axis) -> list[Selection]:
     return _gathered(call, out, axis, index) if axis.dim == 0 else []
 
 
+def leaves_out_the_row(call: Call, result: Tensor) -> bool:
+    """For a batch of one, whose tag names no axis."""
+    if not (call.name in _VIEWS or (call.name == "__getitem__" and type(call.args[1]) is slice)):
+        return False
+    return call.tensors[0].shape[:1] == (1,) and result.shape[:1] == (0,)
+
+
 def _is_whole(item: Any) -> bool:
     return isinstance(item, slice) and item == slice(None)
 
