@@ -178,6 +178,9 @@ LOSSES = {
     "a sum over a tensor of the entries' count": lambda out, y: (
         out.square().sum() / torch.tensor(out.numel())
     ),
+    "an L1 norm over the count": lambda out, y: out.norm(1) / len(y),
+    "an L1 vector_norm over the count": lambda out, y: torch.linalg.vector_norm(out, 1) / len(y),
+    "an einsum over the count": lambda out, y: torch.einsum("bi,bi->", out, hot(y)) / len(y),
     "weights and a mean": lambda out, y: ((out - hot(y)).square() * WEIGHTS).mean(),
     "python's sum": lambda out, y: sum(map(F.cross_entropy, out, y)) / len(y),
     "a stack of rows": lambda out, y: torch.stack(list(map(F.cross_entropy, out, y))).mean(),
@@ -513,6 +516,11 @@ UNSOUND_LOSSES = {
         "loss_reduction is 'mean'",
     ),
     "a sum as a dot product": (lambda out, y: each(out, y) @ WEIGHTS[y], "loss_reduction is"),
+    "an L1 norm": (lambda out, y: out.norm(1), "loss_reduction is 'mean'"),
+    "an L2 norm": (lambda out, y: out.norm(2) / len(y), "mixes"),
+    "an L1 norm of a matrix": (lambda out, y: torch.linalg.norm(out, 1) / len(y), "mixes"),
+    "an einsum": (lambda out, y: torch.einsum("bi,bi->", out, out), "loss_reduction is 'mean'"),
+    "an einsum of pairs": (lambda out, y: torch.einsum("ai,bi->", out, out) / len(y), "mixes"),
     "a sum over a constant": (lambda out, y: each(out, y).sum() / 64, "loss_reduction is 'mean'"),
 }
 

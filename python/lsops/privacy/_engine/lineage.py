@@ -23,6 +23,7 @@ from .powers import SMALL_COUNT, Power
 
 _LARGE = 1 << 20  # elements
 _CONSTANTS = (math.pi, math.log(2), math.log(2 * math.pi), math.log(2 * math.pi) / 2)
+_SUMS = ("sum", "nansum", "dot", "matmul", "einsum", "norm", "linalg_vector_norm")
 _READ = Lost(
     "uses a number that was read from the whole batch, so one example changes every other's "
     "gradient; take such statistics within each example"
@@ -204,7 +205,7 @@ class Numbers:
                     return lineage, _PICKED_MEAN
                 if out.requires_grad:
                     lineage = lineage.scaled(powers.MEAN if is_mean else powers.SUM)
-                if "dot" in name or "matmul" in name:
+                if "dot" in name or "matmul" in name or name == "einsum":
                     lineage = self._scaled(lineage, call, tag, None, size)
         return lineage, tag
 
@@ -286,7 +287,7 @@ def _is_mean(name: str, call: Call) -> bool:
     is_sum = call.kwargs.get("reduction") == "sum" or call.kwargs.get("size_average") is False
     if call.kwargs.get("reduction") == "batchmean":  # by the first axis's length
         return getattr(call.tag(call.tensors[0]), "dim", 0) == 0
-    return not (is_sum or name in ("sum", "nansum", "dot", "matmul"))
+    return not (is_sum or name in _SUMS)
 
 
 def _vanished(call: Call, out: Tensor, tag: Any, padded: set[int]) -> set[int]:

@@ -40,6 +40,7 @@ from .._clipping.one_pass.reads import READS, SIZES
 from .._clipping.one_pass.tags import CONSTANT, Tags
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
 from .._clipping.one_pass.tracking.functions import aligned
+from .._clipping.one_pass.tracking.products import subscripts
 from .._clipping.one_pass.tracking.totals import OVER_THE_BATCH
 from . import carried, checkpointing, flow, guards, patches, powers, selections
 from .experiment import USES_PADDING
@@ -273,6 +274,8 @@ class Trace(recording.Recording):
         if call.name in _DOTS and kinds == {Axis} and call.size > 1 and not out.ndim:
             return TOTAL if aligned(call) else MIXES
         try:
+            if kinds == {Axis} and call.size > 1 and _is_sum(call, out):
+                return TOTAL
             if call.name == "TorchScript" and kinds == {Axis} and call.size > 1:
                 return Axis(0) if patches.keeps_rows(call, out) else UNKNOWN
             if call.name[1:] == "pack_padded_sequence" and (packed := segments.pack(call, out)):
@@ -540,6 +543,16 @@ def _watched(hook: Callable[[Any], Any], tensor: Marked) -> Callable[[Any], Any]
         return new
 
     return watched
+
+
+def _is_sum(call: Call, out: Any) -> bool:
+    """Whether an L1 norm or an einsum makes a scalar with one term for each example."""
+    if call.name in ("norm", "linalg_vector_norm"):
+        return call.argument(1, ("p", "ord")) == 1 and not out.ndim
+    if call.name != "einsum" or out.ndim or not (parsed := subscripts(call)):
+        return False
+    axes = zip(map(call.axis, parsed[0]), parsed[1], strict=True)
+    return len({(letters[axis.dim], axis.inner) for axis, letters in axes if axis}) == 1
 
 
 def _is_apart(tensor: Tensor, trace: Trace) -> bool:
