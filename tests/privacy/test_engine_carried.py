@@ -1,5 +1,6 @@
 """What one batch leaves outside the private model may not reach the gradients of the next."""
 
+import contextlib
 import pickle
 
 import pytest
@@ -116,3 +117,20 @@ def test_a_plain_model_s_gradients_are_saved_as_they_are():
         after=lambda x, y: classify(baseline, (x, y)).backward(),
     )
     assert b"lsops" not in pickle.dumps([param.grad for param in baseline.parameters()])
+
+
+@pytest.mark.parametrize("sees_data", [False, True])
+def test_a_generator_whose_noise_has_the_batch_s_shape(sees_data):
+    generator = nn.Linear(4, 4).double()
+    plain = torch.optim.SGD(generator.parameters(), lr=0.1)
+
+    def fakes(x):
+        return generator(torch.randn_like(x) + x if sees_data else torch.randn_like(x))
+
+    def loss(model, x, y):
+        plain.zero_grad()
+        fakes(x).square().mean().backward()
+        return F.cross_entropy(model(x), y) + model(fakes(x).detach()).mean()
+
+    with pytest.raises(ValueError, match="another") if sees_data else contextlib.nullcontext():
+        assert train(loss, after=lambda x, y: plain.step()) == 3

@@ -19,7 +19,7 @@ _LEFT = Lost(
 )
 _TRAINED = Lost(
     "has trained a parameter that this loss depends on, on the raw gradients of a private batch; "
-    "freeze it, or put it in the module and the optimizer that make_private gets",
+    "build it anew and freeze it, or put it in the module and the optimizer that make_private gets",
     "another optimizer",
 )
 

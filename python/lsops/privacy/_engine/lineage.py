@@ -51,6 +51,7 @@ class Lineage(NamedTuple):
         flags: Faults whose presence only a device knows.
         is_sorted: The batch's values have decided the order of its rows.
         is_output: It comes from the model.
+        is_blank: It has taken nothing from the batch but its shape.
     """
 
     terms: frozenset[Power] = frozenset()
@@ -61,6 +62,7 @@ class Lineage(NamedTuple):
     is_sorted: bool = False
     is_output: bool = False
     branches: tuple[flow.Branch, ...] = ()
+    is_blank: bool = False
 
     def within(self, branches: Iterable[flow.Branch]) -> "Lineage":
         new = tuple(branches)
@@ -72,7 +74,7 @@ class Lineage(NamedTuple):
     @staticmethod
     def merged(all_: Sequence["Lineage"]) -> "Lineage":
         found = list({id(each): each for each in all_ if each is not PLAIN}.values())
-        if len(found) < 2:
+        if len(found) < 2 and not (found and found[0].is_blank):
             return found[0] if found else PLAIN
         scales = {(each.factor, each.divisor) for each in found}
         return Lineage(
@@ -83,6 +85,7 @@ class Lineage(NamedTuple):
             any(each.is_sorted for each in found),
             any(each.is_output for each in found),
             tuple(dict.fromkeys(branch for each in found for branch in each.branches)),
+            all(each.is_blank for each in all_),
         )
 
 
@@ -170,6 +173,8 @@ class Numbers:
         if type(tag) is Lost:
             return lineage, tag
         name = call.name.strip("_")
+        if name in ("rand_like", "randn_like", "ones_like"):
+            return lineage._replace(is_blank=True), tag
         given = [float(each) for each in call.args if isinstance(each, numbers.Real)]
         operands = (*given, *_others(call)) if self._values or self._shares else ()
         if any(number is value and value for number in operands for value in self._values):

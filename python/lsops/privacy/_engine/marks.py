@@ -585,7 +585,7 @@ def _backward(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
                 first = functools.partial(_rehearse, trace, args[0], kwargs)
                 stack.enter_context(clipper.sparing_memory(first))
             func(*args, **kwargs)
-            if trace.rows and trace.root.has_learners:
+            if trace.rows and trace.root.has_learners and not lineage.is_blank:
                 carried.note_backward(marked)
     finally:
         trace.root.verdict = earlier
