@@ -360,3 +360,13 @@ def test_a_checkpoint_says_what_its_weights_hold():
     second.load_state_dict(state)
     take(second, 1)
     assert second.report().history == ((1.5, 0.25, 3),)
+
+
+def test_two_parts_that_were_trained_by_one_plan_both_count():
+    parts, data = nn.ModuleList([mlp(), mlp()]), table(40)
+    for part in parts:
+        take(start(part, data=data)[0], 2)
+    run, _, _ = start(parts, data=data, loss=lambda m, b: classify(m[0], b) + classify(m[1], b))
+    with pytest.warns(UserWarning, match="on top"):
+        take(run, 1)
+    assert run.report().history == ((1.5, 0.25, 5),)

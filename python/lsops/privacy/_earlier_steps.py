@@ -107,8 +107,9 @@ class EarlierSteps:
         tables = filter(None, map(_LAST_STEPS.get, self._model.modules()))
         found = dict.fromkeys(left for table in tables for left in table.values())
         others = [left for left in found if left.account is not self._account]
+        ours = tally(self._account.accountant.history)
         for left in others:
-            ours, theirs = (tally(each.account.accountant.history) for each in (own, left))
+            theirs = tally(left.account.accountant.history)
             is_copied = not own.versions and theirs <= ours  # into the account, by the script
             is_loaded = not own.versions and self._account.shares_a_run(left.account)
             if left.optimizer() is own.optimizer():
