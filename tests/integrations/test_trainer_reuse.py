@@ -147,3 +147,17 @@ def test_no_clipped_sum_stays_on_the_model_between_steps(tmp_path):
 
     trainer_for(tmp_path, arguments={"max_steps": 1}, callbacks=[Look()]).train()
     assert set(seen) == {True}
+
+
+@pytest.mark.filterwarnings("ignore:the model has taken")
+def test_a_second_trainer_with_the_same_optimizer_counts_a_stopped_plan(tmp_path):
+    class Stops(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **unused):
+            control.should_training_stop = bool(state.log_history)
+
+    model = model_for("causal")
+    shared = {"model": model, "optimizers": (torch.optim.Adam(model.parameters()), None)}
+    arguments = {"max_steps": 5, "logging_strategy": "steps", "logging_steps": 1}
+    trainer_for(tmp_path, arguments=arguments, callbacks=[Stops], **shared).train()
+    (second := trainer_for(tmp_path, arguments={"max_steps": 1}, **shared)).train()
+    assert second.privacy_engine.steps == 6

@@ -113,6 +113,7 @@ class EarlierSteps:
             is_copied = not own.versions and theirs <= ours  # into the account, by the script
             is_loaded = not own.versions and self._account.shares_a_run(left.account)
             if left.optimizer() is own.optimizer():
+                left.account.count_spared()
                 self.take(left.account.state_dict())
             elif not is_copied:
                 spent, is_kept = left.spent_on(self._model, is_loaded)
