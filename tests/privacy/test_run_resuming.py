@@ -370,3 +370,29 @@ def test_two_parts_that_were_trained_by_one_plan_both_count():
     with pytest.warns(UserWarning, match="on top"):
         take(run, 1)
     assert run.report().history == ((1.5, 0.25, 5),)
+
+
+@pytest.mark.parametrize("way", ["assigned", "only the last", "frozen meanwhile"])
+def test_earlier_steps_count_in_whichever_parameter_they_stay(way):
+    model, data = mlp(nn.Linear(24, 24)), table(40)
+    take(first := start(model, data=data)[0], 1)
+    model[0].requires_grad_(way != "frozen meanwhile")
+    take(first, 1)
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=way == "assigned")
+    for place in {"assigned": (), "only the last": (0, 2), "frozen meanwhile": (2, 3)}[way]:
+        model[place].reset_parameters()
+    with pytest.warns(UserWarning, match="on top"):
+        take(run := start(model, data=data)[0], 1)
+    assert run.report().history == ((1.5, 0.25, 3),)
+
+
+def test_a_layer_that_has_moved_far_and_was_then_frozen_keeps_its_steps():
+    model, data = mlp(), table(40)
+    first, _, _ = start(model, lambda params, lr: torch.optim.Adam(params, 100), data)
+    take(first, 1)
+    model[0].requires_grad_(False)
+    take(first, 1)
+    model[2] = nn.Linear(24, 3).double()
+    with pytest.warns(UserWarning, match="on top"):
+        take(run := start(model, data=data)[0], 1)
+    assert run.report().history == ((1.5, 0.25, 3),)

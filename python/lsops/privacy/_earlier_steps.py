@@ -49,6 +49,7 @@ class _Left:
 
     Attributes:
         start: The samples before its first step, and what the account held then.
+        ids: Those of the parameters then, by their places, where a script may put new ones.
     """
 
     def __init__(self, account: Account, optimizer: Optimizer, data: Data) -> None:
@@ -56,6 +57,7 @@ class _Left:
         self.versions: dict[int, int] = {}
         self.samples: dict[int, Tensor] = {}
         self.start: tuple[dict[int, Tensor], Mapping[str, Any] | None] = {}, None
+        self.ids: dict[tuple[int, str], int] = {}
 
     def spent_on(self, model: nn.Module, is_loaded: bool) -> tuple[Mapping[str, Any] | None, bool]:
         """The steps that are in its weights, and whether some of those are just as they were left.
@@ -65,18 +67,18 @@ class _Left:
         """
         version, (first, earlier) = _torch_compat.version_or_zero, self.start
         kept = {id(p) for p in model.parameters() if self.versions.get(id(p)) == version(p)}
-        frozen = {key: own for key, own in first.items() if key not in self.versions}
-        last = self.samples | frozen  # into which an adapter may have been merged
-        now = _samples_of(p for p in model.parameters() if id(p) in last)
+        last = first | self.samples  # also of frozen ones, into which an adapter may be merged
+        params = {self.ids.get(place, id(p)): p for place, p in _by_place(model).items()}
+        now = {k: _first_values(params[k]) for k in params.keys() & last.keys()}
         back = _alike(now, first)  # which may also be because no step has moved it
         same = _alike(now, self.samples) - (back - kept)
-        is_kept = bool(same or (kept and kept.isdisjoint(now)))
+        is_kept = bool(same or (kept and kept.isdisjoint(self.samples)))
         if is_loaded and not is_kept:
             return None, False
         if is_kept or any(_is_near(now[key], last[key]) for key in now.keys() - back):
             self.account.count_spared()
             return self.account.state_dict(), is_kept
-        return earlier if back - frozen.keys() else None, False
+        return earlier if back & self.versions.keys() else None, False
 
 
 # By layer, since runs may share no more, and then by whether it was trained or frozen. An attribute
@@ -122,16 +124,17 @@ class EarlierSteps:
                 elif spent and steps_in(spent):  # as for the next client of a federation
                     self._warn("lacks, since they were on other records")
         if not own.versions:
-            params = (p for p in self._model.parameters() if _has_values(p))
-            own.start = _samples_of(params), self._account.state_dict()
+            params = _by_place(self._model)
+            own.ids = {place: id(param) for place, param in params.items()}
+            own.start = _samples_of(params.values()), self._account.state_dict()
         return bool(others)
 
     def after_step(self, params: list[Tensor]) -> None:
         own, earlier = self._own, self._own.versions
-        own.versions = dict(
+        own.versions = earlier | dict(
             zip(map(id, params), map(_torch_compat.version_of, params), strict=True)
         )
-        own.samples = _samples_of(params[:: len(params) // 3 + 1])
+        own.samples |= _samples_of(params[:: len(params) // 3 + 1])
         if EarlierSteps._latest() is not own or own.versions.keys() != earlier.keys():
             EarlierSteps._latest = weakref.ref(own)
             for layer in self._model.modules():
@@ -162,17 +165,28 @@ class EarlierSteps:
             )
 
 
+def _by_place(model: nn.Module) -> dict[tuple[int, str], Tensor]:
+    """The parameters that have values, by their layer's id and their name."""
+    return {
+        (id(layer), name): param
+        for layer in model.modules()
+        for name, param in _torch_compat.parameters_of(layer).items()
+        if param is not None and _has_values(param)
+    }
+
+
 def _has_values(param: Tensor) -> bool:
-    is_plain = type(param) is nn.Parameter or layout.is_sharded(param)  # not lazy or quantized
-    return is_plain and is_dense(param) and not param.is_meta
+    is_plain = type(param) is nn.Parameter or param.requires_grad or layout.is_sharded(param)
+    return is_plain and not nn.parameter.is_lazy(param) and is_dense(param) and not param.is_meta
 
 
 def _samples_of(params: Iterable[Tensor]) -> dict[int, Tensor]:
     """By their ids, a copy of their first values. Only that shows a write through ``.data``."""
-    return {id(param): _first_values(layout.local(param.detach())).clone() for param in params}
+    return {id(param): _first_values(param).clone() for param in params}
 
 
-def _first_values(own: Tensor) -> Tensor:
+def _first_values(param: Tensor) -> Tensor:
+    own = layout.local(param.detach())
     if own.is_contiguous():
         return own.as_strided((min(own.numel(), _SAMPLE),), (1,))
     return own[: -(-_SAMPLE // own[0].numel())].flatten()[:_SAMPLE]
