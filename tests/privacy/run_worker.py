@@ -244,6 +244,18 @@ def resumed(path, wrapper, sampling):
     return *state, run.report().epsilon
 
 
+def after_a_head_of_one_row():
+    """The steps in a second run's report, of which only rank 0's shard shows the first two."""
+    model, data = nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 1)).double(), table(40)
+    fully_shard(model)
+    for steps in 2, 1:
+        model[0].requires_grad_(steps == 1)
+        run, _, _ = start(model, data=data, loss=lambda m, b: m(b[0])[:, 0], steps=steps)
+        list(run)
+        model.load_state_dict(model.state_dict())
+    return run.report().history
+
+
 def two(directory):
     found, rank = {wrapper: common(wrapper) for wrapper in WRAPPERS}, distributed.get_rank()
     for saver, loader, sampling in itertools.product(WRAPPERS, WRAPPERS, ("poisson", "shuffle")):
@@ -256,7 +268,7 @@ def two(directory):
         errors = [error_of(run.load, directory / each[rank]) for each in paths]
         errors.append(error_of(lambda m=model: start(m, steps=5 + rank)))
         found[wrapper]["errors"] = errors, run.steps, torch.equal(before, whole(model.parameters()))
-    found["images"] = with_images()
+    found["images"], found["head"] = with_images(), after_a_head_of_one_row()
     return found | {"half": half_precision(), "layers": list(map(other_layers, (True, False)))}
 
 

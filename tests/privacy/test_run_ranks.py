@@ -124,3 +124,7 @@ def test_what_one_rank_gets_wrong_is_an_error_on_all_and_changes_nothing(directo
 def test_fsdp_in_bfloat16(directory):
     expected = definition(mlp(), table(10), classify, None)
     assert (read(directory, "two")[0]["half"] - expected).norm() < 0.03 * expected.norm()
+
+
+def test_all_ranks_count_the_earlier_steps_that_one_shard_shows(directory):
+    assert [rank["head"] for rank in read(directory, "two")] == [((1.5, 0.25, 3),)] * 2
