@@ -518,3 +518,54 @@ def test_a_torchscript_layer_trains(kind, is_frozen):
         assert list(run) == [1]
     grads = (torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters())
     assert_close(12 * torch.cat([grad.flatten() for grad in grads]), expected)
+
+
+@pytest.mark.parametrize("holder", [torch.stack, tuple])
+def test_a_table_that_is_kept_for_the_latest_length(holder):
+    def loss(model, x):
+        if x.shape[1] != state.length:
+            state.length, state.table = x.shape[1], holder([torch.arange(x.shape[1]).double()])
+        return (model(x).sum(2) * state.table[0]).mean()
+
+    state = types.SimpleNamespace(length=0, table=None)
+    data = [torch.randn(length, 6).double() for length in (2, 3, 4)]
+    run, _, _ = start(data=data, loss=loss, options={"part_size": 1}, batch_size=3)
+    for _ in run:
+        assert len(state.table[0]) == state.length
+
+
+@pytest.mark.parametrize("part_size", [None, 1])
+def test_a_set_up_that_makes_an_object_and_a_number(part_size):
+    def loss(model, batch):
+        if not state:
+            state.update(criterion=nn.CrossEntropyLoss(), temperature=2.0)
+        return state["criterion"](model(batch[0]) / state["temperature"], batch[1])
+
+    model, data, state = mlp(), table(), {}
+    found = one_step(model, data, loss, 1, part_size=part_size)
+    assert_close(found.total, definition(model, data, loss, 1))
+
+
+@pytest.mark.parametrize("holder", [tuple, list, lambda pair: dict(enumerate(pair))])
+def test_a_running_range_that_the_first_unit_sets_is_refused(holder):
+    def loss(model, batch):
+        nonlocal limits
+        limits = holder([0, max(limits[1], batch[0].abs().max().item())])
+        return classify(model, batch) / limits[1]
+
+    limits, data = holder([0, 1]), table(10)
+    data.tensors[0][0, 0] = 9
+    with pytest.raises(ValueError, match="carries values"):
+        list(start(data=data, loss=loss)[0])
+
+
+def test_a_constant_that_replaces_a_placeholder_behind_a_flag():
+    def loss(model, batch):
+        if not state.is_made:
+            state.scale, state.is_made = 0.5, True
+        return as_a_whole(model, batch) * state.scale
+
+    model, data, state = mlp(), table(), types.SimpleNamespace(is_made=False, scale=1.0)
+    found = one_step(model, data, loss, 100)
+    assert state.scale == 0.5
+    assert_close(found.total, definition(model, data, loss, 100))

@@ -115,9 +115,9 @@ class Summation:
             passes.generators.borrowed(passes.device),
             _torch_compat.modes_restored(),
             stored_statistics([*layers, *others]),
-            self._variables.noted(),
             without_blank_images(layers),
             self._pace.stepping(),
+            self._variables.noted(),
             torch.enable_grad(),
         ):
             is_filled = False
@@ -341,7 +341,7 @@ class Summation:
         passes = self._passes
         is_same = self._repeats(first)
         passes.start.restore(is_whole=False)
-        with self._variables.restore():
+        with self._variables.restored():
             try:
                 is_same &= self._repeats(last)
             except (LookupError, AttributeError, TypeError):  # it misses a value that it has kept

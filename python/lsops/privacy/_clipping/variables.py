@@ -18,7 +18,7 @@ from .._reach import WIDTH, attributes_of, is_scripts, names_in
 from .batches import is_dense
 from .model_state import is_equal
 
-_NUMERIC = numbers.Number, Tensor, np.ndarray
+_NUMERIC = numbers.Number, Tensor, np.ndarray, tuple, list, dict  # or may hold numbers
 _HOLDERS = dict, types.SimpleNamespace, argparse.Namespace  # threads may share a library's others
 _ABSENT = object()
 
@@ -51,29 +51,37 @@ class Variables:
     def forget(self) -> None:
         self._values = []
 
-    def restore(self) -> contextlib.ExitStack:
-        """Go back to the noted numbers. As a context, it returns to the present ones at its end.
+    def restore(self) -> None:
+        """Go back to the noted values if a number has changed. A set-up without one runs once."""
+        changes = self._changes(self._values)
+        if any(isinstance(b, _NUMERIC) and not isinstance(b, bool) for *_, b in changes):
+            for place, key, earlier, _ in changes:
+                place.write(key, earlier)
 
-        Flags go back only if a number is new, so that a lazy set-up without one runs only once.
-        """
-        changes = [
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """``restore``, and return to the present values at the end."""
+        present = [place.read() for place in self._places]
+        self.restore()
+        try:
+            yield
+        finally:
+            for place, key, earlier, _ in self._changes(present):
+                place.write(key, earlier)
+
+    def _changes(self, since: list[dict[Any, Any]]) -> list[tuple[_Place, Any, Any, Any]]:
+        """Each with its place, its key, the earlier value and the present one."""
+        return [
             (place, key, earlier.get(key, _ABSENT), value)
-            for place, earlier in zip(self._places, self._values, strict=False)
-            for key, value in place.read().items()
+            for place, earlier in zip(self._places, since, strict=False)
+            for key, value in (dict.fromkeys(earlier, _ABSENT) | place.read()).items()
             if _differ(key, earlier.get(key, _ABSENT), value)
         ]
-        is_lazy = any((a is None or a is _ABSENT) and type(b) is not bool for *_, a, b in changes)
-        stack = contextlib.ExitStack()
-        for place, key, earlier, value in changes:
-            if is_lazy or type(value) is not bool:
-                stack.callback(place.write, key, value)
-                place.write(key, earlier)
-        return stack
 
 
 def _differ(key: Any, earlier: Any, value: Any) -> bool:
     if key is not ...:
-        return value is not earlier and isinstance(value, _NUMERIC)
+        return value is not earlier
     if isinstance(value, list):
         return len(earlier) != len(value) or any(map(operator.is_not, earlier, value))
     if isinstance(value, Tensor):
