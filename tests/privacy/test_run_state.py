@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import itertools
 import random
 import types
 
@@ -455,6 +456,17 @@ def test_a_constant_that_is_made_behind_a_flag():
 
     model, data, state = mlp(), table(), types.SimpleNamespace(is_made=False, weights=None)
     assert_close(one_step(model, data, loss, 1).total, definition(model, data, loss, 1))
+
+
+def test_a_flag_that_a_signal_sets_during_a_repeat_stays():
+    def loss(model, batch):
+        state.calls += 1
+        state.stop |= next(ticks) == 12  # ten units, the first again, and then the last
+        return as_a_whole(model, batch)
+
+    state, ticks = types.SimpleNamespace(calls=0, stop=False), itertools.count(1)
+    list(start(data=table(10), loss=loss, options={"part_size": 1}, steps=1)[0])
+    assert (state.stop, next(ticks)) == (True, 13)
 
 
 def test_a_tensor_whose_memory_was_freed_is_not_read():

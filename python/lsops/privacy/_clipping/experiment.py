@@ -366,5 +366,5 @@ def _roundoff(passes: Passes, part: Part) -> float:
     dtypes = {tensor.dtype for tensor in weights if tensor.is_floating_point()}
     inputs = (field.values for field in part.fields.values())
     dtypes |= {values.dtype for values in inputs if _is_narrower(values, torch.float32)}
-    found = [min(torch.finfo(dtype).eps / 2, 2.0**-8) for dtype in dtypes]
+    found = [torch.finfo(d).eps / 2 if d.itemsize > 1 else 2.0**-8 for d in dtypes]
     return max(*found, *(input_roundoff(passes.device, dtype) for dtype in dtypes))

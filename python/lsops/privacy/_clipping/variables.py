@@ -66,8 +66,9 @@ class Variables:
         try:
             yield
         finally:
-            for place, key, earlier, _ in self._changes(present):
-                place.write(key, earlier)
+            for place, key, earlier, value in self._changes(present):
+                if not (earlier is False and value is True):  # as a signal's handler sets a flag
+                    place.write(key, earlier)
 
     def _changes(self, since: list[dict[Any, Any]]) -> list[tuple[_Place, Any, Any, Any]]:
         """Each with its place, its key, the earlier value and the present one."""
