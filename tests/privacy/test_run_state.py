@@ -478,12 +478,13 @@ def test_a_tensor_whose_memory_was_freed_is_not_read():
 
 def test_a_set_up_without_numbers_runs_once():
     def loss(model, batch):
+        state.calls += 1
         if not state.is_made:
             state.teacher, state.is_made = mlp(), True
             made.add(state.teacher)
         return as_a_whole(model, batch)
 
-    state, made = types.SimpleNamespace(is_made=False, teacher=None), set()
+    state, made = types.SimpleNamespace(is_made=False, teacher=None, calls=0), set()
     list(start(mlp(nn.Dropout()), loss=loss)[0])
     assert made == {state.teacher}
 

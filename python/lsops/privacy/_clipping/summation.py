@@ -36,6 +36,7 @@ _NO_GRADIENT = (
     "the loss has no gradient for any of the optimizer's parameters; return it without detach(), "
     "item() or no_grad, and make the optimizer from this model's parameters"
 )
+_MISSES = LookupError, AttributeError, TypeError  # of a loss that lacks a value which it has kept
 _NO_COPY = ". It could not be put back, so load the model again"
 _STATISTICS = 1 << 14  # the most elements of a parameter that is copied in the first step
 # Under checkpoints, the terms get so many bytes for each parameter, and a share of a whole part's.
@@ -120,7 +121,7 @@ class Summation:
             self._variables.noted(),
             torch.enable_grad(),
         ):
-            is_filled = False
+            is_filled = self._has_retreated = False
             while not is_filled:
                 start = Snapshot(layers, self._written or self._unseen(layers))
                 try:
@@ -189,7 +190,7 @@ class Summation:
         if isinstance(outcome, Exception):
             self._retreat(outcome)
             start.restore(is_whole=False)
-            self._variables.restore()
+            self._has_retreated = True
             return False
         if outcome is not None:
             self._repeat(*outcome)
@@ -337,18 +338,28 @@ class Summation:
             return alone.loss_of(self._passes, batch).detach()
 
     def _repeat(self, first: _Pass, last: _Pass) -> None:
-        """Require the first unit's loss after the others, and the last one's before them."""
-        passes = self._passes
+        """Require the first unit's loss after the others, and the last one's before them.
+
+        If an abandoned pass came before the first unit, that must not have mattered either.
+        """
         is_same = self._repeats(first)
-        passes.start.restore(is_whole=False)
-        with self._variables.restored():
-            try:
-                is_same &= self._repeats(last)
-            except (LookupError, AttributeError, TypeError):  # it misses a value that it has kept
-                is_same = False
-        passes.start.restore(is_whole=False)
-        error = StoresDataError(_CARRIES.format(lines.of_function(passes.loss)))
+        for done in (last, first)[: 1 + self._has_retreated]:
+            is_same &= self._repeats_afresh(done)
+        error = StoresDataError(_CARRIES.format(lines.of_function(self._passes.loss)))
         self._pace.agree(None if is_same else error)
+
+    def _repeats_afresh(self, done: _Pass) -> bool:
+        """A lazy set-up runs again only if the loss depends on a number that it has made."""
+        start = self._passes.start
+        for is_whole in False, True:
+            start.restore(is_whole=False)
+            is_same = False
+            with self._variables.restored(is_whole), contextlib.suppress(*_MISSES):
+                is_same = self._repeats(done)
+            start.restore(is_whole=False)
+            if not self._pace.any(not is_same):
+                return True
+        return False
 
     def _repeats(self, done: _Pass) -> bool:
         again = self._loss_of(batches.copied_to(done.batch, self._passes.device), done.seed)

@@ -51,18 +51,17 @@ class Variables:
     def forget(self) -> None:
         self._values = []
 
-    def restore(self) -> None:
-        """Go back to the noted values if a number has changed. A set-up without one runs once."""
-        changes = self._changes(self._values)
-        if any(isinstance(b, _NUMERIC) and not isinstance(b, bool) for *_, b in changes):
-            for place, key, earlier, _ in changes:
+    def restore(self, is_whole: bool = True) -> None:
+        """Go back to the noted values. Unless ``is_whole``, leave flags and objects as they are."""
+        for place, key, earlier, value in self._changes(self._values):
+            if is_whole or (isinstance(value, _NUMERIC) and not isinstance(value, bool)):
                 place.write(key, earlier)
 
     @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
+    def restored(self, is_whole: bool) -> Iterator[None]:
         """``restore``, and return to the present values at the end."""
         present = [place.read() for place in self._places]
-        self.restore()
+        self.restore(is_whole)
         try:
             yield
         finally:
