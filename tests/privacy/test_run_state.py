@@ -1,6 +1,7 @@
 """What passes may leave behind: in the model, in ``.grad``, and in the generators."""
 
 import collections
+import contextlib
 import copy
 import itertools
 import random
@@ -9,7 +10,20 @@ import types
 import numpy as np
 import pytest
 import torch
-from run_support import as_a_whole, classify, definition, each, flat, mlp, one_step, start, table
+from run_support import (
+    as_a_whole,
+    classify,
+    definition,
+    each,
+    flat,
+    mlp,
+    one_step,
+    pad_right,
+    sentences,
+    start,
+    table,
+    token_losses,
+)
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -582,3 +596,30 @@ def test_a_constant_that_replaces_a_placeholder_behind_a_flag():
     found = one_step(model, data, loss, 100)
     assert state.scale == 0.5
     assert_close(found.total, definition(model, data, loss, 100))
+
+
+class Stretched(nn.Module):
+    """Its positions are scaled to the longest row so far, as by dynamic rotary scaling."""
+
+    def __init__(self, is_buffer):
+        super().__init__()
+        self.longest, self.step = 1, torch.ones(())
+        if is_buffer:
+            del self.step
+            self.register_buffer("step", torch.ones(()), persistent=False)
+
+    def forward(self, x):
+        if x.shape[1] > self.longest:
+            self.longest, self.step = x.shape[1], torch.tensor(1 / x.shape[1])
+        return x + self.step * torch.arange(x.shape[1])[:, None]
+
+
+@pytest.mark.parametrize("is_buffer", [True, False])
+def test_a_table_that_follows_the_longest_row(is_buffer):
+    model, data = (
+        nn.Sequential(nn.Embedding(20, 4), Stretched(is_buffer), nn.Linear(4, 20)),
+        sentences(),
+    )
+    with contextlib.nullcontext() if is_buffer else pytest.raises(ValueError, match="carries"):
+        found = one_step(model.double(), data, token_losses, 1, pad_right)
+        assert_close(found.total, definition(model, data, token_losses, 1, pad_right))

@@ -191,6 +191,7 @@ class Prover:
         pace.agree(Unproven(_OTHER_DRAWS, lines.of_function(passes.loss)) if is_drawn else None)
 
         def work(batch: Any) -> tuple[Tensor, dict[Tensor, Tensor]]:
+            passes.start.drop_new_tensors()  # such as a table for the part's length
             with passes.one(TRIAL), steady(1, device, is_wide, is_low):
                 return alone.gradient_of(passes, batch)
 

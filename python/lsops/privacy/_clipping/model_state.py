@@ -116,6 +116,16 @@ class Snapshot:
             elif not is_equal(tensor, value):
                 tensor.detach().copy_(value)
 
+    def drop_new_caches(self) -> None:
+        """Put back each layer that has replaced only unsaved buffers, as a rotary table may."""
+        for layer, attributes, buffers in zip(
+            self._layers, self._attributes, self._buffers, strict=True
+        ):
+            if buffers and (unsaved := _torch_compat.unsaved_buffers_of(layer)):
+                new = {k for k, own in _buffers_of(layer).items() if own is not buffers.get(k)}
+                if new and new <= set(unsaved):
+                    _put_back(layer, attributes, buffers)
+
     def drop_new_tensors(self, is_whole: bool = False) -> None:
         """Put back the attributes of each layer that has kept one, such as an activation."""
         layers = self._layers
@@ -126,11 +136,15 @@ class Snapshot:
         for layer, attributes, buffers in zip(layers, self._attributes, self._buffers, strict=True):
             tables = (vars(layer), attributes), (_buffers_of(layer), buffers)
             if is_whole or _has_new_values(*tables[0]) or _has_new_values(*tables[1]):
-                for present, earlier in tables:  # TorchScript's tables are not quite dicts
-                    for name in {*present.keys()} - earlier.keys():
-                        del present[name]
-                    for name, value in earlier.items():
-                        present[name] = value
+                _put_back(layer, attributes, buffers)
+
+
+def _put_back(layer: nn.Module, *tables: dict[str, Any]) -> None:
+    for present, earlier in zip((vars(layer), _buffers_of(layer)), tables, strict=True):
+        for name in {*present.keys()} - earlier.keys():  # TorchScript's tables are not quite dicts
+            del present[name]
+        for name, value in earlier.items():
+            present[name] = value
 
 
 def _contents(*tables: Iterable[dict[str, Any]]) -> Iterator[Any]:
