@@ -1,9 +1,6 @@
 """What passes may leave behind: in the model, in ``.grad``, and in the generators."""
 
-import collections
-import contextlib
 import copy
-import itertools
 import random
 import types
 
@@ -18,11 +15,8 @@ from run_support import (
     flat,
     mlp,
     one_step,
-    pad_right,
-    sentences,
     start,
     table,
-    token_losses,
 )
 from torch import nn
 from torch.nn import functional
@@ -149,18 +143,6 @@ def test_a_table_that_renormalizes_the_rows_in_use_is_refused(loss):
     with pytest.raises(ValueError, match=r"'0\.weight' stores values"):
         list(start(model, data=data, loss=loss, batch_size=40)[0])
     assert torch.equal(flat(model), before)
-
-
-def test_a_loss_that_carries_a_baseline_is_refused():
-    baseline = [0.0]
-
-    def loss(model, batch):
-        losses = classify(model, batch)
-        baseline[0] = 0.9 * baseline[0] + 0.1 * losses.mean().item()
-        return (losses - baseline[0]).square()
-
-    with pytest.raises(ValueError, match=r"test_run_state\.py:\d+.* carries values"):
-        list(start(loss=loss, batch_size=40)[0])
 
 
 HARMLESS = {
@@ -401,108 +383,6 @@ def test_a_generator_that_is_made_at_the_first_call_is_secret_too():
         assert not torch.allclose(*totals)
 
 
-def maximum_in(place, model):
-    """Gives the largest number that it has been given."""
-
-    class Holder(nn.Module):
-        largest = 1
-
-    def update(own):
-        nonlocal largest
-        if place == "closure":
-            largest = max(largest, own)
-            return largest
-        if place == "list":
-            seen.append(own)
-            return max(seen)
-        if place == "array":
-            return np.maximum(array, own, out=array).item()
-        if place == "dict":
-            model.stats["largest"] = max(model.stats["largest"], own)
-            return model.stats["largest"]
-        if place == "buffer":
-            return holder.peak.clamp_(min=own).item()
-        owner = {"attribute": model, "new attribute": holder, "class": Holder}[place]
-        owner.largest = max(owner.largest, own)
-        return owner.largest
-
-    largest, seen, holder, model.largest, model.stats = 1, [], Holder(), 1, {"largest": 1}
-    holder.register_buffer("peak", torch.ones(()))
-    array = np.ones(1)
-    return update
-
-
-@pytest.mark.parametrize("first_step", [0, 2])
-@pytest.mark.parametrize(
-    "place", ["attribute", "closure", "list", "array", "dict", "buffer", "new attribute", "class"]
-)
-@pytest.mark.parametrize("row", [0, 9])
-def test_a_running_maximum_is_refused(place, first_step, row):
-    def loss(model, batch):
-        own = int(10 * batch[0].abs().max()) if run.steps >= first_step else 1
-        return classify(model, batch) / update(own)
-
-    model, data = mlp(), table(10)
-    update, data.tensors[0][row, 0] = maximum_in(place, model), 9
-    run, _, _ = start(model, data=data, loss=loss)
-    with pytest.raises(ValueError, match="carries values"):
-        list(run)
-    assert run.steps == first_step
-
-
-def test_a_running_maximum_is_refused_where_no_variable_shows_it():
-    seen, data = collections.deque(), table(10)
-
-    def loss(model, batch):
-        seen.append(batch[0].abs().max().item())
-        return classify(model, batch) / max(seen)
-
-    data.tensors[0][3, 0] = 9
-    with pytest.raises(ValueError, match="carries values"):
-        list(start(data=data, loss=loss, options={"part_size": 1})[0])
-
-
-def test_a_constant_that_is_made_behind_a_flag():
-    def loss(model, batch):
-        if not state.is_made:
-            state.weights, state.is_made = torch.arange(3.0).double() + 1, True
-        return (classify(model, batch) * state.weights[batch[1]]).mean()
-
-    model, data, state = mlp(), table(), types.SimpleNamespace(is_made=False, weights=None)
-    assert_close(one_step(model, data, loss, 1).total, definition(model, data, loss, 1))
-
-
-def test_a_flag_that_a_signal_sets_during_a_repeat_stays():
-    def loss(model, batch):
-        state.calls += 1
-        state.stop |= next(ticks) == 12  # ten units, the first again, and then the last
-        return as_a_whole(model, batch)
-
-    state, ticks = types.SimpleNamespace(calls=0, stop=False), itertools.count(1)
-    list(start(data=table(10), loss=loss, options={"part_size": 1}, steps=1)[0])
-    assert (state.stop, next(ticks)) == (True, 13)
-
-
-def test_a_tensor_whose_memory_was_freed_is_not_read():
-    freed, model, data = torch.ones(8), mlp(), table()
-    freed.untyped_storage().resize_(0)
-    found = one_step(model, data, lambda m, b: as_a_whole(m, b) * freed.ndim, 1)
-    assert_close(found.total, definition(model, data, classify, 1))
-
-
-def test_a_set_up_without_numbers_runs_once():
-    def loss(model, batch):
-        state.calls += 1
-        if not state.is_made:
-            state.teacher, state.is_made = mlp(), True
-            made.add(state.teacher)
-        return as_a_whole(model, batch)
-
-    state, made = types.SimpleNamespace(is_made=False, teacher=None, calls=0), set()
-    list(start(mlp(nn.Dropout()), loss=loss)[0])
-    assert made == {state.teacher}
-
-
 def test_one_draw_for_all_rows_from_the_loss_s_own_generator_goes_one_at_a_time():
     generator = np.random.default_rng(0)
     found = one_step(mlp(), table(), lambda m, b: classify(m, b) * (generator.random() < 2), 1)
@@ -545,81 +425,3 @@ def test_a_torchscript_layer_trains(kind, is_frozen):
         assert list(run) == [1]
     grads = (torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters())
     assert_close(12 * torch.cat([grad.flatten() for grad in grads]), expected)
-
-
-@pytest.mark.parametrize("holder", [torch.stack, tuple])
-def test_a_table_that_is_kept_for_the_latest_length(holder):
-    def loss(model, x):
-        if x.shape[1] != state.length:
-            state.length, state.table = x.shape[1], holder([torch.arange(x.shape[1]).double()])
-        return (model(x).sum(2) * state.table[0]).mean()
-
-    state = types.SimpleNamespace(length=0, table=None)
-    data = [torch.randn(length, 6).double() for length in (2, 3, 4)]
-    run, _, _ = start(data=data, loss=loss, options={"part_size": 1}, batch_size=3)
-    for _ in run:
-        assert len(state.table[0]) == state.length
-
-
-@pytest.mark.parametrize("part_size", [None, 1])
-def test_a_set_up_that_makes_an_object_and_a_number(part_size):
-    def loss(model, batch):
-        if not state:
-            state.update(criterion=nn.CrossEntropyLoss(), temperature=2.0)
-        return state["criterion"](model(batch[0]) / state["temperature"], batch[1])
-
-    model, data, state = mlp(), table(), {}
-    found = one_step(model, data, loss, 1, part_size=part_size)
-    assert_close(found.total, definition(model, data, loss, 1))
-
-
-@pytest.mark.parametrize("holder", [tuple, list, lambda pair: dict(enumerate(pair))])
-def test_a_running_range_that_the_first_unit_sets_is_refused(holder):
-    def loss(model, batch):
-        nonlocal limits
-        limits = holder([0, max(limits[1], batch[0].abs().max().item())])
-        return classify(model, batch) / limits[1]
-
-    limits, data = holder([0, 1]), table(10)
-    data.tensors[0][0, 0] = 9
-    with pytest.raises(ValueError, match="carries values"):
-        list(start(data=data, loss=loss)[0])
-
-
-def test_a_constant_that_replaces_a_placeholder_behind_a_flag():
-    def loss(model, batch):
-        if not state.is_made:
-            state.scale, state.is_made = 0.5, True
-        return as_a_whole(model, batch) * state.scale
-
-    model, data, state = mlp(), table(), types.SimpleNamespace(is_made=False, scale=1.0)
-    found = one_step(model, data, loss, 100)
-    assert state.scale == 0.5
-    assert_close(found.total, definition(model, data, loss, 100))
-
-
-class Stretched(nn.Module):
-    """Its positions are scaled to the longest row so far, as by dynamic rotary scaling."""
-
-    def __init__(self, is_buffer):
-        super().__init__()
-        self.longest, self.step = 1, torch.ones(())
-        if is_buffer:
-            del self.step
-            self.register_buffer("step", torch.ones(()), persistent=False)
-
-    def forward(self, x):
-        if x.shape[1] > self.longest:
-            self.longest, self.step = x.shape[1], torch.tensor(1 / x.shape[1])
-        return x + self.step * torch.arange(x.shape[1])[:, None]
-
-
-@pytest.mark.parametrize("is_buffer", [True, False])
-def test_a_table_that_follows_the_longest_row(is_buffer):
-    model, data = (
-        nn.Sequential(nn.Embedding(20, 4), Stretched(is_buffer), nn.Linear(4, 20)),
-        sentences(),
-    )
-    with contextlib.nullcontext() if is_buffer else pytest.raises(ValueError, match="carries"):
-        found = one_step(model.double(), data, token_losses, 1, pad_right)
-        assert_close(found.total, definition(model, data, token_losses, 1, pad_right))

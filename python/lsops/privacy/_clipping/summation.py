@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ... import _torch_compat
 from .._clipped_sum import ClippedSum
 from .._reach import reachable
-from . import alone, batches, lines
+from . import alone, batches, repeats
 from .experiment import Prover
 from .model_state import Snapshot, parameters_in, stored_statistics
 from .one_pass.singly import without_blank_images
@@ -23,20 +23,14 @@ from .one_pass.state import StoresDataError
 from .one_pass.terms import Gradient, widened, without_autocast
 from .parts import Part
 from .passes import TRIAL, Passes, is_out_of_memory
+from .repeats import Done
 from .unproven import Unproven
 from .variables import Variables
 
-_CARRIES = (
-    "the same unit got another loss the second time, so the model or the loss at {} carries "
-    "values from call to call, by which one unit would change others' gradients; start each call "
-    "from a fresh state, make constants before training, change counters and schedules between "
-    "steps, and draw from the global generator of torch, NumPy or Python"
-)
 _NO_GRADIENT = (
     "the loss has no gradient for any of the optimizer's parameters; return it without detach(), "
     "item() or no_grad, and make the optimizer from this model's parameters"
 )
-_MISSES = LookupError, AttributeError, TypeError  # of a loss that lacks a value which it has kept
 _NO_COPY = ". It could not be put back, so load the model again"
 _STATISTICS = 1 << 14  # the most elements of a parameter that is copied in the first step
 # Under checkpoints, the terms get so many bytes for each parameter, and a share of a whole part's.
@@ -50,12 +44,6 @@ class Piece(NamedTuple):
     rows: Sequence[int]
     share: float = 1.0
     is_last: bool = True
-
-
-class _Pass(NamedTuple):
-    batch: Any
-    seed: bytes
-    loss: Tensor
 
 
 class _Unit(NamedTuple):
@@ -193,7 +181,7 @@ class Summation:
             self._has_retreated = True
             return False
         if outcome is not None:
-            self._repeat(*outcome)
+            repeats.check(passes, self._variables, *outcome, self._has_retreated)
         if passes.expected is not None:
             passes.expected.restore()
         else:
@@ -215,7 +203,7 @@ class Summation:
                 stacklevel=6,
             )
 
-    def _try_adding(self, source: Source) -> Exception | tuple[_Pass, _Pass] | None:
+    def _try_adding(self, source: Source) -> Exception | tuple[Done, Done] | None:
         """Why it has failed, or else the first and last passes, if no tracker has seen them."""
         total, pace, rows = self._total, self._pace, 0
         total.discard()
@@ -284,7 +272,7 @@ class Summation:
                 start += size
         gradients.clear()
 
-    def _add_pieces(self, pieces: Iterator[Piece], source: Source) -> tuple[_Pass, _Pass] | None:
+    def _add_pieces(self, pieces: Iterator[Piece], source: Source) -> tuple[Done, Done] | None:
         total, pace, first, last = self._total, self._pace, None, None
         unit = _Unit({}, [])
         for own in pace.in_turn(pieces):
@@ -303,14 +291,14 @@ class Summation:
             raise ValueError(_NO_GRADIENT)
         return (first, last) if first and last else None
 
-    def _add_piece(self, piece: Piece, source: Source, unit: _Unit) -> _Pass:
+    def _add_piece(self, piece: Piece, source: Source, unit: _Unit) -> Done:
         """Add its share to a unit's gradient, in halves if memory runs out."""
         passes = self._passes
 
-        def work(batch: Any) -> tuple[_Pass, dict[Tensor, Tensor]]:
+        def work(batch: Any) -> tuple[Done, dict[Tensor, Tensor]]:
             with passes.one() as seed:
                 loss, found = alone.gradient_of(passes, batches.copied_to(batch, passes.device))
-            return _Pass(batch, seed, loss), found
+            return Done(batch, seed, loss), found
 
         twice = (lambda: source.piece([*piece.rows] * 2)) if len(piece.rows) == 1 else None
         try:
@@ -333,39 +321,6 @@ class Summation:
             last = self._add_piece(half, source, unit)
         return last
 
-    def _loss_of(self, batch: Any, seed: bytes) -> Tensor:
-        with self._passes.one(seed):
-            return alone.loss_of(self._passes, batch).detach()
-
-    def _repeat(self, first: _Pass, last: _Pass) -> None:
-        """Require the first unit's loss after the others, and the last one's before them.
-
-        If an abandoned pass came before the first unit, that must not have mattered either.
-        """
-        is_same = self._repeats(first)
-        for done in (last, first)[: 1 + self._has_retreated]:
-            is_same &= self._repeats_afresh(done)
-        error = StoresDataError(_CARRIES.format(lines.of_function(self._passes.loss)))
-        self._pace.agree(None if is_same else error)
-
-    def _repeats_afresh(self, done: _Pass) -> bool:
-        """A lazy set-up runs again only if the loss depends on a number that it has made."""
-        start = self._passes.start
-        for is_whole in False, True:
-            start.restore(is_whole=False)
-            is_same = False
-            with self._variables.restored(is_whole), contextlib.suppress(*_MISSES):
-                is_same = self._repeats(done)
-            start.restore(is_whole=False)
-            if not self._pace.any(not is_same):
-                return True
-        return False
-
-    def _repeats(self, done: _Pass) -> bool:
-        again = self._loss_of(batches.copied_to(done.batch, self._passes.device), done.seed)
-        tolerance = max(16 * torch.finfo(again.dtype).eps, 0 if again.is_cpu else 1e-3)
-        return torch.allclose(again, done.loss, tolerance, tolerance**2, equal_nan=True)
-
     def _expect(self, source: Source, layers: list[nn.Module]) -> None:
         """Find how a pass on blank data changes the model, as spectral normalization does.
 
@@ -379,7 +334,7 @@ class Summation:
     def _pass_on_blank(self, source: Source) -> None:
         batch = batches.mapped(batches.copied_to(source.piece([0]), self._passes.device), _blank)
         with contextlib.suppress(Exception):  # the real passes will then differ, and be refused
-            self._loss_of(batch, TRIAL)
+            repeats.loss_under(self._passes, batch, TRIAL)
 
 
 def _free_frames(error: BaseException | None, outer: BaseException | None) -> None:
