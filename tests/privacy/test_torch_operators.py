@@ -3,6 +3,8 @@
 import itertools
 import random
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from lsops.privacy._clipping.one_pass.recording import Recording
 from lsops.privacy._clipping.one_pass.tags import Tags
 from lsops.privacy._engine.marks import _Idle
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.slow
 
 _SAMPLES, _TAGGINGS = 8, 6  # for each operator, and for each of its calls
 # Their results are uninitialized, sparse or random, or torch may crash on changed operands.
@@ -78,6 +80,13 @@ def with_another_first_row(values, tagged):
 
 
 def test_no_result_with_an_axis_or_without_a_tag_depends_on_another_row():
+    """In another process, since importing torch's samples freezes the back ends' flags."""
+    command = [sys.executable, "-W", "ignore", __file__]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+def compare_all():
     from torch.testing._internal.common_methods_invocations import op_db
 
     wrong, compared = set(), 0
@@ -105,8 +114,12 @@ def test_no_result_with_an_axis_or_without_a_tag_depends_on_another_row():
                         if not (is_same and torch.allclose(own, other, 1e-5, 1e-7, True)):
                             wrong.add((op.name, tagged, str(list(map(described, values)))))
     assert compared > 4000
-    assert not wrong
+    assert not wrong, wrong
 
 
 def described(value):
     return tuple(value.shape) if is_dense(value) else value
+
+
+if __name__ == "__main__":
+    compare_all()
