@@ -394,8 +394,7 @@ class PrivateTrainer(Trainer):
             found["median_grad_norm"] = latest.median_grad_norm
             found["clipped_share"] = latest.clipped_share
         found["max_grad_norm"] = run.max_grad_norm if run.plan.clipping == "adaptive" else None
-        spent = self.privacy_engine.get_epsilon(run.plan.delta)  # which warns of any doubt
-        found["epsilon"] = spent
+        found["epsilon"] = self.privacy_engine.get_epsilon(run.plan.delta)  # which warns of doubts
         return {key: value for key, value in found.items() if value is not None}
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _torch_compat
-from .one_pass.probe import has_reentrant, nodes
+from .one_pass.probe import has_reentrant, leaves_in, nodes
 from .passes import Passes, grads_set_aside, is_out_of_memory
 
 _Result = TypeVar("_Result")
@@ -57,8 +57,7 @@ def gradients(loss: Tensor, params: list[Tensor], model: nn.Module) -> Sequence[
     """``torch.autograd.grad``, also through a reentrant checkpoint, which needs ``backward()``."""
     if not has_reentrant(graph := list(nodes([loss]))):
         return torch.autograd.grad(loss, params, allow_unused=True)
-    leaves = [node.variable for node in graph if hasattr(node, "variable")]
-    with grads_set_aside({*params, *leaves, *model.parameters()}):
+    with grads_set_aside({*params, *leaves_in(graph), *model.parameters()}):
         loss.backward()
         return [param.grad for param in params]
 

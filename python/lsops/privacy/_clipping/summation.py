@@ -160,10 +160,8 @@ class Summation:
         if self._written is not None:
             self._expect(source, layers)
         outcome = self._try_adding(source)
-        if (
-            self._steps == 1 and not passes.has_run
-        ):  # or the model's state would show how many steps were empty
-            self._pass_on_blank(source)
+        if self._steps == 1 and not passes.has_run:
+            self._pass_on_blank(source)  # or the model's state would show how many steps were empty
         for param, version in zip(params, versions, strict=True):
             if _torch_compat.version_or_zero(param) != version and not start.holds(param):
                 passes.note_stored(param, _NO_COPY)  # by a write that no torch function showed

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import lines
 from .one_pass.axes import Axis, Lost, Owned, by_example
 from .one_pass.owned.rows import as_axis
-from .one_pass.probe import has_reentrant, nodes
+from .one_pass.probe import has_reentrant, leaves_in, nodes
 from .one_pass.reads import Branch, Reading
 from .one_pass.replay import eagerly
 from .one_pass.state import StoresDataError
@@ -133,7 +133,7 @@ def _checked(passes: Passes, reading: Reading, losses: Tensor) -> tuple[Axis, li
     graph = list(nodes([losses]))
     if has_reentrant(graph):
         raise Unproven(_REENTRANT, lines.of_function(passes.loss))
-    leaves = [node.variable for node in graph if hasattr(node, "variable")]
+    leaves = leaves_in(graph)
     for leaf in leaves:
         if id(leaf) in recorder.params:
             raise recorder.unseen_use(leaf)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from .._clipping.one_pass.axes import Lost, Total
-from .._clipping.one_pass.probe import nodes
+from .._clipping.one_pass.probe import leaves_in, nodes
 from .._clipping.one_pass.tags import Tags, memory_of
 
 _LEFT = Lost(
@@ -35,7 +35,7 @@ class CarryingTags(Tags):
         """torch does not show ``unmarked.data = tensor``, which gives that this memory."""
         super().set_result(tensor, tag, first)
         if type(tag) in (Lost, Total) and memory_of(tensor) is not memory_of(first):
-            memory_of(tensor).lsops_carried = _LEFT
+            note_write(tensor, tag)
 
 
 def note_write(tensor: Tensor, tag: Any) -> None:
@@ -51,7 +51,7 @@ def note_refill(tensor: Tensor) -> None:
 
 
 def note_backward(losses: Sequence[Tensor]) -> None:
-    for leaf in _leaves(losses):
+    for leaf in leaves_in(nodes(losses)):
         if leaf.grad is not None:
             memory_of(leaf.grad).lsops_is_raw = True
 
@@ -64,9 +64,5 @@ def note_step(params: Iterable[Tensor]) -> None:
 
 
 def fault_of(tensor: Tensor) -> Lost | None:
-    sources = _leaves([tensor]) if tensor.grad_fn else [tensor]
+    sources = leaves_in(nodes([tensor])) if tensor.grad_fn else [tensor]
     return next(filter(None, (getattr(memory_of(t), "lsops_carried", None) for t in sources)), None)
-
-
-def _leaves(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [node.variable for node in nodes(tensors) if hasattr(node, "variable")]

@@ -466,7 +466,8 @@ def _follow(
     is_mixed = any(tensor.lsops_trace is not last for tensor in marked)
     strangers = [tensor for tensor in tensors if type(tensor) is not Marked]
     judged = [] if name[1:] == "pack_padded_sequence" else strangers  # its lengths may be a list's
-    judged = judged[name == "copy_" and tensors[0] is not marked[0] :]  # its target is not read
+    if name == "copy_" and tensors[0] is not marked[0]:
+        judged = judged[1:]  # its target is not read
     tags = [(tensor, tag) for tensor in judged if (tag := last.tag_of_stranger(tensor))]
     may_assemble = (is_mixed or strangers or name == "__setitem__") and not tags
     if may_assemble and (found := _assembled(name, args, kwargs, tensors, marked)):

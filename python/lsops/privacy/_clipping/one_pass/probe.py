@@ -33,7 +33,7 @@ _ONLY_ONCE = (
 
 def send_back(outputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> None:
     """A backward pass through the whole graph that leaves nothing behind, and keeps the graph."""
-    if leaves := [node.variable for node in nodes(outputs) if hasattr(node, "variable")]:
+    if leaves := leaves_in(nodes(outputs)):
         torch.autograd.grad(outputs, leaves, cotangents, retain_graph=True, allow_unused=True)
 
 
@@ -124,6 +124,10 @@ def nodes(outputs: Sequence[Tensor]) -> Iterator[Any]:
             if child is not None and child not in seen:
                 seen.add(child)
                 stack.append(child)
+
+
+def leaves_in(graph: Iterable[Any]) -> list[Tensor]:
+    return [node.variable for node in graph if hasattr(node, "variable")]
 
 
 def has_reentrant(graph: Iterable[Any]) -> bool:
