@@ -198,16 +198,16 @@ def test_a_statistic_in_a_global_is_still_refused():
         measure(losses := each(model(batch[0]), batch[1]))
         return (losses / spread).mean()
 
-    check_refused("was read", loss)
+    check_refused("out of torch", loss)
 
 
 def test_a_weight_that_follows_the_loss_after_a_warm_up():
-    def adapt(loss, step):
+    def adapt(settings, loss, step):  # no spelling ties this place to its use
         value = loss.item()
-        ARGS.weight = 1 / value if step > 2 else step / 7
+        settings.weight = 1 / value if step > 2 else step / 7
 
     def loss(model, batch, step):
-        adapt(loss := F.cross_entropy(model(batch[0]), batch[1]), step)
+        adapt(ARGS, loss := F.cross_entropy(model(batch[0]), batch[1]), step)
         return loss * ARGS.weight
 
     with pytest.raises(ValueError, match="was read"):

@@ -263,6 +263,13 @@ def test_a_gradient_of_the_inputs_has_their_rows(way):
     check_refused("PrivateRun", attacked(lambda grad: grad / grad.norm().item(), way))
 
 
+@pytest.mark.parametrize("way", ["grad", "backward"])
+def test_a_gradient_of_the_inputs_shrinks_under_a_mean(way):
+    check_refused("shrinks as the batch grows", attacked(lambda grad: 50 * grad, way))
+    for direction in F.normalize, lambda g: g * len(g), lambda g: (g > 0).double():
+        check_exact(attacked(direction, way))
+
+
 def test_inputs_that_are_moved_by_the_gradient_of_a_loss_that_mixes():
     def loss(model, batch):
         out = model(x := batch[0].clone().requires_grad_())
@@ -552,6 +559,7 @@ def gradient_penalty(model, batch):
         (lambda m, b: classify(m, b) + sum(p.square().sum() for p in m.parameters()), "outside"),
         (lambda m, b: classify(m, (b[0] / math.sqrt(b[0].var().item()), b[1])), "was read"),
         (lambda m, b: classify(m, (b[0] - torch.tensor(b[0].max().item()), b[1])), "was read"),
+        (lambda m, b: classify(m, (b[0] - torch.full((4,), b[0].mean()), b[1])), OVER_BATCH),
         (gradient_penalty, "create_graph"),
     ],
 )
@@ -635,7 +643,7 @@ UNSOUND_PADDING = {
     "a count that is read": (
         lambda m, ids: token_losses(m, ids).sum(1).mean() / int((ids > 0).sum()),
         None,
-        "count over the whole batch",
+        "count over a whole batch",
     ),
 }
 
@@ -778,9 +786,9 @@ def test_a_collator_that_packs():
 def test_parts_whose_losses_are_scaled_as_in_ordinary_accumulation(scale):
     engine, model, optimizer, loader = start(mlp(), table())
     x, y = next(iter(loader))
-    for part in zip(x.split(5), y.split(5), strict=True):
-        scale(classify(model, part), len(part[1])).backward()
-    with pytest.raises(ValueError, match="each part's own mean"):
+    with pytest.raises(ValueError, match="each part's own mean"):  # noqa: PT012
+        for part in zip(x.split(5), y.split(5), strict=True):
+            scale(classify(model, part), len(part[1])).backward()
         optimizer.step()
     assert engine.steps == 0
 

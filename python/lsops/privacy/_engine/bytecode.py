@@ -29,7 +29,10 @@ _KINDS = {
     "attribute": "LOAD_ATTR|LOAD_METHOD",
     "call": "CALL(?!_INTRINSIC)",
     "test": ".*JUMP.*_IF_",
+    "item": "BINARY_SUBSCR",
+    "operator": "BINARY_(?!SLICE)|INPLACE_",
 }
+_SIGNS = {"ADD": "+", "SUBTRACT": "-", "MULTIPLY": "*", "TRUE_DIVIDE": "/", "POWER": "**"}
 _DEEPER = 16  # than the scan knows the stack to be, as within an exception's handler
 
 
@@ -40,6 +43,8 @@ class Node:
     Attributes:
         inputs: Its operands, of which a call's first is the function. ``user`` has it as one.
         sources: For a variable, the instructions that may have set it, within one turn of a loop.
+            ``carried`` has those of the turn before.
+        keywords: The names of a call's last operands.
         function: All the instructions, among which it has its ``place``.
         ways: Those that may run next. ``before`` has those that may run last.
     """
@@ -49,6 +54,8 @@ class Node:
     inputs: list["Node"] = field(default_factory=list)
     user: "Node | None" = None
     sources: list["Node"] = field(default_factory=list)
+    carried: list["Node"] = field(default_factory=list)
+    keywords: tuple[str, ...] = ()
     function: list["Node"] = field(default_factory=list)
     place: int = -1
     line: int | None = None
@@ -67,7 +74,9 @@ class Node:
     @property
     def root(self) -> Any:
         """The variable with which a chain of attributes, items and calls starts."""
-        return self.value if self.kind == "variable" else self.inputs and self.inputs[0].root
+        if self.kind == "variable":
+            return self.value
+        return self.inputs[0].root if self.inputs else None
 
 
 def closure(starts: Iterable[Node], further: Callable[[Node], Iterable[Node]]) -> list[Node]:
@@ -113,17 +122,21 @@ class _State:
                 node.inputs.insert(0, operand)
                 operand.user = node
 
-    def run(self, step: dis.Instruction, effect: int) -> Node:
+    def run(self, step: dis.Instruction, effect: int, place: int, variables: list[Node]) -> Node:
         """Python gives only the change in the stack's depth, so names say how much is taken."""
         op, stack, count = step.opname, self.stack, step.arg or 0
         stack[:0] = [Node("")] * (_DEEPER + max(-effect, 0) - len(stack))
         top = stack[-1]
         node = Node(next((k for k, ops in _KINDS.items() if re.match(ops, op)), op), step.argval)
+        if node.kind == "operator":
+            node.value = step.argrepr.rstrip("=") or _SIGNS.get(op.partition("_")[2])
+            node.kind = "item" if node.value == "[]" else node.kind
         if ways := _VARIABLES.findall(op):  # from Python 3.13 on, there may be two
             for way, name in zip(ways, step.argval if ways[1:] else [step.argval], strict=True):
-                node = Node("variable" if way == "LOAD" else "store", name)
+                node = Node("variable" if way == "LOAD" else "store", name, place=place)
                 if way == "LOAD":
                     node.sources = self.stores.get(name, [])
+                    variables.append(node)
                     stack += [Node("PUSH_NULL")] * (effect - len(ways)) + [node]
                 else:
                     self.take(node, 1)
@@ -146,17 +159,27 @@ class _State:
             taken = max(1 - effect, bool(_TAKES_ONE.search(op)))
             self.take(node, taken)
             stack += [node] * (taken + effect)
+            if op.endswith("_KW") and top.kind == "constant":
+                node.keywords = node.inputs.pop().value
         return node
+
+    def turn(self, start: int, variables: list[Node]) -> None:
+        """At a jump back to the start of a loop."""
+        for node in (each for each in variables if each.place >= start):
+            if min((each.place for each in node.sources), default=-1) < start:
+                node.carried += (s for s in self.stores.get(node.value, ()) if s.place > node.place)
 
 
 @functools.lru_cache(maxsize=256)
 def _graph(code: CodeType) -> tuple[list[int], list[Node]]:
     """The instructions in order, each with the offset at which it starts."""
     steps: list[tuple[dis.Instruction, int]] = []
-    offsets, owed = list[int](), 0
+    offsets, owed, keywords, variables = list[int](), 0, dict[int, Any](), list[Node]()
     for step in dis.get_instructions(code):
         offsets += [step.offset] * (len(offsets) == len(steps))
         owed += dis.stack_effect(step.opcode, step.arg, jump=False)
+        if step.opname == "KW_NAMES":
+            keywords[len(steps)] = code.co_consts[step.arg or 0]
         if step.opname not in _PREFIXES:
             steps.append((step, owed))
             owed = 0
@@ -171,8 +194,10 @@ def _graph(code: CodeType) -> tuple[list[int], list[Node]]:
             edges.append((place, target := bisect.bisect_right(offsets, step.argval) - 1))
             change = dis.stack_effect(step.opcode, step.arg, jump=True)
             waiting.setdefault(target, []).append(state.copy(change))
-        nodes.append(node := state.run(step, effect))
+            state.turn(target, variables if target <= place else [])
+        nodes.append(node := state.run(step, effect, place, variables))
         node.function, node.place = nodes, place
+        node.keywords = keywords.get(place, node.keywords)
         node.line = line = starts.get(offsets[place], line)
         is_jump = step.opname.startswith("JUMP") and node.kind != "test"
         is_reached = not (is_jump or _ENDS.match(step.opname))

@@ -46,10 +46,15 @@ _UNTESTED = (
     "branches on the batch, or uses its number of picked rows or its longest sequence, which only "
     "an experiment shows to be harmless; under FSDP, lsops.privacy.PrivateRun makes that"
 )
+_SHRINKS = (
+    "the loss depends on the gradient of a mean, which shrinks as the batch grows; take that "
+    "gradient of a sum, normalize it by row, or take its sign"
+)
 _REDUCTION = {
     "mean": "loss_reduction is 'mean', but a term of the loss is not divided once by the number of "
     "rows, so each gradient would change with the size of the batch; take each term's mean over "
-    "the rows of its forward pass, or take sums and give make_private loss_reduction='sum'",
+    "the rows of its forward pass, and so each part's own mean, or take sums and give make_private "
+    "loss_reduction='sum'",
     "sum": "loss_reduction is 'sum', but a term of the loss is scaled by the number of rows, so "
     "each gradient would change with the size of the batch; take plain sums, or take means and "
     "give make_private loss_reduction='mean'",
@@ -384,6 +389,8 @@ class Forwards:
             return f"at {lines.here()}, {_UNSEEN_LOSS}"
         self._cleared |= trace.numbers.cleared
         is_poisson = trace.rows is not None and trace.rows.ticket.is_poisson
+        if is_poisson and lineage.shrinks:
+            return f"at {lines.here()}, {_SHRINKS}"
         if is_poisson and self._is_misscaled(lineage, trace.size):
             return f"at {lines.here()}, {_REDUCTION[self._reduction]}"
         return None

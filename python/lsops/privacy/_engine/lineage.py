@@ -20,6 +20,7 @@ from .._clipping.one_pass.tracking.totals import PRODUCTS, QUOTIENTS
 from . import flow, powers
 from .constants import is_odd, is_written
 from .powers import SMALL_COUNT, Power
+from .sizes import Sizes
 
 _LARGE = 1 << 20  # elements
 _CONSTANTS = (math.pi, math.log(2), math.log(2 * math.pi), math.log(2 * math.pi) / 2)
@@ -52,6 +53,7 @@ class Lineage(NamedTuple):
         is_sorted: The batch's values have decided the order of its rows.
         is_output: It comes from the model.
         is_blank: It has taken nothing from the batch but its shape.
+        shrinks: It holds the gradient of a mean, at its own scale.
     """
 
     terms: frozenset[Power] = frozenset()
@@ -63,6 +65,12 @@ class Lineage(NamedTuple):
     is_output: bool = False
     branches: tuple[flow.Branch, ...] = ()
     is_blank: bool = False
+    shrinks: bool = False
+
+    def of_gradient(self) -> "Lineage":
+        """For this loss's."""
+        shrinks = any(term.is_total and 0 not in term.possible for term in self.terms)
+        return Lineage(is_output=True, shrinks=shrinks)
 
     def within(self, branches: Iterable[flow.Branch]) -> "Lineage":
         new = tuple(branches)
@@ -86,6 +94,7 @@ class Lineage(NamedTuple):
             any(each.is_output for each in found),
             tuple(dict.fromkeys(branch for each in found for branch in each.branches)),
             all(each.is_blank for each in all_),
+            any(each.shrinks for each in found),
         )
 
 
@@ -105,6 +114,7 @@ class Numbers:
     def __init__(self, size: int) -> None:
         self._size, self.knows_lengths = size, False
         self._asked: set[int] = set()
+        self.sizes = Sizes()
         self._lengths: set[int] = set()
         self._values: list[float] = []
         self._counts: set[float] = set()
@@ -176,6 +186,8 @@ class Numbers:
         if name in ("rand_like", "randn_like", "ones_like"):
             return lineage._replace(is_blank=True), tag
         given = [float(each) for each in call.args if isinstance(each, numbers.Real)]
+        if lineage.shrinks and _is_rescaled(name, call, out, given):
+            lineage = lineage._replace(shrinks=False)
         operands = (*given, *_others(call)) if self._values or self._shares else ()
         if any(number is value and value for number in operands for value in self._values):
             return lineage, _READ
@@ -221,14 +233,19 @@ class Numbers:
             is_read = self._has_unmarked or any(n and size and not n % size for n in self._asked)
             is_own = all(type(call.tag(tensor)) is Axis for tensor in call.tensors)
             return lineage.scaled(powers.ANY) if is_read and not is_own else lineage
-        if not number or not math.isfinite(number) or tag == WHOLE:
+        if not number or not math.isfinite(number):
             return lineage
+        if tag == WHOLE:  # it may come to be added to the other rows
+            return lineage.scaled(powers.ANY) if flow.may_be_size(number) else lineage
         is_read = size in self._asked
         is_divisor = call.name.strip("_") in QUOTIENTS
         factor = 1 / number if is_divisor else number
-        fits = math.isclose(abs(factor) * size, 1) or math.isclose(abs(factor), size)
-        is_size = is_read and fits and flow.may_be_size(number)
-        lineage = lineage.scaled(powers.of_factor(factor, size, is_divisor, is_read, is_size))
+        if (power := self.sizes.power_of(number, size)) is not None:
+            lineage = lineage.scaled(powers.exactly(-power if is_divisor else power))
+        else:
+            fits = math.isclose(abs(factor) * size, 1) or math.isclose(abs(factor), size)
+            is_size = is_read and fits and flow.may_be_size(number)
+            lineage = lineage.scaled(powers.of_factor(factor, size, is_divisor, is_read, is_size))
         if tag is not TOTAL:
             return lineage
         return lineage._replace(factor=lineage.factor * factor, divisor=number if is_divisor else 1)
@@ -285,6 +302,14 @@ def _others(call: Call) -> list[Any]:
     """The keywords' values, and those of constant tensors that hold one number."""
     small = (t for t in call.tensors if call.tag(t) is None and t.is_cpu and t.numel() == 1)
     return [*call.kwargs.values(), *(t.item() for t in small if t.is_floating_point())]
+
+
+def _is_rescaled(name: str, call: Call, out: Tensor, given: list[float]) -> bool:
+    """For a call on a mean's gradient, whether the batch's size cancels in its result."""
+    if name in QUOTIENTS and len(call.tensors) == 2:
+        return getattr(call.tensors[1], "lsops_lineage", PLAIN).shrinks
+    is_undone = name in PRODUCTS and call.size in given and flow.may_be_size(call.size)
+    return is_undone or name in ("sign", "sgn", "normalize") or not out.is_floating_point()
 
 
 def _is_mean(name: str, call: Call) -> bool:

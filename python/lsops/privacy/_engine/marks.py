@@ -132,7 +132,7 @@ class Trace(recording.Recording):
         places: Which of the ``root`` trace's rows they are.
         covered: The root's rows that a sum over these stands for, unless it is all.
         is_used: A backward pass has gone through a forward pass on these rows.
-        verdict: The root's, while a backward pass runs.
+        verdict: The root's, while a backward pass runs. ``sent`` is the last loss's lineage.
         outside: What has left the batch, if it came from a private loader.
         is_mean: The engine takes the loss for a mean over these rows.
         is_unchecked: Frozen layers have worked on their padding, where no experiment saw it.
@@ -156,6 +156,7 @@ class Trace(recording.Recording):
         self.has_learners = False
         self.tested: list[Any] = []
         self.verdict: Verdict | None = None
+        self.sent = PLAIN
         self._root: Trace | None = None
         self._heir: Trace | None = None
         self._members: weakref.WeakValueDictionary[Any, Trace] | None = None
@@ -229,12 +230,15 @@ class Trace(recording.Recording):
         if self.rows and self.outside:
             self.outside.book.note_use(self.rows.ticket, bool(_DRAWS.search(name)))
 
-    def note_size(self, tensor: Tensor, sizes: Any) -> None:
+    def note_size(self, func: Any, args: Sequence[Any], kwargs: Any, sizes: Any) -> None:
         """That of rows that the batch's values have picked is a count."""
+        tensor, tag = args[0], self.tags.get(args[0])
         self.numbers.note_sizes(sizes)
+        if type(tag) is Axis and self.size > 1 and not (self._is_ragged or self.is_used):
+            self.numbers.sizes.note(self.size, sizes, tensor.shape, tag.dim, func, args[1:], kwargs)
         if self.outside and self.rows and self.rows.ticket.is_poisson:
             self.outside.note_look()
-        if tensor.ndim and (self._is_ragged or type(self.tags.get(tensor)) is Lost):
+        if tensor.ndim and (self._is_ragged or type(tag) is Lost):
             self.numbers.note_count(len(tensor))
 
     def _note_read(self, call: Call, out: Any) -> None:
@@ -244,7 +248,7 @@ class Trace(recording.Recording):
         is_harmless = type(out) in (bool, str) or (is_output and type(out) in (int, float))
         if outside and type(out) is not str:
             outside.note_look()
-        if outside and not self.is_used and self.size > 1 and type(out) is not str:
+        if outside and self.size > 1 and type(out) is not str:
             outside.flow.note(call.name)
         if outside is None or self.is_used or is_harmless:
             return
@@ -420,9 +424,9 @@ def _apply(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
                 args[0].lsops_trace.note_use()
             out = func(*args, **kwargs)
             if func in SIZES and args:
-                args[0].lsops_trace.note_size(args[0], out)
-            elif name is None and func == _GRAD:
-                _mark_gradient(out, args[0])
+                args[0].lsops_trace.note_size(func, args, kwargs, out)
+            elif name is None and func == _GRAD and type(args[0]) is Marked:
+                _mark_gradient(out, args[0], args[0].lsops_trace.root.sent)
             return out
         tensors = recording.sources_of(name, args, kwargs)
         marked = [tensor for tensor in tensors if type(tensor) is Marked]
@@ -433,18 +437,18 @@ def _apply(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     with unmarked(marked):
         grads = func(*args, **kwargs)
     with _torch_compat.without_subclasses():
-        tags = (t.lsops_trace.tags.get(t) for t in args[0] if type(t) is Marked)
-        lost = next((tag for tag in tags if type(tag) is Lost), None)
+        losses = [t for t in args[0] if type(t) is Marked]
+        lost = next((tag for t in losses if type(tag := t.lsops_trace.tags.get(t)) is Lost), None)
         for grad, source in zip(grads, args[1], strict=True):
-            _mark_gradient(grad, source, lost)
+            _mark_gradient(grad, source, Lineage.merged([t.lsops_lineage for t in losses]), lost)
     return grads
 
 
-def _mark_gradient(grad: Tensor | None, source: Tensor, lost: Lost | None = None) -> None:
+def _mark_gradient(grad: Any, source: Tensor, loss: Lineage, lost: Lost | None = None) -> None:
     """A gradient has the rows of its tensor, unless its loss is ``lost``."""
     if type(grad) is Tensor and type(source) is Marked and grad.shape == source.shape:
         trace = source.lsops_trace
-        trace.mark(grad, lost or trace.tags.get(source), PLAIN._replace(is_output=True))
+        trace.mark(grad, lost or trace.tags.get(source), loss.of_gradient())
 
 
 def _follow(
@@ -485,7 +489,8 @@ def _follow(
         trace.tags.set(tensor, tag if trace is last or type(tag) is Lost else _JOINS)
     out = trace.apply(func, args, kwargs)
     if is_mixed and type(out) is Marked and any(t.lsops_trace.size < 2 for t in marked):
-        out.lsops_lineage = out.lsops_lineage.scaled(powers.ANY)
+        is_of_rows = all(t.lsops_trace.size for t in marked)
+        out.lsops_lineage = out.lsops_lineage.scaled(powers.SUM if is_of_rows else powers.ANY)
     return out
 
 
@@ -577,7 +582,9 @@ def _backward(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         tags = [_PICKED_SUM if type(tag) is Owned else tag for tag in map(trace.tags.get, marked)]
         if trace.outside and trace.written_by_numpy():
             tags.append(trace.outside.fault)
-    lineage = Lineage.merged([tensor.lsops_lineage for tensor in marked])
+        lineage = Lineage.merged([tensor.lsops_lineage for tensor in marked])
+        if len(given) == 2 and given[0].ndim and tags[0] == Axis(0) and trace.size > 1:
+            lineage = lineage.scaled(powers.of_weights(given[1], trace.size))
     tags += flow.chosen(lineage.branches)
     earlier, trace.root.verdict = trace.root.verdict, Verdict(trace.covered, tags, lineage)
     try:
@@ -589,7 +596,7 @@ def _backward(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             if trace.rows and trace.root.has_learners and not lineage.is_blank:
                 carried.note_backward(marked)
     finally:
-        trace.root.verdict = earlier
+        trace.root.verdict, trace.root.sent = earlier, lineage
     return guards.after_backward(trace.rows.ticket.book) if trace.rows else None
 
 

@@ -9,7 +9,7 @@ import gc
 import math
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from ... import _torch_compat
 from .._clipping.batches import is_dense
 from .._clipping.one_pass.axes import WHOLE, Axis, Lost
 from .constants import is_odd, is_written
-from .flow import Flow
+from .flow import Flow, Read
 
 _SAMPLE = 512  # elements, by which a copy is known
 _MOST_WAITING = 1024  # batches that a copy can still be traced to
@@ -42,6 +42,7 @@ class Arrivals:
 
     def __init__(self) -> None:
         self.waiting: deque[Outside] = deque(maxlen=_MOST_WAITING)
+        self.reads: dict[Hashable, Read] = {}
         self._old: dict[int, list[tuple[weakref.ref[Tensor], int]]] = {}  # by size, with versions
         self._epoch, self._lines = -1, set[str]()
         self._is_asked = self._has_frozen = False
@@ -92,7 +93,7 @@ class Outside:
         self._statistics: list[tuple[Tensor, Lost]] = []
         self.is_opaque = self.is_given = self.has_data = False
         self.fault: Lost | None = None
-        self.flow = Flow()
+        self.flow = Flow(arrivals.reads)
         arrivals.waiting.append(self)
 
     def note(self, tensor: Tensor, places: Sequence[int], tag: Any) -> None:
@@ -132,7 +133,8 @@ class Outside:
         if isinstance(tensor, nn.Parameter) or tensor.grad_fn:
             return None
         for own, lost in self._statistics:
-            if own.shape == tensor.shape and is_same(tensor, own) and not _is_plain(tensor, self):
+            fits = own.shape == tensor.shape or (not own.ndim and tensor.numel() > 0)
+            if fits and is_same(tensor, own) and not _is_plain(tensor, self):
                 return lost
         if (copy := self._copied(tensor)) and list(copy.places) == list(places):
             return None if self.fault is None and _is_plain(tensor, self) else copy.tag

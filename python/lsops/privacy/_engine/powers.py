@@ -8,14 +8,16 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
+from torch import Tensor
+
 SMALL_COUNT = 10  # up to this, a count that was read is too likely to equal a constant
 
 
 class Power(NamedTuple):
     """``is_total`` says that the term has been joined over the batch."""
 
-    possible: frozenset[int] = frozenset({0})
-    likely: frozenset[int] = frozenset({0})
+    possible: frozenset[float] = frozenset({0})
+    likely: frozenset[float] = frozenset({0})
     is_total: bool = False
 
     def times(self, other: "Power") -> "Power":
@@ -26,7 +28,7 @@ class Power(NamedTuple):
         )
 
 
-def _power(possible: set[int], likely: set[int], is_total: bool = False) -> Power:
+def _power(possible: set[float], likely: set[float], is_total: bool = False) -> Power:
     return Power(frozenset(possible), frozenset(likely), is_total)
 
 
@@ -36,6 +38,17 @@ ANY = _power({*range(-2, 3)}, {*range(-2, 3)})
 
 def scaled(terms: frozenset[Power], factor: Power) -> frozenset[Power]:
     return terms if factor == ONE else frozenset(each.times(factor) for each in terms or [ONE])
+
+
+def exactly(power: float) -> Power:
+    return _power({power}, {power})
+
+
+def of_weights(weights: Tensor, size: int) -> Power:
+    """For a backward pass that starts from each row's loss, with these."""
+    low, high = map(float, weights.detach().aminmax())
+    is_known = low == high and math.isfinite(low) and low != 0
+    return SUM.times(of_factor(float(f"{low:.7g}"), size, False, True, False) if is_known else ANY)
 
 
 def of_factor(factor: float, size: int, is_divisor: bool, is_read: bool, is_size: bool) -> Power:
@@ -66,4 +79,4 @@ def _digits(number: float) -> int:
 
 
 def _is_whole(number: float) -> bool:
-    return round(number) != 0 and math.isclose(number, round(number), rel_tol=1e-7)
+    return round(number) != 0 and math.isclose(number, round(number), rel_tol=1e-6)

@@ -1,0 +1,349 @@
+"""A number from a batch is followed through arguments, attributes and dicts, and to later steps."""
+
+import collections
+import math
+import types
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from test_engine_outside import table
+from test_engine_reads import ARGS, Meter, accuracy
+from test_engine_scripts import (
+    Cases,
+    check_exact,
+    check_refused,
+    classify,
+    each,
+    mlp,
+    start,
+)
+from torch import nn
+from torch.nn import functional as F
+
+sound, unsound, sound_loop, unsound_loop = Cases(), Cases(), Cases(), Cases()
+
+
+def weighed(out, y, weight=1, log=None):
+    return F.cross_entropy(out, y) * weight
+
+
+class Weighed(nn.Module):
+    def measure(self, y):
+        self.rare = int((y == 2).sum())
+
+    def forward(self, out, y, log=None, weight=None):
+        return F.cross_entropy(out, y) * (self.rare if weight is None else weight)
+
+
+@sound
+def a_setting_beside_a_log_among_the_arguments(model, x, y):
+    count, weight = int(y.sum()), ARGS.scale
+    losses = weighed(model(x), y, weight, count), weighed(model(x), y, log=count, weight=weight)
+    return sum(losses) + Weighed()(model(x), y, count, weight)
+
+
+@sound
+def a_log_with_the_keys_of_the_weights(model, x, y):
+    loss, weights = classify(model, (x, y)), {"main": 2}
+    log = {"main": loss.item(), "epoch": 3}
+    ARGS.log = log
+    return loss * weights["main"] / log["epoch"]
+
+
+@sound
+def a_size_that_is_stored_beside_a_log(model, x, y):
+    labels, state = y.numpy(), types.SimpleNamespace()
+    state.rows, state.classes = len(labels), model(x).detach().numpy().shape[1]
+    return each(model(x), y).sum() / state.rows / state.classes
+
+
+@sound
+def labels_that_come_back_through_helpers(model, x, y):
+    def tensor(array):
+        return torch.from_numpy(array)
+
+    def loss():
+        return F.cross_entropy(model(x), tensor(y.numpy()))
+
+    return loss() * 0.5
+
+
+@unsound
+def an_argument(model, x, y):
+    return weighed(model(x), y, int((y == 2).sum()))
+
+
+@unsound
+def a_keyword_of_a_module(model, x, y):
+    rare = y.tolist().count(2)
+    return Weighed()(model(x), y, weight=rare)
+
+
+@unsound
+def an_attribute_from_another_method(model, x, y):
+    criterion = Weighed()
+    criterion.measure(y)
+    return criterion(model(x), y)
+
+
+@unsound
+def an_item(model, x, y):
+    stats = {}
+    stats["top"] = math.ceil(x.abs().max().item())
+    return classify(model, (x / stats["top"], y))
+
+
+@unsound
+def a_dict_s_display(model, x, y):
+    stats = {"rows": len(y), "rare": int((y == 2).sum())}
+    return classify(model, (x, y)) / stats["rare"]
+
+
+@unsound
+def a_counter(model, x, y):
+    counts = collections.Counter(y.tolist())
+    return classify(model, (x, y)) / counts[2]
+
+
+@unsound
+def a_helper_s_result(model, x, y):
+    def count(label):
+        return max(1, int((y == label).sum()))
+
+    rare = count(2)
+    return classify(model, (x, y)) / rare
+
+
+@unsound
+def a_closure(model, x, y):
+    rare = int((y == 2).sum())
+    return sum(term / rare for term in [classify(model, (x, y))])
+
+
+@pytest.mark.parametrize("loss", sound)
+def test_a_read_that_stays_out_of_the_loss(loss):
+    check_exact(lambda model, batch: loss(model, *batch), data=table)
+
+
+@pytest.mark.parametrize("loss", unsound)
+def test_a_read_that_reaches_the_loss(loss):
+    check_refused("out of torch", lambda model, batch: loss(model, *batch), data=table)
+
+
+@unsound_loop
+def a_running_mean_of_the_loss(model, batches, step):
+    mean = 1.0
+    for batch in batches:
+        loss = classify(model, batch)
+        step(loss / mean)
+        mean = 0.9 * mean + 0.1 * loss.item()
+
+
+@unsound_loop
+def a_meter_that_is_fed_after_the_step(model, batches, step):
+    meter = Meter()
+    for batch in batches:
+        loss = classify(model, batch)
+        step(loss / (1 + meter.mean))
+        value = loss.item()
+        meter.update(value)
+
+
+@unsound_loop
+def a_weight_that_a_test_of_the_last_loss_doubles(model, batches, step):
+    beta = 1.0
+    for x, y in batches:
+        out = model(x)
+        step(F.cross_entropy(out, y) + beta * (size := out.square().mean()))
+        if size.item() > 0.001:
+            beta *= 2
+
+
+@unsound_loop
+def a_branch_on_the_last_accuracy(model, batches, step):
+    right = 0.0
+    for x, y in batches:
+        loss = F.cross_entropy(out := model(x), y)
+        if right > -1:
+            loss = loss + out.square().mean()
+        step(loss)
+        right = accuracy(out, y)
+
+
+@unsound_loop
+def the_last_epoch_s_loss(model, batches, step):
+    def epoch(batch, weight):
+        step(loss := classify(model, batch) * weight)
+        return loss.item()
+
+    last = 1.0
+    for batch in batches:
+        last = epoch(batch, 1 / last)
+
+
+@unsound_loop
+def an_adaptive_attribute(model, batches, step):
+    class Task:
+        beta = 1.0
+
+        def loss(self, batch):
+            return classify(model, batch) * self.beta
+
+        def adapt(self, loss):
+            self.beta = 1 / loss.item()
+
+    task = Task()
+    for batch in batches:
+        step(loss := task.loss(batch))
+        task.adapt(loss)
+
+
+@unsound_loop
+def running_class_weights(model, batches, step):
+    counts = np.ones(3)
+    for x, y in batches:
+        weights = torch.from_numpy(counts.sum() / counts)
+        step((each(model(x), y) * weights[y]).mean())
+        counts += np.bincount(y.numpy(), minlength=3)
+
+
+@sound_loop
+def a_warm_up_beside_running_logs(model, batches, step):
+    total, history, meter, state = 0.0, [], Meter(), {"beta": 1 / 3}
+    for count, (x, y) in enumerate(batches, 1):
+        out, value = model(x), min(1, count / 7)
+        loss = F.cross_entropy(out, y) * value * state["beta"] * (1 + len(history) / 7)
+        step(loss)
+        value = loss.item()
+        total += value
+        history.append(value)
+        meter.update(value)
+        state.update(loss=value)
+        if total > 1e6:
+            break
+
+
+@sound_loop
+def a_schedule_that_an_epoch_returns_with_its_loss(model, batches, step):
+    def epoch(batch, beta):
+        step(loss := classify(model, batch) * beta)
+        return loss.item(), beta + 1 / 7
+
+    beta = 1 / 3
+    for batch in batches:
+        ARGS.log, beta = epoch(batch, beta)
+
+
+@sound_loop
+def early_stopping(model, batches, step):
+    best, stale, weights = math.inf, 0, torch.rand(3).double()
+    while stale < 5 and (batch := next(batches, None)):
+        step(loss := (each(model(batch[0]), batch[1]) * weights[batch[1]]).mean() * ARGS.weight)
+        if loss.item() < best:
+            best, stale = loss.item(), 0
+        else:
+            stale += 1
+
+
+def train(loop):
+    engine, model, optimizer, loader = start(mlp(), table())
+
+    def step(loss):
+        loss.backward()
+        optimizer.step()
+
+    try:
+        loop(model, (batch for _ in range(3) for batch in loader), step)
+    except ValueError as error:
+        return engine.steps, str(error)
+    return engine.steps, engine.report(1e-5).doubts
+
+
+@pytest.mark.parametrize("loop", sound_loop)
+def test_a_log_of_earlier_batches(loop):
+    assert train(loop) == (3, ())
+
+
+@pytest.mark.parametrize("loop", unsound_loop)
+def test_a_statistic_of_an_earlier_batch(loop):
+    steps, error = train(loop)
+    assert steps == 1
+    assert "out of torch" in error
+
+
+def test_following_a_number_keeps_no_output_alive():
+    _, model, optimizer, loader = start(mlp(), table())
+    for _ in range(2):
+        x, y = next(iter(loader))
+        out = model(x)
+        loss, kept = each(out, y).sum() / len(y) * ARGS.scale, weakref.ref(out)
+        loss.backward()
+        optimizer.step()
+        ARGS.log = loss.item()
+        del out, loss
+        assert kept() is None
+
+
+def over(loss, count):
+    return loss / count
+
+
+def unpacked(losses, out):
+    rows, _ = out.shape
+    return losses.mean() / math.sqrt(rows)
+
+
+def in_rows(scale):
+    return lambda losses, out: sum(scale(loss, len(out)) for loss in losses)
+
+
+SCALED = {
+    "a root": lambda losses, out: losses.mean() / math.sqrt(len(losses)),
+    "a root that divides the size": lambda losses, out: losses.sum() / out.size(0) ** 0.5,
+    "an unpacked shape": unpacked,
+    "an unbiased mean": lambda losses, out: losses.mean() * (len(out) / (len(out) - 1)),
+    "an argument": lambda losses, out: over(losses.mean(), out.shape[0] - 1),
+    "a logarithm": lambda losses, out: (out / math.log(out.numel())).square().mean(),
+    "python's sum": lambda losses, out: sum(losses),
+    "python's sum with a weight": in_rows(lambda loss, rows: 0.25 * loss),
+}
+MEANS = {
+    "an unround weight over the size": lambda losses, out: losses.sum() * (ARGS.scale / len(out)),
+    "a guarded size": lambda losses, out: losses.sum() / (max(len(out), 1) + 1e-12),
+    "two roots": lambda losses, out: losses.sum() / len(out) ** 0.5 / math.sqrt(out.size(0)),
+    "the root of a width": lambda losses, out: losses.mean() / math.sqrt(out.shape[1]),
+    "python's sum of shares": in_rows(lambda loss, rows: loss / rows),
+}
+
+
+@pytest.mark.parametrize("size", [4, 16])
+@pytest.mark.parametrize("name", SCALED)
+def test_a_loss_that_follows_the_size(name, size):
+    def loss(model, batch):
+        return SCALED[name](each(out := model(batch[0]), batch[1]), out)
+
+    check_refused("not divided once", loss, data=lambda: (table() * 2)[:size])
+
+
+@pytest.mark.parametrize("name", MEANS)
+def test_a_mean_that_is_worked_out_from_the_size(name):
+    check_exact(lambda model, batch: MEANS[name](each(out := model(batch[0]), batch[1]), out))
+
+
+class Sent:
+    """Stands for a loss whose backward pass starts from each row's."""
+
+    def __init__(self, losses, weight):
+        self.backward = lambda: losses.backward(torch.ones_like(losses) * weight)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_backward_pass_from_each_row_s_loss(reduction):
+    def loss(is_mean):
+        return lambda m, b: Sent(each(m(b[0]), b[1]), 1 / len(b[1]) if is_mean else 1)
+
+    check_exact(loss(reduction == "mean"), reduction=reduction)
+    if reduction == "mean":
+        check_refused("not divided once", loss(False))
