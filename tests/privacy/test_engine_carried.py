@@ -33,18 +33,55 @@ def test_a_layer_outside_the_model_may_be_used_but_not_trained(name):
     other = nn.Linear(*shape).double()
     check_exact(lambda model, b: F.cross_entropy(forward(model, other, b[0]), b[1]))
     plain = torch.optim.SGD(other.parameters(), lr=0.1)
-    with pytest.raises(ValueError, match="another optimizer has trained"):
+    with pytest.raises(ValueError, match="has trained a parameter"):
         train(
             lambda model, x, y: F.cross_entropy(forward(model, other, x), y),
             after=lambda x, y: (plain.step(), plain.zero_grad()),
         )
 
 
+def in_place(weight):
+    with torch.no_grad():
+        weight -= 0.1 * weight.grad
+
+
+UPDATES = {
+    "in place": in_place,
+    "through data": lambda weight: weight.data.add_(weight.grad.data, alpha=-0.1),
+    "assigned": lambda weight: setattr(weight, "data", weight.data - 0.1 * weight.grad.sign()),
+    "fused": lambda weight: torch.optim.Adam([weight], fused=True).step(),
+    "batched": lambda weight: torch.optim.SGD([weight], lr=0.1, foreach=True).step(),
+}
+
+
+@pytest.mark.parametrize("kind", [nn.Parameter, torch.Tensor.requires_grad_])
+@pytest.mark.parametrize("name", UPDATES)
+def test_a_temperature_that_is_trained_beside_the_model(name, kind):
+    weight = kind(torch.ones(3).double())
+    with pytest.raises(ValueError, match="raw gradients of a private batch"):
+        train(
+            lambda model, x, y: F.cross_entropy(model(x) * weight, y),
+            after=lambda x, y: UPDATES[name](weight),
+        )
+
+
+def test_a_public_teacher_whose_private_gradients_are_zeroed():
+    teacher, public = mlp(), torch.randn(5, 4).double()
+    plain = torch.optim.SGD(teacher.parameters(), lr=0.1)
+
+    def after(x, y):
+        plain.zero_grad(set_to_none=False)
+        teacher(public).square().mean().backward()
+        plain.step()
+
+    assert train(lambda m, x, y: F.cross_entropy(m(x), teacher(x).softmax(1)), after=after) == 3
+
+
 @pytest.mark.filterwarnings("ignore:To copy construct")
 def test_a_head_behind_a_model_whose_inputs_have_no_mark():
     head = nn.Linear(3, 3).double()
     plain = torch.optim.SGD(head.parameters(), lr=0.1)
-    with pytest.raises(ValueError, match="another optimizer has trained"):
+    with pytest.raises(ValueError, match="has trained a parameter"):
         train(
             lambda model, x, y: F.cross_entropy(head(model(torch.tensor(x))), y),
             after=lambda x, y: plain.step(),
@@ -62,7 +99,7 @@ def test_a_teacher_that_is_trained_beside_the_model(is_private):
         return F.cross_entropy(model(x), teacher(x).softmax(1).detach())
 
     if is_private:
-        with pytest.raises(ValueError, match="another optimizer has trained"):
+        with pytest.raises(ValueError, match="has trained a parameter"):
             train(loss, after=lambda x, y: plain.step())
     else:
         assert train(loss, after=lambda x, y: plain.step()) == 3

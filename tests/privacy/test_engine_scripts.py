@@ -270,6 +270,25 @@ def test_a_gradient_of_the_inputs_shrinks_under_a_mean(way):
         check_exact(attacked(direction, way))
 
 
+@pytest.mark.parametrize("way", ["grad", "backward"])
+def test_a_perturbation_that_is_not_made_from_the_batch(way):
+    def loss(direction):
+        def perturbed(model, batch):
+            (x, y), delta = batch, torch.zeros(batch[0].shape).double().requires_grad_()
+            first = classify(model, (x + delta, y))
+            if way == "grad":
+                (grad,) = torch.autograd.grad(first, delta)
+            else:
+                first.backward(inputs=[delta])
+                grad = delta.grad
+            return classify(model, (x + 0.1 * direction(grad), y))
+
+        return perturbed
+
+    check_exact(loss(torch.sign))
+    check_refused(MIXES, loss(lambda grad: grad / grad.norm()))
+
+
 def test_inputs_that_are_moved_by_the_gradient_of_a_loss_that_mixes():
     def loss(model, batch):
         out = model(x := batch[0].clone().requires_grad_())
@@ -746,6 +765,56 @@ def test_a_data_set_that_mixes_its_batches():
             return list(zip(*scaled([self[place] for place in places]), strict=True))
 
     check_refused("depend on the other examples", classify, data=lambda: Scaled(table()))
+
+
+def collating(collate, data):
+    """A data set that collates its own batches, and the collator that leaves them so."""
+
+    class Collating(list):
+        def __getitems__(self, places):
+            return tuple(collate([self[place] for place in places]))
+
+    return {"data": lambda: Collating(data()), "collate": list}
+
+
+@pytest.mark.parametrize("collate", [scaled, random_mixup])
+def test_a_data_set_that_collates_and_mixes(collate):
+    text = check_refused("depend on the other examples", classify, **collating(collate, table))
+    assert "def __getitems__" in text
+
+
+def test_a_data_set_that_collates_and_pads():
+    def loss(model, batch):
+        return first_token(model, batch[0])
+
+    def check(finish):
+        parts = collating(lambda rows: [padded(rows)], sentences)
+        engine, model, optimizer, loader = start(Tokens(finish), parts["data"](), list)
+        loss(model, next(iter(loader))).backward()
+        optimizer.step()
+        return engine.steps
+
+    assert check(masked_mean) == 1
+    with pytest.raises(ValueError, match="another output"):
+        check(lambda m, h, ids: h.mean(1))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_collator_that_drops_what_could_not_be_loaded(workers):
+    data, plain = table(), mlp()
+    options = {"collate": without_none, "loader": {"num_workers": workers}}
+    sums = []
+    for own in data, [None, *data[:5], None, *data[5:]]:
+        engine, model, optimizer, loader = start(copy.deepcopy(plain), own, **options)
+        classify(model, next(iter(loader))).backward()
+        optimizer.step()
+        sums.append(flat(param.summed_grad for param in optimizer.params))
+        assert (engine.steps, engine.report(1e-5).doubts) == (1, ())
+    torch.testing.assert_close(*sums)
+
+
+def without_none(rows):
+    return default_collate([row for row in rows if row is not None])
 
 
 @pytest.mark.parametrize("workers", [0, 1])

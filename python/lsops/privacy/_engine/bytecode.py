@@ -8,7 +8,6 @@ import dis
 import functools
 import re
 import sys
-import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -88,10 +87,13 @@ def closure(starts: Iterable[Node], further: Callable[[Node], Iterable[Node]]) -
     return found
 
 
-def script_frames() -> Iterator[FrameType]:
-    """From the innermost on."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return (frame for frame in frames if lines.package_of(frame) not in LIBRARIES)
+def script_frames(within: FrameType | None = None) -> Iterator[FrameType]:
+    """From the innermost on, or those that have called ``within``."""
+    frame = (within or sys._getframe()).f_back
+    while frame:
+        if lines.package_of(frame) not in LIBRARIES:
+            yield frame
+        frame = frame.f_back
 
 
 def running(frame: FrameType) -> Node:

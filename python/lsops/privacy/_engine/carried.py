@@ -3,7 +3,7 @@
 The note is on their memory, which ``.data`` and views share.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -17,10 +17,10 @@ _LEFT = Lost(
     "changes the gradients of others; carry nothing from one batch into the next",
     "a write to a view or to .data",
 )
-_TRAINED = Lost(
+TRAINED = Lost(
     "has trained a parameter that this loss depends on, on the raw gradients of a private batch; "
     "build it anew and freeze it, or put it in the module and the optimizer that make_private gets",
-    "another optimizer",
+    "another optimizer, or an update by hand,",
 )
 
 
@@ -40,27 +40,30 @@ class CarryingTags(Tags):
 
 def note_write(tensor: Tensor, tag: Any) -> None:
     if type(tag) in (Lost, Total):
-        memory_of(tensor).lsops_carried = _LEFT
+        memory_of(tensor).lsops_carried = (
+            TRAINED if getattr(tag, "reason", "") == TRAINED.reason else _LEFT
+        )
 
 
 def note_refill(tensor: Tensor) -> None:
+    unmark(tensor)
     memory = memory_of(tensor)
     is_noted = hasattr(memory, "lsops_carried") and isinstance(memory, UntypedStorage)
     if is_noted and tensor.is_contiguous() and tensor.nbytes == memory.nbytes():
         del memory.lsops_carried
 
 
-def note_backward(losses: Sequence[Tensor]) -> None:
-    for leaf in leaves_in(nodes(losses)):
-        if leaf.grad is not None:
-            memory_of(leaf.grad).lsops_is_raw = True
-
-
 def note_step(params: Iterable[Tensor]) -> None:
-    """For an optimizer that is not private."""
+    """For an optimizer that is not private. It gets plain tensors, for its fused functions."""
     for param in params:
-        if param.grad is not None and hasattr(memory_of(param.grad), "lsops_is_raw"):
-            memory_of(param).lsops_carried = _TRAINED
+        if hasattr(param.grad, "lsops_trace") and not hasattr(param, "lsops_trace"):
+            memory_of(param).lsops_carried = TRAINED
+            unmark(param.grad)
+
+
+def unmark(tensor: Any) -> None:
+    del tensor.lsops_trace, tensor.lsops_lineage
+    tensor.__class__ = Tensor
 
 
 def fault_of(tensor: Tensor) -> Lost | None:

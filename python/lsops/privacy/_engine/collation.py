@@ -36,11 +36,11 @@ _NO_ROWS = (
 )
 
 
-class Whole(NamedTuple):
-    """What a data set has returned for a batch, if that is no list of examples."""
+class _Whole(NamedTuple):
+    """For a data set that collates its own batches, and so is tested as a collator of indices."""
 
-    batch: Any
-    rows: Rows
+    indices: Labelled
+    fetch: Callable[[Sequence[int]], Any]
 
 
 class _Stacked(Subset[Any]):
@@ -113,11 +113,11 @@ class Fetching(PicklesPlain, Dataset[Any]):
     wrapped: Any
     generators: Generators
     blank: Rows
+    collates: bool
 
     def __init__(self, dataset: Any, generators: Generators, blank: Ticket) -> None:
-        object.__setattr__(self, "wrapped", dataset)
-        object.__setattr__(self, "generators", generators)
-        object.__setattr__(self, "blank", Rows(blank, range(1), is_split=True))
+        rows = Rows(blank, range(1), is_split=True)
+        vars(self).update(wrapped=dataset, generators=generators, blank=rows, collates=False)
 
     def __getattr__(self, name: str) -> Any:
         if name == "wrapped" or name.startswith("__"):
@@ -152,6 +152,8 @@ class Fetching(PicklesPlain, Dataset[Any]):
             stacked = _Stacked(data, places)
             stacked.rows = indices.rows
             return stacked
+        if self.collates:
+            return _Whole(indices, self.wrapped.__getitems__)
         with self.generators.borrowed():
             self.generators.seed(_seed(indices.rows, "examples"))
             before = _drawn() if _fetches_batches(self.wrapped) else None
@@ -159,8 +161,8 @@ class Fetching(PicklesPlain, Dataset[Any]):
             if before is not None and before == _drawn():  # so it is not random
                 turn = indices.rows.ticket.serial
                 alone = {row: self._fetch([indices[row]]) for row in {turn % len(indices), 0}}
-        is_list = type(found) is list and len(found) == len(indices)
-        return Labelled(found, indices.rows, alone) if is_list else Whole(found, indices.rows)
+        vars(self)["collates"] = not (type(found) is list and len(found) == len(indices))
+        return self.__getitems__(indices) if self.collates else Labelled(found, indices.rows, alone)
 
     def _fetch(self, indices: Sequence[int]) -> Any:
         fetch = getattr(self.wrapped, "__getitems__", None)
@@ -190,21 +192,26 @@ class Collate(PicklesPlain):
         self._generators, self._dim = generators, dim
         self._is_random, self._packer = False, packing.Packer()
         self._calls = self._next_test = 0
+        self._fetch: Any = None  # if the examples are indices
 
     def __call__(self, examples: Any) -> Any:
+        self._fetch = None
+        if type(examples) is _Whole:
+            examples, self._fetch = examples
+        is_plain = self.wrapped is default_collate and self._fetch is None
         if type(examples) is _Stacked and self.wrapped is not default_collate:
             examples = Labelled(map(examples.dataset.__getitem__, examples.indices), examples.rows)
         if type(examples) is _Stacked:
             places, tensors = torch.tensor(examples.indices), examples.dataset.tensors
             batch = [batches.taken(tensor, 0, places.to(tensor.device)) for tensor in tensors]
             arrival = _Arrival(batch, examples.rows)
-        elif not isinstance(examples, (Labelled, Whole)):
+        elif not isinstance(examples, Labelled):
             return self.wrapped(examples)
-        elif self.wrapped is default_collate and type(examples) is Labelled and not examples.alone:
+        elif is_plain and not examples.alone:
             arrival = _Arrival(default_collate(examples), examples.rows)
         else:
             with self._generators.borrowed():
-                arrival = self._examined(examples, _seed(examples.rows, "collation"))
+                arrival = self._examined(self._present(examples), _seed(examples.rows, "collation"))
         return _marked(*arrival) if get_worker_info() is None else arrival
 
     def _plain(self) -> Any:
@@ -212,27 +219,36 @@ class Collate(PicklesPlain):
 
     def _collate(self, examples: Any, seed: bytes) -> Any:
         self._generators.seed(seed)
-        return self.wrapped(examples)
+        return self._run(examples)
+
+    def _run(self, examples: Any) -> Any:
+        return self.wrapped(self._fetch(examples) if self._fetch else examples)
 
     def _fields(self, examples: Sequence[Any], seed: bytes) -> dict[Path, Any]:
         """Collate copies, since a collator may change its examples."""
         return _leaves(self._collate([batches.mapped(e, _copy) for e in examples], seed))
 
-    def _examined(self, fetched: Labelled | Whole, seed: bytes) -> _Arrival:
-        size, alone = len(fetched.rows.places), {}
-        if isinstance(fetched, Whole):
-            batch, examples = self._collate(fetched.batch, seed), []
-        else:
-            examples = list(fetched)
-            weights = list(map(_weight, examples))
-            shortest = weights.index(min(weights))
-            other = (shortest + 1 + fetched.rows.ticket.serial % max(size - 1, 1)) % size
-            try:
-                some = fetched.alone or {row: [examples[row]] for row in (shortest, other)}
-                alone = {row: self._fields(own, seed) for row, own in some.items()}
-            except Exception:  # it needs several examples, and is tested on several below
-                alone = {}
-            batch = self._collate(list(map(_shallow, examples)), seed)
+    def _present(self, examples: Labelled) -> Labelled:
+        """An example that could not be loaded has no row, if the collator leaves it out."""
+        kept, rows = [each for each in examples if each is not None], examples.rows
+        if rows.is_split or len(kept) in (0, len(examples)):
+            return examples
+        given, own = (self._fields(each, _seed(rows, "None")) for each in (examples, kept))
+        is_left_out = all(_same(leaf, own.get(p)) for p, leaf in given.items() if is_dense(leaf))
+        fewer = Rows(rows.ticket._replace(size=len(kept)), range(len(kept)))
+        return Labelled(kept, fewer) if is_left_out else examples
+
+    def _examined(self, fetched: Labelled, seed: bytes) -> _Arrival:
+        size, examples = len(fetched), list(fetched)
+        weights = list(map(_weight, examples))
+        shortest = weights.index(min(weights))
+        other = (shortest + 1 + fetched.rows.ticket.serial % max(size - 1, 1)) % size
+        try:
+            some = fetched.alone or {row: [examples[row]] for row in (shortest, other)}
+            alone = {row: self._fields(own, seed) for row, own in some.items()}
+        except Exception:  # it needs several examples, and is tested on several below
+            alone = {}
+        batch = self._collate(list(map(_shallow, examples)), seed)
         values = _leaves(batch)
         found = {path: leaf for path, leaf in values.items() if is_dense(leaf)}
         if size < 2:
@@ -245,7 +261,7 @@ class Collate(PicklesPlain):
         else:
             dims = {path: self._dim_by_size(leaf, size) for path, leaf in found.items()}
             tags = {path: Axis(dim) for path, dim in dims.items() if dim is not None}
-            differing, padding = set(tags) if examples else set(), None
+            differing, padding = set(tags), None
         if differing and (not alone or self._draws(examples, found, seed)):
             differing = self._mixed(examples, {path: tags[path] for path in differing}, seed)
         for path in differing:
@@ -270,7 +286,7 @@ class Collate(PicklesPlain):
         return self._packer.find([self._fields([each], seed) for each in examples], found)
 
     def _lost(self, reason: str, path: Path) -> Lost:
-        line = lines.of_function(self.wrapped)
+        line = lines.of_function(self._fetch or self.wrapped)
         return Lost(reason.format(batches.name_of(path)), "collate_fn", line=line)
 
     def _dim_by_size(self, leaf: Tensor, size: int, own: Tensor | None = None) -> int | None:
@@ -313,7 +329,7 @@ class Collate(PicklesPlain):
         if not self._is_random:
             self._generators.seed(seed + b"again")
             before = _drawn()
-            again = _leaves(self.wrapped([batches.mapped(e, _copy) for e in examples]))
+            again = _leaves(self._run([batches.mapped(e, _copy) for e in examples]))
             has_drawn = before != _drawn()
             self._is_random = has_drawn or not all(_same(found[p], again.get(p)) for p in found)
         return self._is_random

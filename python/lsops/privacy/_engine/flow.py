@@ -60,6 +60,7 @@ class Flow:
 
     def __init__(self, kept: dict[Hashable, Read]) -> None:
         self._kept, self._reads = kept, dict[Node, Read]()
+        self._tests: dict[Node, Lost | None] = {}  # as judged since the last read
         self._looks: dict[CodeType, set[Node]] = {}
 
     def note_look(self) -> None:
@@ -77,7 +78,7 @@ class Flow:
         caller = next(f for f in stack if not str(f.f_globals.get("__name__")).startswith(_PASSING))
         if lines.package_of(caller) in bytecode.LIBRARIES:
             return
-        lost, is_direct = Lost(_REASON, name, line=lines.here()), True
+        lost, is_direct, self._tests = Lost(_REASON, name, line=lines.here()), True, {}
         for code, node in _running().items():
             self._reads[node] = read = Read(lost, code, is_direct)
             places = [node, *origins.kept_in(node, code)] if is_direct else []
@@ -115,7 +116,9 @@ class Flow:
         for frame in script_frames() if self._kept else ():
             at = bytecode.running(frame)
             for test in filter(branches.has_threshold, branches.all_tests_of(at)):
-                if lost := self._find(origins.behind([test], frame), frame, has_odd=False):
+                if test not in self._tests:
+                    self._tests[test] = self._find(origins.behind([test], frame), frame, False)
+                if lost := self._tests[test]:
                     yield Branch(frame.f_code, at, test, lost)
 
     def _find(self, found: Iterable[Origin], frame: FrameType, has_odd: bool) -> Lost | None:

@@ -3,6 +3,7 @@
 import functools
 import warnings
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -92,6 +93,12 @@ def after_backward(book: str) -> None:
     for guard in list(_armed()):
         if guard.book.name == book:
             guard.refuse_raw_gradients()
+
+
+def unguarded(params: Iterable[Tensor]) -> list[Tensor]:
+    found = list(params)
+    own = {id(param) for guard in list(_armed()) for param in guard.own(found)}
+    return [param for param in found if id(param) not in own]
 
 
 def with_checkpoints() -> list[OnePassClipper]:

@@ -35,7 +35,7 @@ from .._clipping.one_pass.axes import (
 )
 from .._clipping.one_pass.call import Call, operands, results_of
 from .._clipping.one_pass.owned import segments
-from .._clipping.one_pass.probe import is_repeatable, nodes, send_back
+from .._clipping.one_pass.probe import is_repeatable, leaves_in, nodes, send_back
 from .._clipping.one_pass.reads import READS, SIZES
 from .._clipping.one_pass.tags import CONSTANT, Tags
 from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
@@ -212,6 +212,9 @@ class Trace(recording.Recording):
             found.covered = None if len(covered) == root.size else covered
             found._is_ragged = picked_from is not None and selections.is_ragged(places, covered)
         return found
+
+    def forbid(self, tensor: Tensor, lost: Lost) -> None:
+        """The verdict on the loss sees the tag."""
 
     def apply(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self._dispatch(func, args, kwargs)
@@ -439,14 +442,28 @@ def _apply(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     with _torch_compat.without_subclasses():
         losses = [t for t in args[0] if type(t) is Marked]
         lost = next((tag for t in losses if type(tag := t.lsops_trace.tags.get(t)) is Lost), None)
+        lineage = Lineage.merged([t.lsops_lineage for t in losses])
         for grad, source in zip(grads, args[1], strict=True):
-            _mark_gradient(grad, source, Lineage.merged([t.lsops_lineage for t in losses]), lost)
+            if type(source) is Marked:
+                _mark_gradient(grad, source, lineage, lost)
+            elif losses and guards.unguarded([source]):
+                _mark_learner_s(grad, source, losses[0].lsops_trace, lineage, lost)
     return grads
 
 
-def _mark_gradient(grad: Any, source: Tensor, loss: Lineage, lost: Lost | None = None) -> None:
+def _mark_learner_s(
+    grad: Any, source: Tensor, trace: Trace, loss: Lineage, lost: Lost | None
+) -> None:
+    """The gradient of an unmarked tensor is a raw sum, unless that perturbs the rows."""
+    if grad is not None and trace.rows and not loss.is_blank:
+        is_rows = type(source) is Tensor and source.shape[:1] == (trace.size,)
+        tag = lost or (Axis(0) if trace.size > 1 else WHOLE)
+        trace.mark(grad, tag if is_rows else carried.TRAINED, loss.of_gradient())
+
+
+def _mark_gradient(grad: Any, source: Marked, loss: Lineage, lost: Lost | None = None) -> None:
     """A gradient has the rows of its tensor, unless its loss is ``lost``."""
-    if type(grad) is Tensor and type(source) is Marked and grad.shape == source.shape:
+    if type(grad) is Tensor and grad.shape == source.shape:
         trace = source.lsops_trace
         trace.mark(grad, lost or trace.tags.get(source), loss.of_gradient())
 
@@ -461,11 +478,10 @@ def _follow(
 ) -> Any:
     last = marked[-1].lsops_trace
     last.note_use(name)
-    if name in ("zero_", "fill_") and len(tensors) == 1 and last.is_used:
-        buffer = marked[0]  # of an earlier batch, which the next one fills anew
-        del buffer.lsops_trace, buffer.lsops_lineage
-        buffer.__class__ = Tensor  # type: ignore[assignment]
-        carried.note_refill(buffer)
+    is_refill = name.endswith("zero_") or (name == "fill_" and len(tensors) == 1)
+    if is_refill and (last.is_used or last.tags.get(marked[-1]) == carried.TRAINED):
+        for buffer in marked:  # of an earlier batch, which the next one fills anew
+            carried.note_refill(buffer)
         return func(*args, **kwargs)
     is_mixed = any(tensor.lsops_trace is not last for tensor in marked)
     strangers = [tensor for tensor in tensors if type(tensor) is not Marked]
@@ -593,8 +609,12 @@ def _backward(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
                 first = functools.partial(_rehearse, trace, args[0], kwargs)
                 stack.enter_context(clipper.sparing_memory(first))
             func(*args, **kwargs)
-            if trace.rows and trace.root.has_learners and not lineage.is_blank:
-                carried.note_backward(marked)
+            has_learners = trace.rows and trace.root.has_learners
+            leaves = guards.unguarded(leaves_in(nodes(marked))) if has_learners else []
+        with _torch_compat.without_subclasses():
+            lost = next((tag for tag in tags if type(tag) is Lost), None)
+            for leaf in (each for each in leaves if type(each) is not Marked):
+                _mark_learner_s(leaf.grad, leaf, trace, lineage, lost)
     finally:
         trace.root.verdict, trace.root.sent = earlier, lineage
     return guards.after_backward(trace.rows.ticket.book) if trace.rows else None

@@ -8,7 +8,6 @@ import functools
 import inspect
 import numbers
 import sys
-import traceback
 from collections.abc import Hashable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -16,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._clipping import lines
 from . import branches, bytecode
 from .bytecode import Node, closure
 
@@ -83,10 +81,8 @@ def given_for(variable: Node, frame: FrameType) -> Iterator[tuple[Node, FrameTyp
     """For a parameter, the argument in the script's call, with that's frame."""
     code = frame.f_code
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    if variable.value not in names or variable.sources or frame.f_back is None:
-        return
-    callers = (each for each, _ in traceback.walk_stack(frame.f_back))
-    caller = next((f for f in callers if lines.package_of(f) not in bytecode.LIBRARIES), None)
+    is_given = variable.value in names and not variable.sources
+    caller = next(bytecode.script_frames(frame), None) if is_given else None
     if caller and (call := bytecode.running(caller)).kind == "call":
         names = names[names[0] in ("self", "cls") :][: len(call.inputs) - 1 - len(call.keywords)]
         pairs = zip((*names, *call.keywords), call.inputs[1:], strict=False)
