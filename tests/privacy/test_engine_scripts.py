@@ -847,6 +847,37 @@ def test_a_transformer_with_dropout_on_padded_batches(side):
     assert engine.steps == (side == "right")
 
 
+@pytest.mark.parametrize("kind", ["dynamic", "linear"])
+def test_a_rotary_table_that_grows_with_a_later_batch(kind):
+    library = require("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    rope = {"rope_type": kind, "factor": 4.0, "rope_theta": 100.0}
+    options = {"max_position_embeddings": 8, "initializer_range": 1.0, "rope_parameters": rope}
+    config = library.LlamaConfig(num_hidden_layers=1, use_cache=False, **sizes, **options)
+    data = [torch.randint(1, 9, (length,)) for length in (4, 6)]
+    engine, model, optimizer, loader = start(library.LlamaForCausalLM(config), data, padded)
+    with pytest.raises(ValueError, match="longest example") if kind == "dynamic" else nullcontext():
+        for lengths in (4, 6), (10, 20):
+            data[:] = (torch.randint(1, 9, (length,)) for length in lengths)
+            token_loss(lambda ids: model(ids).logits, next(iter(loader))).backward()
+            optimizer.step()
+    assert engine.steps == 1 + (kind == "linear")
+
+
+def test_a_table_that_only_gets_longer():
+    class Cached(Tokens):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("places", torch.zeros(0, 1), persistent=False)
+
+        def forward(self, ids):
+            if len(self.places) < ids.shape[1]:
+                self.places = torch.arange(ids.shape[1]).double().sin()[:, None]
+            return super().forward(ids) * self.places[: ids.shape[1]]
+
+    check_exact(token_loss, Cached, sentences, padded)
+
+
 def test_a_collator_that_packs():
     check_refused("joined sequences", token_loss, Tokens, sentences, lambda r: torch.cat(r)[None])
 

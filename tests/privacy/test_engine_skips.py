@@ -89,6 +89,31 @@ def an_error_that_is_caught(model, optimizer, loader):
             update(optimizer, loss)
 
 
+@by_data
+def a_generator_that_filters(model, optimizer, loader):
+    for batch in (batch for batch in loader if not batch[0].isnan().any()):
+        update(optimizer, classify(model, batch))
+
+
+@by_data
+def a_filter(model, optimizer, loader):
+    for batch in filter(lambda batch: len(batch[0]) >= 10, loader):
+        update(optimizer, classify(model, batch))
+
+
+@harmless
+def a_generator_with_a_guard_and_a_skip_by_place(model, optimizer, loader):
+    def batches(seen=0):
+        for x, y in loader:
+            seen += len(x)
+            if len(x) > 0:
+                yield x, y
+
+    for index, batch in enumerate(batches()):
+        if index % 2:
+            update(optimizer, classify(model, batch))
+
+
 @harmless
 def a_guard_beside_a_skip_by_place(model, optimizer, loader):
     for index, (x, y) in enumerate(loader):

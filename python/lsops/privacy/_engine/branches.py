@@ -5,7 +5,7 @@ counts is whether the other way also comes to the call that is seen to train on 
 """
 
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from types import CodeType
 
 from .._clipping import lines
@@ -23,7 +23,7 @@ def names_in(nodes: Iterable[Node]) -> set[str]:
 def tests_of(node: Node) -> dict[Node, Node]:
     """Those that decide whether it runs, each with its other way."""
     copies = (n for n in node.function if n.line == node.line and n.text == node.text)
-    return _forks(_leading_to(copies, node), node.function)
+    return _forks(copies, node)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -64,8 +64,8 @@ def skipping_line(reads: Mapping[CodeType, set[Node]], steps: Mapping[CodeType, 
         last = min((own.stop for own in loops.values()), default=0)
         turns = [node for node, own in loops.items() if own.stop == last]
         goes_on = _leading_to(turns or _returns(step), step)
-        for test, other in _forks(_leading_to([step], step), step.function).items():
-            if not reads[code].isdisjoint(closure([test], _deciding)):
+        for test, other in _forks([step], step).items():
+            if any(n in reads[code] and n.kind != "FOR_ITER" for n in closure([test], _deciding)):
                 found.append(lines.text(code.co_filename, test.line or 0))
             elif other in goes_on and test in later:
                 found.append("")
@@ -109,17 +109,22 @@ def _deciding(node: Node) -> list[Node]:
     return [*node.inputs, *node.sources, *own]
 
 
-def _forks(leading: Collection[Node], function: list[Node]) -> dict[Node, Node]:
-    """The tests that have a way among these instructions, each with its other way."""
-    tests = (each for each in function if each.kind == "test" and each in leading)
-    return {test: way for test in tests for way in test.ways if way not in leading}
+def _forks(goals: Iterable[Node], within: Node) -> dict[Node, Node]:
+    """The tests that have a way to one of these, each with its other way."""
+    leading, turns = _leading_to(goals, within), _turns(within)
+    tests = (each for each in within.function if each.kind == "test" and each in leading)
+    return {t: way for t in tests for way in t.ways if way not in leading or (t, way) in turns}
 
 
 def _leading_to(goals: Iterable[Node], within: Node | None) -> set[Node]:
     """The instructions that may come to one, without a new turn of a loop around ``within``."""
-    turns = _loops(within.function[0]) if within and within.function else {}
-    cut = {edge for edge, places in turns.items() if within and within.place in places}
+    cut = _turns(within)
     return set(closure(goals, lambda node: (n for n in node.before if (n, node) not in cut)))
+
+
+def _turns(within: Node | None) -> set[tuple[Node, Node]]:
+    loops = _loops(within.function[0]) if within and within.function else {}
+    return {edge for edge, places in loops.items() if within and within.place in places}
 
 
 @functools.lru_cache(maxsize=256)

@@ -61,16 +61,25 @@ class Flow:
     def __init__(self, kept: dict[Hashable, Read]) -> None:
         self._kept, self._reads = kept, dict[Node, Read]()
         self._tests: dict[Node, Lost | None] = {}  # as judged since the last read
+        self._filter = ""  # the line of a function that has judged it before the loop got it
         self._looks: dict[CodeType, set[Node]] = {}
 
     def note_look(self) -> None:
         """At any read of the batch's values, or of a size that chance has given it."""
-        for code, node in _running().items():
+        running = _running()
+        for code, node in running.items():
             self._looks.setdefault(code, set()).add(node)
+        for own, caller in itertools.islice(itertools.pairwise(running.values()), 1):
+            if caller.kind == "FOR_ITER" and origins.is_returned(own):
+                self._filter = lines.here()
 
     def skipping_line(self) -> str:
         """Within a later batch's step, the test that has kept this one from its own, if any."""
-        return branches.skipping_line(self._looks, _running()) if self._looks else ""
+        if not self._looks:
+            return ""
+        nodes = ((code, node) for code, (one, *_) in self._looks.items() for node in one.function)
+        yields = {code: node for code, node in nodes if node.kind == "YIELD_VALUE"}
+        return self._filter or branches.skipping_line(self._looks, yields | _running())
 
     def note(self, name: str) -> None:
         """What a library reads, such as a distribution's check of its arguments, stays there."""

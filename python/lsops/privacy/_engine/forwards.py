@@ -30,6 +30,7 @@ from .marks import Marked, Trace, unmarked
 from .outside import is_shared_by_its_form
 from .padding import Padding
 from .powers import SMALL_COUNT
+from .tables import Tables, layers_with_tables
 from .tickets import Rows, TicketBook
 
 _BY_CHANCE = 4  # the most numbers in a row that a schedule may have in common with its batches
@@ -132,6 +133,10 @@ class Forwards:
         self._called = 0  # the id of the layer that is being recorded, in place of the model
         self._due: dict[Any, int] = {}  # the backward pass at which each test is repeated
 
+    @functools.cached_property
+    def _with_tables(self) -> list[nn.Module]:
+        return layers_with_tables(self._recorder.model)
+
     def take(self, count: int) -> list[Pass]:
         """Hand over the last so many backward passes, and forget any before them."""
         passes, self._passes = self._passes, []
@@ -196,10 +201,11 @@ class Forwards:
                 visit.lost = outside.flow.fault("", args, kwargs, trace.size)
                 if outside.has_data and any(map(is_odd, (*args, *kwargs.values()))):
                     visit.lost = outside.fault
+            tables = Tables(self._with_tables if trace.padding else ())
             output = recorder.run(reading, lambda: call(*args, **kwargs))
             reading.forget()
             lineages = [t.lsops_lineage for _, t in inputs if hasattr(t, "lsops_lineage")]
-            lost = self._test(visit, reading, call, (args, kwargs), given, output)
+            lost = self._test(visit, reading, call, (args, kwargs), given, output, tables)
             made = [(t, lost.get(id(t), tag)) for t, tag in tags.items() if id(t) not in given]
         lineage = Lineage.merged(lineages)._replace(is_output=True)
         if outside and not trace.is_used:
@@ -277,6 +283,7 @@ class Forwards:
         arguments: Any,
         given: dict[int, Any],
         output: Any,
+        tables: Tables,
     ) -> dict[int, Lost]:
         """By their ids, the outputs that an experiment shows to depend on other examples."""
         trace = visit.trace
@@ -287,7 +294,8 @@ class Forwards:
         on_padding = [("padding", self._called, field) for field in padded]
         if trace.rows and trace.size > 1 and self._is_due(on_rows):  # for all that is out of sight
             reads += [on_rows] * all(type(given.get(id(tensor))) is not Axis for tensor in guessed)
-        padding = trace.padding if any(map(self._is_due, on_padding)) and trace.size > 1 else None
+        is_due = any(map(self._is_due, on_padding)) or tables.are_new()
+        padding = trace.padding if is_due and trace.size > 1 else None
         untested = [line for line, is_stock in reading.counted.items() if not is_stock]
         untested += (line for line, _ in reading.disputed)
         if reading.miscount:
@@ -305,8 +313,8 @@ class Forwards:
         if compared:
             rows = [row for _, own in compared for row in own]
             experiment.on_rows(axes, compared[0][0] or lines.here(), rows)
-        if padding and experiment.on_padding(padding):
-            tested += on_padding
+        with tables.put_back():
+            tested += on_padding if padding and experiment.on_padding(padding) else ()
         for place, (tensor, axis) in enumerate(zip(outputs, axes, strict=True)):
             if padding and place in experiment.own.keys() - experiment.lost and type(axis) is Axis:
                 if self._called and tensor.is_floating_point() and not tensor.requires_grad:
