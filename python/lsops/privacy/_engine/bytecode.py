@@ -161,7 +161,7 @@ class _State:
             taken = max(1 - effect, bool(_TAKES_ONE.search(op)))
             self.take(node, taken)
             stack += [node] * (taken + effect)
-            if op.endswith("_KW") and top.kind == "constant":
+            if op in ("CALL_KW", "CALL_FUNCTION_KW") and top.kind == "constant":
                 node.keywords = node.inputs.pop().value
         return node
 

@@ -19,6 +19,7 @@ from .._clipping.batches import Path, corner, is_aside, is_dense
 from .._clipping.one_pass.axes import TOTAL, WHOLE, Axis, Lost, Owned, Owners
 from .._clipping.one_pass.owned.segments import steps_of
 from .._randomness import Generators, drawn_state
+from . import dispatch  # noqa: F401
 from .marks import Trace
 from .outside import Outside
 from .padding import Padding

@@ -8,12 +8,11 @@ backward pass reaches the private model.
 
 import contextlib
 import dataclasses
-import functools
 import re
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,39 +30,31 @@ from .._clipping.one_pass.axes import (
     Lost,
     Owned,
     Total,
-    owners_of,
 )
-from .._clipping.one_pass.call import Call, operands, results_of
+from .._clipping.one_pass.call import Call, results_of
 from .._clipping.one_pass.owned import segments
-from .._clipping.one_pass.probe import is_repeatable, leaves_in, nodes, send_back
-from .._clipping.one_pass.reads import READS, SIZES
-from .._clipping.one_pass.tags import CONSTANT, Tags
-from .._clipping.one_pass.taps import RUN_SERVES_IT, Taps
+from .._clipping.one_pass.reads import READS
+from .._clipping.one_pass.tags import Tags
+from .._clipping.one_pass.taps import Taps
 from .._clipping.one_pass.tracking.functions import aligned
 from .._clipping.one_pass.tracking.products import subscripts
 from .._clipping.one_pass.tracking.totals import OVER_THE_BATCH
-from . import carried, checkpointing, flow, guards, patches, powers, selections
+from . import carried, checkpointing, patches, selections
 from .experiment import USES_PADDING
 from .lineage import PLAIN, Lineage, Numbers, uses_odd_number
 from .outside import Outside, is_same, sample_of
 from .padding import Padding
 from .tickets import Rows
 
-_BACKWARD = (Tensor.backward, torch.autograd.backward)
-_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _DOTS = ("dot", "matmul", "__matmul__", "__rmatmul__")
 _DRAWS = re.compile("dropout|rand|bernoulli|normal|uniform|gumbel|multinomial")
-_JOINS = Lost(
+JOINS = Lost(
     "joins values from different batches, or from different rows of one; call backward() and "
     "step() for each batch, and carry nothing from one batch into the next"
 )
-_PICKED_SUM = Lost(
+PICKED_SUM = Lost(
     "joins the picked tokens or the nodes of the whole batch; first add them up for each example, "
     "with index_add"
-)
-_HOOK = (
-    "a gradient hook gives an example another gradient in its batch than alone; have it use each "
-    "row's own values, and mind that under a mean those shrink as the batch grows"
 )
 
 
@@ -72,10 +63,11 @@ class Marked(Tensor):
 
     lsops_trace: "Trace"
     lsops_lineage: Lineage
+    lsops_apply: ClassVar[Callable[..., Any]]  # from dispatch.py
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _apply(func, args, kwargs or {})
+        return cls.lsops_apply(func, args, kwargs or {})
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         with unmarked([self]):
@@ -288,7 +280,7 @@ class Trace(recording.Recording):
             if call.name[1:] == "pack_padded_sequence" and (packed := segments.pack(call, out)):
                 return packed
             tag = super()._track(call, out, kinds)
-            return _PICKED_SUM if tag is TOTAL and Owned in kinds else tag
+            return PICKED_SUM if tag is TOTAL and Owned in kinds else tag
         except Exception:
             return UNKNOWN  # the call itself has succeeded, and may only be for a log
 
@@ -398,7 +390,7 @@ class Trace(recording.Recording):
                 is_total = trace.root is target.root and (tag is TOTAL or tag == WHOLE)
                 is_total &= trace.covered is None or not tensor.lsops_lineage.is_sorted
                 is_lost = type(tag) is Lost
-                target.tags.set(tensor, TOTAL if is_total else tag if is_lost else _JOINS)
+                target.tags.set(tensor, TOTAL if is_total else tag if is_lost else JOINS)
         return target
 
 
@@ -414,159 +406,6 @@ class _Suspect(NamedTuple):
         return False
 
 
-@_torch_compat.outside_compiler
-def _apply(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if func in _BACKWARD:
-        return _backward(func, args, kwargs)
-    if func is Tensor.register_hook and len(args) == 2:
-        args = args[0], _watched(args[1], args[0])
-    name = recording.name_unless_blind(func)
-    with _torch_compat.without_subclasses():
-        if name is None or _torch_compat.backward_id() >= 0:
-            if name is None and args and type(args[0]) is Marked:
-                args[0].lsops_trace.note_use()
-            out = func(*args, **kwargs)
-            if func in SIZES and args:
-                args[0].lsops_trace.note_size(func, args, kwargs, out)
-            elif name is None and func == _GRAD and type(args[0]) is Marked:
-                _mark_gradient(out, args[0], args[0].lsops_trace.root.sent)
-            return out
-        tensors = recording.sources_of(name, args, kwargs)
-        marked = [tensor for tensor in tensors if type(tensor) is Marked]
-        if not marked:  # one may be where no search finds it, as at the end of a slice
-            return func(*args, **kwargs)
-        if func is not torch.autograd.grad:
-            return _follow(func, name, args, kwargs, tensors, marked)
-    with unmarked(marked):
-        grads = func(*args, **kwargs)
-    with _torch_compat.without_subclasses():
-        losses = [t for t in args[0] if type(t) is Marked]
-        lost = next((tag for t in losses if type(tag := t.lsops_trace.tags.get(t)) is Lost), None)
-        lineage = Lineage.merged([t.lsops_lineage for t in losses])
-        for grad, source in zip(grads, args[1], strict=True):
-            if type(source) is Marked:
-                _mark_gradient(grad, source, lineage, lost)
-            elif losses and guards.unguarded([source]):
-                _mark_learner_s(grad, source, losses[0].lsops_trace, lineage, lost)
-    return grads
-
-
-def _mark_learner_s(
-    grad: Any, source: Tensor, trace: Trace, loss: Lineage, lost: Lost | None
-) -> None:
-    """The gradient of an unmarked tensor is a raw sum, unless that perturbs the rows."""
-    if grad is not None and trace.rows and not loss.is_blank:
-        is_rows = type(source) is Tensor and source.shape[:1] == (trace.size,)
-        tag = lost or (Axis(0) if trace.size > 1 else WHOLE)
-        trace.mark(grad, tag if is_rows else carried.TRAINED, loss.of_gradient())
-
-
-def _mark_gradient(grad: Any, source: Marked, loss: Lineage, lost: Lost | None = None) -> None:
-    """A gradient has the rows of its tensor, unless its loss is ``lost``."""
-    if type(grad) is Tensor and grad.shape == source.shape:
-        trace = source.lsops_trace
-        trace.mark(grad, lost or trace.tags.get(source), loss.of_gradient())
-
-
-def _follow(
-    func: Any,
-    name: str,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    tensors: list[Tensor],
-    marked: list[Marked],
-) -> Any:
-    last = marked[-1].lsops_trace
-    last.note_use(name)
-    is_refill = name.endswith("zero_") or (name == "fill_" and len(tensors) == 1)
-    if is_refill and (last.is_used or last.tags.get(marked[-1]) == carried.TRAINED):
-        for buffer in marked:  # of an earlier batch, which the next one fills anew
-            carried.note_refill(buffer)
-        return func(*args, **kwargs)
-    is_mixed = any(tensor.lsops_trace is not last for tensor in marked)
-    strangers = [tensor for tensor in tensors if type(tensor) is not Marked]
-    judged = [] if name[1:] == "pack_padded_sequence" else strangers  # its lengths may be a list's
-    if name == "copy_" and tensors[0] is not marked[0]:
-        judged = judged[1:]  # its target is not read
-    tags = [(tensor, tag) for tensor in judged if (tag := last.tag_of_stranger(tensor))]
-    may_assemble = (is_mixed or strangers or name == "__setitem__") and not tags
-    if may_assemble and (found := _assembled(name, args, kwargs, tensors, marked)):
-        out = func(*args, **kwargs)
-        lineage = Lineage.merged([tensor.lsops_lineage for tensor in marked])
-        found[0].mark(tensors[0] if out is None else out, found[1], lineage)
-        if name == "copy_" and last.rows:
-            carried.note_write(out, found[1])
-        return out
-    trace = Trace.common(marked) if is_mixed else last
-    for tensor in strangers:
-        if tensor.grad_fn is not None and _is_apart(tensor, trace):
-            trace.tags.set(tensor, CONSTANT)
-    for tensor, tag in tags:
-        trace.tags.set(tensor, tag if trace is last or type(tag) is Lost else _JOINS)
-    out = trace.apply(func, args, kwargs)
-    if is_mixed and type(out) is Marked and any(t.lsops_trace.size < 2 for t in marked):
-        is_of_rows = all(t.lsops_trace.size for t in marked)
-        out.lsops_lineage = out.lsops_lineage.scaled(powers.SUM if is_of_rows else powers.ANY)
-    return out
-
-
-def _assembled(
-    name: str, args: Any, kwargs: Mapping[str, Any], tensors: list[Tensor], marked: list[Marked]
-) -> tuple[Trace, Any] | None:
-    """The trace and the tag of rows that are put back together, or copied into a buffer."""
-    last = marked[-1].lsops_trace
-    if name == "__setitem__":
-        owner = selections.owner_of_write(args[0], args[1], args[2], marked)
-        return owner and (owner, Axis(0))
-    if name == "copy_" and tensors[1] is marked[-1] and tensors[0].shape == tensors[1].shape:
-        return last, last.tags.get(tensors[1])
-    if name not in selections.JOINS or len(marked) < len(tensors):
-        return None
-    settings = dict(zip(("dim", "value", "padding_side"), args[1:], strict=False)) | dict(kwargs)
-    dim = settings.get("dim", settings.get("axis", settings.get("batch_first", 0)))
-    dim = (
-        int(not dim) if name == "pad_sequence" else dim % (marked[0].ndim + (name == "stack") or 1)
-    )
-    if (places := selections.joined(name, dim, marked)) is None:
-        return None
-    trace = last.member(places)
-    if name == "pad_sequence":
-        is_left = settings.get("padding_side") == "left"
-        trace.note_padding(Padding.of(list(map(len, marked)), marked[0].shape[1:], is_left))
-    return trace, Axis(dim)
-
-
-def _watched(hook: Callable[[Any], Any], tensor: Marked) -> Callable[[Any], Any]:
-    """A hook that changes a gradient is also run on one row's, as that would be alone."""
-    trace = tensor.lsops_trace
-    with _torch_compat.without_subclasses():
-        tag = trace.tags.get(tensor)
-    is_script_s = not str(getattr(hook, "func", hook).__module__).startswith(("lsops.", "torch."))
-    if not (
-        type(tag) is Axis and trace.size > 1 and tensor.lsops_lineage.is_output and is_script_s
-    ):
-        return hook
-
-    def changed(grad: Tensor) -> Any:
-        new = hook(grad)
-        return grad if new is None else new
-
-    def watched(grad: Tensor | None) -> Any:
-        if grad is None or not _torch_compat.accumulates():
-            return hook(grad)
-        new, scale = changed(grad.clone()), trace.size if trace.root.is_mean else 1
-        dim, owners = owners_of(grad, tag, trace.size)
-        for row in () if new.allclose(grad, 0, 0, True) else (0, trace.size - 1):
-            others = (owners.examples != row).nonzero()[:, 0].to(grad.device)
-            pair = new, changed(grad.index_fill(dim, others, 0) * scale) / scale
-            joint, own = (each.float().index_fill(dim, others, 0) for each in pair)
-            if (joint - own).norm() > max(1e-4, 4 * torch.finfo(grad.dtype).eps) * own.norm():
-                raise ValueError(f"at {lines.of_function(hook)}, {_HOOK}. {RUN_SERVES_IT}")
-        return new
-
-    return watched
-
-
 def _is_sum(call: Call, out: Any) -> bool:
     """Whether an L1 norm or an einsum makes a scalar with one term for each example."""
     if call.name in ("norm", "linalg_vector_norm"):
@@ -575,59 +414,3 @@ def _is_sum(call: Call, out: Any) -> bool:
         return False
     axes = zip(map(call.axis, parsed[0]), parsed[1], strict=True)
     return len({(letters[axis.dim], axis.inner) for axis, letters in axes if axis}) == 1
-
-
-def _is_apart(tensor: Tensor, trace: Trace) -> bool:
-    """Whether a stranger's gradient stays clear of the batch, as another model's output does."""
-    if type(trace.tags.get(tensor)) is not Lost:
-        return False
-    own = {each.grad_fn for each, _ in trace.own()} - {None}
-    return not own or own.isdisjoint(nodes([tensor]))
-
-
-def _backward(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Run a backward pass, with the verdict on its loss where the model's hooks will find it."""
-    tensors = operands(args, kwargs)
-    given = operands(args[:2], {k: v for k, v in kwargs.items() if k != "inputs"})
-    marked = [tensor for tensor in given if type(tensor) is Marked]
-    if not marked:
-        with unmarked(tensors):
-            return func(*args, **kwargs)
-    with _torch_compat.without_subclasses():
-        trace = Trace.common(marked)
-        tags = [_PICKED_SUM if type(tag) is Owned else tag for tag in map(trace.tags.get, marked)]
-        if trace.outside and trace.written_by_numpy():
-            tags.append(trace.outside.fault)
-        lineage = Lineage.merged([tensor.lsops_lineage for tensor in marked])
-        if len(given) == 2 and given[0].ndim and tags[0] == Axis(0) and trace.size > 1:
-            lineage = lineage.scaled(powers.of_weights(given[1], trace.size))
-    tags += flow.chosen(lineage.branches)
-    earlier, trace.root.verdict = trace.root.verdict, Verdict(trace.covered, tags, lineage)
-    try:
-        with unmarked(tensors), contextlib.ExitStack() as stack:
-            for clipper in guards.with_checkpoints():
-                first = functools.partial(_rehearse, trace, args[0], kwargs)
-                stack.enter_context(clipper.sparing_memory(first))
-            func(*args, **kwargs)
-            has_learners = trace.rows and trace.root.has_learners
-            leaves = guards.unguarded(leaves_in(nodes(marked))) if has_learners else []
-        with _torch_compat.without_subclasses():
-            lost = next((tag for tag in tags if type(tag) is Lost), None)
-            for leaf in (each for each in leaves if type(each) is not Marked):
-                _mark_learner_s(leaf.grad, leaf, trace, lineage, lost)
-    finally:
-        trace.root.verdict, trace.root.sent = earlier, lineage
-    return guards.after_backward(trace.rows.ticket.book) if trace.rows else None
-
-
-def _rehearse(trace: Trace, losses: Any, kwargs: Mapping[str, Any]) -> bool:
-    """Run a backward pass so that it leaves nothing behind. False if it is not a plain one."""
-    losses, given = operands([losses], {}), kwargs.get("gradient", kwargs.get("grad_tensors"))
-    is_special = kwargs.get("retain_graph") or kwargs.get("create_graph")
-    if is_special or kwargs.get("inputs") is not None or not is_repeatable(nodes(losses)):
-        return False
-    with _torch_compat.without_subclasses():
-        if any(tensor.retains_grad for tensor in (*losses, *(each for each, _ in trace.own()))):
-            return False
-    send_back(losses, given)
-    return True
