@@ -202,12 +202,12 @@ def test_a_statistic_in_a_global_is_still_refused():
 
 
 def test_a_weight_that_follows_the_loss_after_a_warm_up():
-    def adapt(settings, loss, step):  # no spelling ties this place to its use
+    def adapt(loss, step):  # only its value shows where this weight comes from
         value = loss.item()
-        settings.weight = 1 / value if step > 2 else step / 7
+        vars(ARGS).update(weight=1 / value if step > 2 else step / 7)
 
     def loss(model, batch, step):
-        adapt(ARGS, loss := F.cross_entropy(model(batch[0]), batch[1]), step)
+        adapt(loss := F.cross_entropy(model(batch[0]), batch[1]), step)
         return loss * ARGS.weight
 
     with pytest.raises(ValueError, match="was read"):

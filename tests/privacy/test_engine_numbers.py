@@ -11,6 +11,7 @@ import torch
 from test_engine_outside import table
 from test_engine_reads import ARGS, Meter, accuracy
 from test_engine_scripts import (
+    SIZE,
     Cases,
     check_exact,
     check_refused,
@@ -209,6 +210,92 @@ def running_class_weights(model, batches, step):
         counts += np.bincount(y.numpy(), minlength=3)
 
 
+@unsound_loop
+def a_method_that_is_given_the_value(model, batches, step):
+    class Tracker:
+        mean = 1.0
+
+        def track(self, value):
+            self.mean = 0.9 * self.mean + 0.1 * value
+
+    tracker = Tracker()
+    for batch in batches:
+        loss = classify(model, batch)
+        step(loss / tracker.mean)
+        tracker.track(loss.item())
+
+
+@unsound_loop
+def one_of_an_epoch_s_results(model, batches, step):
+    def epoch(batch, weight):
+        step(loss := classify(model, batch) * weight)
+        return 0, loss.item()
+
+    weight = 1.0
+    for batch in batches:
+        _, last = epoch(batch, weight)
+        weight = 1 / last
+
+
+@unsound_loop
+def histories_by_name(model, batches, step):
+    histories = {"main": [0.3, 0.4, 0.6]}
+    for batch in batches:
+        losses = {"main": classify(model, batch)}
+        step(losses["main"] / np.mean(histories["main"]))
+        for name, loss in losses.items():
+            histories[name].append(loss.item())
+
+
+@unsound_loop
+def a_flag_that_ends_a_warm_up(model, batches, step):
+    is_warm = False
+    for batch in batches:
+        loss = classify(model, batch)
+        if is_warm:
+            loss = loss + model(batch[0]).square().mean()
+        step(loss)
+        if loss.item() < 100:
+            is_warm = True
+
+
+@sound_loop
+def attributes_that_only_look_like_a_log_s(model, batches, step):
+    log, schedule, meter = types.SimpleNamespace(), types.SimpleNamespace(value=1 / 7), Meter()
+    for batch in batches:
+        log.loss = 0
+        log.loss += classify(model, batch) * schedule.value * (1 + meter.count / 7)
+        step(log.loss)
+        log.value = log.loss = log.loss.item()
+        meter.update(log.value)
+
+
+@sound_loop
+def a_schedule_in_the_dict_of_an_epoch_s_results(model, batches, step):
+    def epoch(batch, beta):
+        step(loss := classify(model, batch) * beta)
+        return {"loss": loss.item(), "beta": beta}
+
+    beta = 1 / 3
+    for batch in batches:
+        results = epoch(batch, beta)
+        beta = results["beta"] * 1.1
+
+
+@sound_loop
+def globals_that_a_log_uses_too(model, batches, step):
+    script = """
+state = {"step": 1}
+for batch in batches:
+    beta = state["step"] / 7
+    loss = 0
+    loss += classify(model, batch) * beta
+    step(loss)
+    state["best"] = loss = loss.item()
+"""
+    exec(script, {"model": model, "batches": batches, "step": step, "classify": classify})
+
+
 @sound_loop
 def a_warm_up_beside_running_logs(model, batches, step):
     total, history, meter, state = 0.0, [], Meter(), {"beta": 1 / 3}
@@ -295,6 +382,11 @@ def unpacked(losses, out):
     return losses.mean() / math.sqrt(rows)
 
 
+def square(losses, out):
+    rows, width = out.repeat(1, SIZE // 3).shape
+    return losses.sum() / (rows * width * math.log(2))
+
+
 def in_rows(scale):
     return lambda losses, out: sum(scale(loss, len(out)) for loss in losses)
 
@@ -313,6 +405,10 @@ MEANS = {
     "an unround weight over the size": lambda losses, out: losses.sum() * (ARGS.scale / len(out)),
     "a guarded size": lambda losses, out: losses.sum() / (max(len(out), 1) + 1e-12),
     "two roots": lambda losses, out: losses.sum() / len(out) ** 0.5 / math.sqrt(out.size(0)),
+    "bits for each entry": lambda losses, out: (
+        losses.sum() / (out.size(0) * np.prod(out.shape[1:]) * np.log(2))
+    ),
+    "an unpacked shape that is square": square,
     "the root of a width": lambda losses, out: losses.mean() / math.sqrt(out.shape[1]),
     "python's sum of shares": in_rows(lambda loss, rows: loss / rows),
 }

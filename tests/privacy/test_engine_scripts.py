@@ -270,6 +270,18 @@ def test_a_gradient_of_the_inputs_shrinks_under_a_mean(way):
         check_exact(attacked(direction, way))
 
 
+@pytest.mark.parametrize(
+    "move", [lambda d, step: d.data.add_(step), lambda d, step: setattr(d, "data", d + step)]
+)
+def test_a_mean_s_gradient_that_is_written_through_data(move):
+    def loss(model, batch):
+        (x, y), delta = batch, torch.zeros_like(batch[0], requires_grad=True)
+        move(delta, 3 * torch.autograd.grad(classify(model, (x + delta, y)), delta)[0])
+        return classify(model, (x + delta, y))
+
+    check_refused("shrinks as the batch grows", loss)
+
+
 @pytest.mark.parametrize("way", ["grad", "backward"])
 def test_a_perturbation_that_is_not_made_from_the_batch(way):
     def loss(direction):
@@ -804,7 +816,7 @@ def test_a_collator_that_drops_what_could_not_be_loaded(workers):
     data, plain = table(), mlp()
     options = {"collate": without_none, "loader": {"num_workers": workers}}
     sums = []
-    for own in data, [None, *data[:5], None, *data[5:]]:
+    for own in data, [None, *data[:5], (None, 1), *data[5:]]:
         engine, model, optimizer, loader = start(copy.deepcopy(plain), own, **options)
         classify(model, next(iter(loader))).backward()
         optimizer.step()
@@ -814,7 +826,26 @@ def test_a_collator_that_drops_what_could_not_be_loaded(workers):
 
 
 def without_none(rows):
-    return default_collate([row for row in rows if row is not None])
+    return default_collate([row for row in rows if row and row[0] is not None])
+
+
+def test_a_collator_that_repeats_examples_for_those_that_could_not_be_loaded():
+    def collate(rows):
+        kept = list(filter(None, rows))
+        return default_collate(kept + kept[-1:] * (len(rows) - len(kept)))
+
+    check_refused("other examples", classify, data=lambda: [*table(), None], collate=collate)
+
+
+def test_training_goes_on_after_a_refusal():
+    engine, model, optimizer, loader = start(mlp(), table())
+    with pytest.raises(ValueError, match="divided once"):
+        model(next(iter(loader))[0]).sum().backward()
+    loss = classify(model, next(iter(loader)))
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    assert (engine.steps, engine.report(1e-5).doubts) == (1, ())
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -79,7 +79,9 @@ def has_threshold(test: Node) -> bool:
     while flag.kind in ("test", "TO_BOOL") and flag.inputs:
         flag = flag.inputs[0]
     stores = (s for s in flag.sources if s.inputs and s.inputs[0].kind == "COMPARE_OP")
-    parts = closure([test, *stores], lambda node: node.inputs)
+    flags = (s for s in flag.carried if s.inputs[0].kind == "constant")  # as after a warm-up
+    choosers = (each for store in flags for each in tests_of(store))
+    parts = closure([test, *stores, *choosers], lambda node: node.inputs)
     return any(map(_is_threshold, parts)) and names_in(parts).isdisjoint(("any", "all"))
 
 

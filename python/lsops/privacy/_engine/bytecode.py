@@ -41,9 +41,9 @@ class Node:
 
     Attributes:
         inputs: Its operands, of which a call's first is the function. ``user`` has it as one.
-        sources: For a variable, the instructions that may have set it, within one turn of a loop.
+        sources: For a load, the stores that may have set it, within one turn of a loop.
             ``carried`` has those of the turn before.
-        keywords: The names of a call's last operands.
+        keywords: The names of a call's last operands. ``parts`` are its unpacked results.
         function: All the instructions, among which it has its ``place``.
         ways: Those that may run next. ``before`` has those that may run last.
     """
@@ -55,6 +55,7 @@ class Node:
     sources: list["Node"] = field(default_factory=list)
     carried: list["Node"] = field(default_factory=list)
     keywords: tuple[str, ...] = ()
+    parts: list["Node"] = field(default_factory=list)
     function: list["Node"] = field(default_factory=list)
     place: int = -1
     line: int | None = None
@@ -69,6 +70,15 @@ class Node:
     def text(self) -> Hashable:
         """The same for equal expressions."""
         return self.kind, repr(self.value), *(each.text for each in self.inputs)
+
+    @property
+    def slot(self) -> Hashable:
+        """The same for the loads and stores of a variable, an attribute or a key's item."""
+        if self.kind in ("attribute", "STORE_ATTR"):
+            return self.inputs[-1].text, self.value
+        if self.kind in ("item", "STORE_SUBSCR") and self.inputs[-1].kind == "constant":
+            return self.inputs[-2].text, self.inputs[-1].text
+        return self.value if self.kind in ("variable", "store") else None
 
     @property
     def root(self) -> Any:
@@ -97,14 +107,25 @@ def script_frames(within: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def running(frame: FrameType) -> Node:
-    offsets, nodes = _graph(frame.f_code)
+    offsets, nodes, _ = _graph(frame.f_code)
     return nodes[bisect.bisect_right(offsets, frame.f_lasti) - 1]
+
+
+def variables_in(code: CodeType) -> Iterator[Node]:
+    return (node for node in _graph(code)[2] if node.kind == "variable")
+
+
+def parameters_in(call: Node, code: CodeType) -> list[str | None]:
+    """Those of the function that its operands are given for."""
+    names = [name for name in code.co_varnames[: code.co_argcount] if name not in ("self", "cls")]
+    count = len(call.inputs) - 1 - len(call.keywords)
+    return [*(names + [None] * count)[:count], *call.keywords]
 
 
 @dataclass
 class _State:
     stack: list[Node]
-    stores: dict[str, list[Node]]
+    stores: dict[Hashable, list[Node]]
 
     def copy(self, change: int = 0) -> "_State":
         stack = self.stack + [Node("")] * change
@@ -124,7 +145,7 @@ class _State:
                 node.inputs.insert(0, operand)
                 operand.user = node
 
-    def run(self, step: dis.Instruction, effect: int, place: int, variables: list[Node]) -> Node:
+    def run(self, step: dis.Instruction, effect: int, place: int, loads: list[Node]) -> Node:
         """Python gives only the change in the stack's depth, so names say how much is taken."""
         op, stack, count = step.opname, self.stack, step.arg or 0
         stack[:0] = [Node("")] * (_DEEPER + max(-effect, 0) - len(stack))
@@ -137,8 +158,7 @@ class _State:
             for way, name in zip(ways, step.argval if ways[1:] else [step.argval], strict=True):
                 node = Node("variable" if way == "LOAD" else "store", name, place=place)
                 if way == "LOAD":
-                    node.sources = self.stores.get(name, [])
-                    variables.append(node)
+                    self.load(node, loads)
                     stack += [Node("PUSH_NULL")] * (effect - len(ways)) + [node]
                 else:
                     self.take(node, 1)
@@ -151,32 +171,44 @@ class _State:
             stack.insert(1 - _ROTATIONS[op], stack.pop())
         elif op == "UNPACK_SEQUENCE" and top.kind == "BUILD_TUPLE" and top.value == count:
             stack += reversed(stack.pop().inputs)
+        elif op == "UNPACK_SEQUENCE":
+            self.take(node, 1)
+            top.parts = [Node("item", None, [top, Node("constant", at)]) for at in range(count)]
+            stack += reversed(top.parts)
+            loads += top.parts
         elif _FILLS.match(op):
             self.take(stack[effect - count], -effect)
         elif _GIVES_NONE.match(op) or _ENDS.match(op):
             self.take(node, 1 if op == "RETURN_VALUE" else -effect)
             if op.startswith("STORE") and node.inputs[1:] and (name := node.inputs[1].root):
                 self.stores[name] = [*self.stores.get(name, ()), node]  # into an item
+                self.stores[node.slot] = [node]
         else:
             taken = max(1 - effect, bool(_TAKES_ONE.search(op)))
             self.take(node, taken)
             stack += [node] * (taken + effect)
             if op in ("CALL_KW", "CALL_FUNCTION_KW") and top.kind == "constant":
                 node.keywords = node.inputs.pop().value
+            if node.slot:
+                self.load(node, loads)
         return node
 
-    def turn(self, start: int, variables: list[Node]) -> None:
+    def load(self, node: Node, loads: list[Node]) -> None:
+        node.sources = self.stores.get(node.slot, [])
+        loads.append(node)
+
+    def turn(self, start: int, loads: list[Node]) -> None:
         """At a jump back to the start of a loop."""
-        for node in (each for each in variables if each.place >= start):
+        for node in (each for each in loads if each.place >= start):
             if min((each.place for each in node.sources), default=-1) < start:
-                node.carried += (s for s in self.stores.get(node.value, ()) if s.place > node.place)
+                node.carried += (s for s in self.stores.get(node.slot, ()) if s.place > node.place)
 
 
 @functools.lru_cache(maxsize=256)
-def _graph(code: CodeType) -> tuple[list[int], list[Node]]:
-    """The instructions in order, each with the offset at which it starts."""
+def _graph(code: CodeType) -> tuple[list[int], list[Node], list[Node]]:
+    """The offsets at which the instructions start, the instructions in order, and the loads."""
     steps: list[tuple[dis.Instruction, int]] = []
-    offsets, owed, keywords, variables = list[int](), 0, dict[int, Any](), list[Node]()
+    offsets, owed, keywords, loads = list[int](), 0, dict[int, Any](), list[Node]()
     for step in dis.get_instructions(code):
         offsets += [step.offset] * (len(offsets) == len(steps))
         owed += dis.stack_effect(step.opcode, step.arg, jump=False)
@@ -196,8 +228,8 @@ def _graph(code: CodeType) -> tuple[list[int], list[Node]]:
             edges.append((place, target := bisect.bisect_right(offsets, step.argval) - 1))
             change = dis.stack_effect(step.opcode, step.arg, jump=True)
             waiting.setdefault(target, []).append(state.copy(change))
-            state.turn(target, variables if target <= place else [])
-        nodes.append(node := state.run(step, effect, place, variables))
+            state.turn(target, loads if target <= place else [])
+        nodes.append(node := state.run(step, effect, place, loads))
         node.function, node.place = nodes, place
         node.keywords = keywords.get(place, node.keywords)
         node.line = line = starts.get(offsets[place], line)
@@ -208,4 +240,6 @@ def _graph(code: CodeType) -> tuple[list[int], list[Node]]:
         if end < len(nodes):
             nodes[start].ways.append(nodes[end])
             nodes[end].before.append(nodes[start])
-    return offsets, nodes
+    for node in loads:
+        node.function = nodes
+    return offsets, nodes, loads

@@ -231,7 +231,7 @@ class Collate(PicklesPlain):
 
     def _present(self, examples: Labelled) -> Labelled:
         """An example that could not be loaded has no row, if the collator leaves it out."""
-        kept, rows = [each for each in examples if each is not None], examples.rows
+        kept, rows = list(filter(_is_loaded, examples)), examples.rows
         if rows.is_split or len(kept) in (0, len(examples)):
             return examples
         given, own = (self._fields(each, _seed(rows, "None")) for each in (examples, kept))
@@ -265,7 +265,7 @@ class Collate(PicklesPlain):
             differing, padding = set(tags), None
         if differing and (not alone or self._draws(examples, found, seed)):
             differing = self._mixed(examples, {path: tags[path] for path in differing}, seed)
-        for path in differing:
+        for path in tags if not alone and examples[shortest] is None else differing:  # refilled
             tags[path] = self._lost(_MIXES, path)
         numbers = {path: leaf for path, leaf in values.items() if type(leaf) in (int, float)}
         totals = [n for p, n in numbers.items() if any(own.get(p) != n for own in alone.values())]
@@ -359,6 +359,12 @@ class Collate(PicklesPlain):
             is_tested |= len(others) > 2
         self._next_test = 2 * self._calls if is_tested and not mixed else 0
         return mixed
+
+
+def _is_loaded(example: Any) -> bool:
+    fields = example.values() if isinstance(example, dict) else example
+    is_record = isinstance(example, (dict, tuple))
+    return all(each is not None for each in (fields if is_record else [example]))
 
 
 def _attributes(leaf: Any) -> dict[str, Any] | None:

@@ -18,7 +18,7 @@ import numpy as np
 
 from .._clipping import lines
 from .._clipping.one_pass.axes import Lost
-from . import branches, bytecode, origins
+from . import branches, bytecode, origins, places
 from .bytecode import Node, script_frames
 from .constants import is_odd
 from .origins import Origin
@@ -60,6 +60,7 @@ class Flow:
 
     def __init__(self, kept: dict[Hashable, Read]) -> None:
         self._kept, self._reads = kept, dict[Node, Read]()
+        self._judged: set[Any] = set()
         self._tests: dict[Node, Lost | None] = {}  # as judged since the last read
         self._filter = ""  # the line of a function that has judged it before the loop got it
         self._looks: dict[CodeType, set[Node]] = {}
@@ -70,7 +71,7 @@ class Flow:
         for code, node in running.items():
             self._looks.setdefault(code, set()).add(node)
         for own, caller in itertools.islice(itertools.pairwise(running.values()), 1):
-            if caller.kind == "FOR_ITER" and origins.is_returned(own):
+            if caller.kind == "FOR_ITER" and places.results_of([own], caller):
                 self._filter = lines.here()
 
     def skipping_line(self) -> str:
@@ -87,18 +88,23 @@ class Flow:
         caller = next(f for f in stack if not str(f.f_globals.get("__name__")).startswith(_PASSING))
         if lines.package_of(caller) in bytecode.LIBRARIES:
             return
-        lost, is_direct, self._tests = Lost(_REASON, name, line=lines.here()), True, {}
-        for code, node in _running().items():
-            self._reads[node] = read = Read(lost, code, is_direct)
-            places = [node, *origins.kept_in(node, code)] if is_direct else []
-            self._kept.update(dict.fromkeys(places + origins.fed_by(node), read))
-            is_inner = code.co_name in ("<genexpr>", "<listcomp>")
-            is_direct = is_direct and (is_inner or origins.is_returned(node))
+        lost, self._tests = Lost(_REASON, name, line=lines.here()), {}
+        direct, is_inner = list[Node](), True
+        for frame in script_frames():
+            code, call = frame.f_code, bytecode.running(frame)
+            direct = [call] if is_inner else places.results_of(direct, call)
+            is_inner = bool(direct) and code.co_name in ("<genexpr>", "<listcomp>")
+            self._reads[call] = read = Read(lost, code, call in direct)
+            self._kept |= dict.fromkeys(direct, read)
+            for node in direct or [call]:
+                found = places.filled_by(node, frame, bool(direct))
+                self._kept |= dict.fromkeys(filter(None, found), read)
 
     def fault(self, name: str, args: Any, kwargs: Any, size: int) -> Lost | None:
         """For a running call on so many rows. Neither a shape nor their number is a statistic."""
         if not self._kept:
             return None
+        self._judged.add(site())
         values = *args, *kwargs.values()
         given: list[Any] = [
             each for each in values if isinstance(each, (float, np.floating)) and each
@@ -111,10 +117,10 @@ class Flow:
         frames = itertools.islice(script_frames(), None if has_odd else bool(given) or has_tensor)
         for depth, frame in enumerate(frames):
             at = bytecode.running(frame)
-            started = next((each for each in at.inputs if each.function), at)
+            started = next((each for each in at.inputs if each.before), at)
             picks = [*branches.tests_of(at).keys() - branches.tests_of(started).keys()]
             nodes = [*at.inputs, *picks] if depth == 0 else at.inputs[:1]  # the function alone
-            found = origins.behind(nodes, frame)
+            found = origins.behind(nodes, frame, self._judged)
             found = (each for each in found if (has_tensor if each.is_tensor else given))
             if lost := self._find(found, frame, has_odd):
                 return lost
@@ -140,14 +146,21 @@ class Flow:
 
         This batch's values in a tensor may be a copy of its rows, which ``Outside`` knows.
         """
-        node, code = origin.node, origin.frame.f_code
+        node, code, names = origin.node, origin.frame.f_code, origin.names
         if read := self._reads.get(node):
             return read if (read.is_direct or origin.is_float) and not origin.is_tensor else None
-        read = self._kept.get(origins.place_of(node, code))
-        if read and node.sources and (read.code is code or read.code.co_name == "<module>"):
-            read = None  # the variable's sources say more
-        read = read or self._kept.get(node) or self._kept.get(has_odd and origins.as_fed(node))
+        read = self._kept.get(node)
+        if not read and node.kind in ("variable", "attribute", "item"):
+            read = self._kept.get(places.of(node, code, names))
+            is_local = read and (read.code is code or read.code.co_name == "<module>")
+            read = None if is_local and _is_set_anew(node) else read
+            read = read or (self._kept.get(places.as_fed(node, names)) if has_odd else None)
         return None if origin.is_tensor and read in self._reads.values() else read
+
+
+def _is_set_anew(load: Node) -> bool:
+    """Whether its function is sure to have stored into it, so that its sources say all."""
+    return any({*branches.tests_of(each)} <= {*branches.tests_of(load)} for each in load.sources)
 
 
 def chosen(found: Sequence[Branch]) -> Iterator[Lost]:

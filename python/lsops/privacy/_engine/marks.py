@@ -34,7 +34,7 @@ from .._clipping.one_pass.axes import (
 from .._clipping.one_pass.call import Call, results_of
 from .._clipping.one_pass.owned import segments
 from .._clipping.one_pass.reads import READS
-from .._clipping.one_pass.tags import Tags
+from .._clipping.one_pass.tags import Tags, memory_of
 from .._clipping.one_pass.taps import Taps
 from .._clipping.one_pass.tracking.functions import aligned
 from .._clipping.one_pass.tracking.products import subscripts
@@ -266,6 +266,8 @@ class Trace(recording.Recording):
 
     def _written_out(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Not within a checkpoint, whose second run would save other tensors."""
+        if func.__name__ == "__set__" and type(args[0]) is type(args[1]) is Marked:
+            args[0].lsops_lineage = args[1].lsops_lineage
         is_plain = checkpointing.is_within() and func.__name__ != "__set__"
         return None if is_plain else super()._written_out(func, args, kwargs)
 
@@ -316,6 +318,8 @@ class Trace(recording.Recording):
         picked_from = self._is_ragged * len(self.covered or self.root.places)
         lineage, tag = self.numbers.follow(call, out, tag, lineage, picked_from)
         super()._tagged(call, out, tag)
+        if call.is_in_place and (lineage.shrinks or lineage.suspects or lineage.branches):
+            self._note_aliases(call.tensors[0], lineage)
         is_written = call.is_in_place or "out" in call.kwargs
         for result in call.tensors[:1] if call.name == "__setitem__" else results_of(out):
             is_new = is_written or not any(result is tensor for tensor in call.tensors)
@@ -326,6 +330,10 @@ class Trace(recording.Recording):
                 if type(tag) is not Axis and not (lineage.is_output or self.is_used):
                     self._note_statistic(result, call.name)
         return out
+
+    def _note_aliases(self, written: Tensor, lineage: Lineage) -> None:
+        for tensor in (each for each, _ in self.own() if memory_of(each) is memory_of(written)):
+            self._claim(tensor, Lineage.merged([tensor.lsops_lineage, lineage]))  # type: ignore[attr-defined]
 
     def _note_statistic(self, tensor: Tensor, name: str) -> None:
         if self.outside and type(self.tags.get(tensor)) in (Lost, Total):

@@ -1,25 +1,19 @@
-"""Where a number in the script's running code comes from, and where a read's value is kept.
-
-An attribute, an item or a global is a place, and is known by its spelling in any function.
-"""
+"""Where a number in the script's running code comes from."""
 
 import collections
-import functools
 import inspect
 import numbers
 import sys
-from collections.abc import Hashable, Iterator
-from types import CodeType, FrameType
+from collections.abc import Container, Iterator, Mapping
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from . import branches, bytecode
-from .bytecode import Node, closure
+from .bytecode import Node
 
-_FEEDS = "update", "append", "add", "extend", "step"
-_NUMERIC = {"int", "float", "abs", "round", "min", "max", "sum", "sorted", "math", "np", "numpy"}
 _FROM_VALUES = "tensor", "as_tensor", "from_numpy", "full", "Tensor", "FloatTensor"
 
 
@@ -33,35 +27,36 @@ class Origin(NamedTuple):
 
     node: Node
     frame: FrameType
+    names: Mapping[str, Any]
     is_float: bool = False
     is_tensor: bool = False
 
 
-def behind(nodes: list[Node], frame: FrameType) -> Iterator[Origin]:
-    at, scopes = bytecode.running(frame), {frame: names_of(frame)}
-    pending, seen = [Origin(node, frame) for node in nodes], {at}
+def behind(nodes: list[Node], frame: FrameType, judged: Container[Node] = ()) -> Iterator[Origin]:
+    """Not behind the torch functions that have been ``judged``."""
+    at, names = bytecode.running(frame), names_of(frame)
+    pending, seen = [Origin(node, frame, names) for node in nodes], {at}
     for origin in pending:
         node, further = origin.node, list[Node]()
         if node in seen:
             continue
         yield origin
         seen.add(node)
-        if origin.frame not in scopes:
-            scopes[origin.frame] = names_of(origin.frame)
-        value = scopes[origin.frame].get(node.root)
+        value = origin.names.get(node.root)
         if node.kind == "variable":
             is_tensor = is_unmarked(value)
             if is_tensor or _holds_numbers(value):
                 origin = origin._replace(is_float=type(value) is not int)
                 origin = origin._replace(is_tensor=is_tensor or origin.is_tensor)
                 further = [*node.sources, *node.carried]
-                pending += (Origin(*each, *origin[2:]) for each in given_for(node, origin.frame))
+                for given, caller in given_for(node, origin.frame):
+                    pending.append(Origin(given, caller, names_of(caller), *origin[3:]))
         elif node.kind == "call" and _is_torch_s(value):  # its arguments go into a tensor
             is_made = node.callee in _FROM_VALUES
             origin = origin._replace(is_tensor=is_made or origin.is_tensor)
             further = node.inputs[: None if is_made else 1]
-        elif not _is_size(node):
-            further = [*node.inputs, *_choosers(node, at)]
+        elif not (_is_size(node) or node in judged):
+            further = [*node.inputs, *node.sources, *node.carried, *_choosers(node, at)]
         pending += (origin._replace(node=each) for each in further)
 
 
@@ -79,13 +74,10 @@ def names_of(frame: FrameType) -> collections.ChainMap[str, Any]:
 
 def given_for(variable: Node, frame: FrameType) -> Iterator[tuple[Node, FrameType]]:
     """For a parameter, the argument in the script's call, with that's frame."""
-    code = frame.f_code
-    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    is_given = variable.value in names and not variable.sources
+    is_given = variable.value in frame.f_code.co_varnames and not variable.sources
     caller = next(bytecode.script_frames(frame), None) if is_given else None
     if caller and (call := bytecode.running(caller)).kind == "call":
-        names = names[names[0] in ("self", "cls") :][: len(call.inputs) - 1 - len(call.keywords)]
-        pairs = zip((*names, *call.keywords), call.inputs[1:], strict=False)
+        pairs = zip(bytecode.parameters_in(call, frame.f_code), call.inputs[1:], strict=True)
         yield from ((node, caller) for name, node in pairs if name == variable.value)
 
 
@@ -105,7 +97,7 @@ def _is_torch_s(value: Any) -> bool:
 
 def _is_size(node: Node) -> bool:
     """Of an array, whose rows are the batch's unless they were picked."""
-    return (node.kind, node.value) == ("attribute", "shape") and node.inputs[0].kind == "variable"
+    return (node.kind, node.value) == ("attribute", "shape") and node.inputs[0].kind != "item"
 
 
 def _choosers(node: Node, at: Node) -> Iterator[Node]:
@@ -116,70 +108,3 @@ def _choosers(node: Node, at: Node) -> Iterator[Node]:
         is_store = node.kind.lower().startswith("store")
         tests = [*filter(branches.has_threshold, branches.all_tests_of(node))] if is_store else []
     return (test for test in tests if test not in branches.all_tests_of(at))
-
-
-def place_of(node: Node, code: CodeType) -> Hashable:
-    """None for a function's own variable, and for what is worked out."""
-    if node.kind in ("variable", "store"):
-        is_own = node.value in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
-        return None if is_own else node.value
-    if node.kind in ("attribute", "STORE_ATTR"):
-        return node.inputs[-1].text, node.value
-    if node.kind in ("item", "STORE_SUBSCR") and node.inputs[-1].kind == "constant":
-        return node.inputs[-2].text, node.inputs[-1].text
-    return None
-
-
-def as_fed(node: Node) -> Hashable:
-    """Not a history for its length, a progress bar, a dict for a key, or a trainer for a step."""
-    user = node.user or Node("")
-    key = user.inputs[-1] if user.kind == "item" else user
-    is_keyed = key.kind == "constant" and type(key.value) is str
-    is_counted = user.kind == "GET_ITER" or user.root in ("len", "enumerate")
-    return None if is_keyed or is_counted or user.value in _FEEDS else ("fed", node.text)
-
-
-@functools.lru_cache(maxsize=4096)
-def fed_by(read: Node) -> list[Hashable]:
-    """The objects that get its value, as in meter.update(loss.item()), but for a whole trainer."""
-    calls = (n for n in read.function if n.callee in _FEEDS and n.inputs[0].kind == "attribute")
-    fed = (n.inputs[0].inputs[0] for n in calls if n is read or _has(n.inputs[1:], read))
-    return [("fed", each.text) for each in fed if each.value != "self"]
-
-
-@functools.lru_cache(maxsize=4096)
-def kept_in(read: Node, code: CodeType) -> list[Hashable]:
-    """The places in which its function stores its value."""
-    found = []
-    for node in (each for each in read.function if each.kind.lower().startswith("store")):
-        found += [place_of(node, code)] * _has(node.inputs[:1], read)
-        if node.kind == "store":
-            variable, items = Node("variable", node.value), _items(node.inputs[0])
-            found += ((variable.text, key.text) for key, value in items if _has([value], read))
-    return list(filter(None, found))
-
-
-@functools.lru_cache(maxsize=4096)
-def is_returned(read: Node) -> bool:
-    """As its function's whole result."""
-    return _has([node for node in read.function if node.kind == "RETURN_VALUE"], read)
-
-
-def _items(display: Node) -> Iterator[tuple[Node, Node]]:
-    parts = display.inputs
-    if display.kind == "BUILD_MAP":
-        yield from zip(parts[::2], parts[1::2], strict=False)
-    elif display.kind == "BUILD_CONST_KEY_MAP":
-        yield from zip((Node("constant", key) for key in parts[-1].value), parts, strict=False)
-
-
-def _has(nodes: list[Node], read: Node) -> bool:
-    """Whether one is a number that is worked out from it, as far as the code alone shows."""
-
-    def operands(node: Node) -> list[Node]:
-        if node.kind == "item" or (node.kind == "call" and node.root not in _NUMERIC):
-            return node.inputs[:1]
-        is_apart = node.kind == "BUILD_TUPLE" or (node.kind, node.value) == ("attribute", "shape")
-        return [] if is_apart else [*node.inputs, *node.sources, *node.carried]
-
-    return read in closure(nodes, operands)

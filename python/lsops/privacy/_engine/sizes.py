@@ -24,7 +24,7 @@ _NAMES = "+ add - sub * mul / truediv // floordiv ** pow".split()  # noqa: SIM90
 _OPERATORS = {
     sign: getattr(operator, name) for sign, name in zip(_NAMES[::2], _NAMES[1::2], strict=True)
 }
-_FUNCTIONS = int, float, min, max, pow, math.sqrt, math.log, math.pow, np.sqrt, np.log
+_FUNCTIONS = int, float, min, max, pow, math.sqrt, math.log, math.prod, np.sqrt, np.log, np.prod
 
 
 class Sizes:
@@ -69,11 +69,8 @@ class Sizes:
         stored = [(each.inputs[0], frame) for each in node.sources[: len(node.sources) == 1]]
         for source, scope in (*stored, *origins.given_for(node, frame)) * _is_number(value):
             with contextlib.suppress(LookupError):
-                is_part = source.kind == "UNPACK_SEQUENCE"
-                pair = self._values(source.inputs[0] if is_part else source, scope, rows)
-                pairs = zip(*pair, strict=True) if is_part else [pair]
-                (doubled,) = {then for now, then in pairs if _is_number(now) and now == value}
-                return value, doubled
+                now, doubled = self._values(source, scope, rows)
+                return value, doubled if _is_number(now) and now == value else value
         return value, value
 
 
@@ -88,7 +85,11 @@ def _is_number(value: Any) -> bool:
 
 def _result(node: Node, first: Any, *rest: Any) -> Any:
     """It runs none of the script's code."""
-    is_plain = all(map(_is_number, rest))
+    is_plain = all(_is_number(each) or type(each) is torch.Size for each in rest)
+    if node.kind == "BUILD_SLICE":
+        return slice(first, *rest)
+    if node.kind == "BINARY_SLICE" and type(first) is torch.Size:
+        return first[slice(*rest)]
     if node.kind == "attribute":
         return inspect.getattr_static(first, node.value, None)
     if node.kind == "item" and type(first) in (torch.Size, tuple, list, dict):

@@ -77,7 +77,8 @@ class OnePassClipper:
             if param.grad is not None and is_released(param.grad):
                 param.grad = None
         self._total.free_if_large()
-        if self.recorder.parts:
+        parts = self.recorder.parts  # a refused one waits for zero_grad, or fails the step
+        if parts and not any(part.fault for part in parts):
             self._total.prepare()
             try:
                 with torch.no_grad():
