@@ -134,6 +134,24 @@ def test_a_file_that_the_script_wrote_with_opacus_s_keys_counts_once():
     assert later.engine.steps == 6
 
 
+def test_such_a_file_keeps_the_ids_and_doubts_beside_steps_by_hand():
+    run, file, later = trained(), io.BytesIO(), trained(0)
+    checkpoint = torch.load(io.BytesIO(saved(run)))
+    del checkpoint["lsops"]
+    spent = checkpoint["privacy_accountant_state_dict"]
+    spent["history"].append((2.0, 0.5, 3))
+    spent["account"]["doubts"].append("a reason")
+    torch.save(checkpoint, file)
+    load(later, file.getvalue())
+    assert (later.engine.steps, later.engine.report(1e-5).doubts) == (9, ("a reason",))
+
+
+def test_a_shortened_history_is_a_doubt_in_the_optimizer_s_state_too():
+    run = trained()
+    run.engine.accountant.history.clear()
+    assert "steps were removed" in trained(0, run.optimizer.state_dict()).doubts[0]
+
+
 def test_a_version_1_optimizer_state_alone_draws_a_doubt():
     state = trained().optimizer.state_dict()
     del state["privacy"]["account"], state["param_groups"][0]["privacy_account"]

@@ -15,7 +15,7 @@ from torch.types import FileLike
 
 from .. import _torch_compat
 from . import _files
-from ._accounting.account import Account, state_without_ids, steps_in
+from ._accounting.account import Account, completed, steps_in
 from ._accounting.accountants import Accountant
 from ._accounting.history import count
 from ._optimizer_state import account_in, check_version, restored_on_failure
@@ -110,10 +110,10 @@ def _account_in(checkpoint: Mapping[str, Any]) -> Any:
         return header["account"]
     # A script may have written Opacus's keys itself, around our accountant's or optimizer's state.
     groups = (checkpoint.get("optimizer_state_dict") or {}).get("param_groups")
-    for own in spent.get("account"), account_in(groups):
-        if own and steps_in(own) >= count(spent["history"]):
-            return own
-    return state_without_ids(spent["history"], mechanism, header["elements"])
+    own = spent.get("account") or account_in(groups)
+    if own and steps_in(own) >= count(spent["history"]):
+        return own
+    return completed(own, spent["history"], mechanism, header["elements"])
 
 
 def _describe(content: Any) -> str:
@@ -154,16 +154,16 @@ def restore(
             "since their results may have been seen",
             stacklevel=3,
         )
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(module_restored_on_failure(module))
+    with (
+        module_restored_on_failure(module, *filter(None, schedulers)),
+        contextlib.nullcontext() if optimizer is None else restored_on_failure(optimizer),
+    ):
         module.load_state_dict(renamed(checkpoint[MODULE], module), **module_options)
         for key, scheduler in zip(_SCHEDULERS, schedulers, strict=True):
             state = checkpoint.pop(key, None)
             if scheduler is not None and state:
-                undo.enter_context(_attributes_restored_on_failure(scheduler))
                 scheduler.load_state_dict(state)
         if optimizer is not None and optimizer_state:
-            undo.enter_context(restored_on_failure(optimizer))
             optimizer.load_state_dict(optimizer_state)
         account.merge(saved)
 
@@ -182,23 +182,15 @@ def renamed(saved: Mapping[str, Any], module: nn.Module) -> Mapping[str, Any]:
 
 
 @contextlib.contextmanager
-def module_restored_on_failure(module: nn.Module) -> Iterator[None]:
+def module_restored_on_failure(module: nn.Module, *schedulers: Any) -> Iterator[None]:
     tensors = [*module.parameters(), *module.buffers()]
     kept = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+    attributes = [dict(vars(scheduler)) for scheduler in schedulers]
     try:
         yield
     except BaseException:
         for tensor, value in zip(tensors, kept, strict=True):
             tensor.detach().copy_(value)
-        raise
-
-
-@contextlib.contextmanager
-def _attributes_restored_on_failure(owner: Any) -> Iterator[None]:
-    kept = dict(vars(owner))
-    try:
-        yield
-    except BaseException:
-        vars(owner).clear()
-        vars(owner).update(kept)
+        for scheduler, own in zip(schedulers, attributes, strict=True):
+            scheduler.__dict__ = own
         raise

@@ -22,7 +22,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from .. import _torch_compat
 from ._accounting import accountants
-from ._accounting.account import Account, state_without_ids
+from ._accounting.account import Account, completed
 from ._accounting.history import entries, tally
 
 _PRIVATE = ("lsops.privacy.", "lsops._torch_compat.", "opacus.")
@@ -238,7 +238,7 @@ class _Migration:
         if "accountant" in record:
             return self._engine_account(record)
         if "history" in record:
-            return _state_of(self._account(record))
+            return self._account(record).state_dict()
         if "batch_sampler" in record:
             return _loader(record, self.plain)
         if "data_source" in record:
@@ -270,7 +270,7 @@ class _Migration:
         for ledger in engine.fields.get("_ledgers", ()):
             if account not in self._ledger_accounts(ledger):
                 account.doubt("the accountant was replaced after make_private")
-        return _state_of(account)
+        return account.state_dict()
 
     def _leave_budget(self, private: _Record, inner: Any) -> None:
         if "_wiring" in private:
@@ -293,11 +293,11 @@ class _Migration:
             return
         first, *copies = self._ledger_accounts(ledger)
         for account in copies:
-            first.merge(_state_of(account))
+            first.merge(account.state_dict())
         params = [param for group in inner.param_groups for param in group["params"]]
         first.elements = max(first.elements, sum(p.numel() for p in params if p.requires_grad))
         noise = {device: stream.state_dict() for device, stream in streams.items()}
-        budget = {**_state_of(first), "batches": _batches_drawn(ledger), "noise": noise}
+        budget = {**first.state_dict(), "batches": _batches_drawn(ledger), "noise": noise}
         inner.param_groups[0]["privacy_account"] = json.dumps(budget)
 
 
@@ -326,7 +326,7 @@ def _account(old: _Record) -> Account:
     account = Account.of(accountants.create("prv", mechanism))
     kept = old.fields.get("_lsops_account")
     if kept is None or kept["accountant"] is not old:
-        account.merge(state_without_ids(old["history"], mechanism, 0))
+        account.merge(completed(None, old["history"], mechanism))
         return account
     runs = {name: entries(run) for name, run in kept["_runs"].items()}
     by_hand = tally(old["history"]) - tally(entry for run in runs.values() for entry in run)
@@ -340,13 +340,8 @@ def _account(old: _Record) -> Account:
         }
     )
     account.accountant.history = list(old["history"])  # less what the script has removed
-    if kept["_has_unknown_past"]:
-        account.note_unknown_past()
+    account.has_unknown_past = kept["_has_unknown_past"]
     return account
-
-
-def _state_of(account: Account) -> dict[str, Any]:
-    return {**account.state_dict(), "doubts": account.doubts}
 
 
 def _batches_drawn(ledger: _Record) -> Any:

@@ -163,12 +163,10 @@ def load(
         isinstance(state.get("param_groups"), list) and isinstance(state.get("state"), Mapping)
     ):
         raise ValueError(f"expected an optimizer's state_dict, got the keys {list(state)[:8]}")
-    accounts = [account_in(state["param_groups"])]
     if saved is not None:
         multiplier, bounds = _checked(saved, total, source)
-        accounts.append(saved.get("account"))
-    for account in filter(None, accounts if ledger else []):
-        ledger.check(account)  # type: ignore[union-attr]
+        if ledger and saved.get("account"):
+            ledger.check(saved["account"])
     with restored_on_failure(total.optimizer):
         total.optimizer.load_state_dict(state)
     if saved is None:
@@ -176,7 +174,8 @@ def load(
     if ledger and saved.get("account"):
         ledger.merge(saved["account"])
     elif ledger and saved["batches"]:
-        ledger.note_unknown_past()
+        for account in ledger.accounts:
+            account.has_unknown_past = True
     if ledger and saved["batches"] is not None:
         ledger.seek(saved["batches"])
     total.bounds = bounds

@@ -19,6 +19,7 @@ _UNKNOWN_PAST = (
     "the optimizer resumed from a state of format version 1, which does not hold the budget "
     "that was spent; load that run's checkpoint, or its accountant's state, as well"
 )
+_REMOVED = "{} steps were removed from the accountant's history after they were counted"
 
 
 class Account:
@@ -34,13 +35,14 @@ class Account:
         seeded: Whether any run had a seed; None if one was loaded that does not say.
         owners: Whether the units are owners, or the name of their column; None until that is said.
         is_dealt: Whether any run has had fixed batches, whose neighbours then hold for all.
+        has_unknown_past: Whether a state was loaded that has steps, and does not say which.
         reached: For each order of shuffled epochs, the furthest that any run has come in it.
         spared: The releases that a stop for its results has spared the last run.
     """
 
     seeded: bool | None = False
     owners: bool | str | None = None
-    is_dealt = False
+    is_dealt = has_unknown_past = False
     spared: Entry | None = None
 
     def __init__(self, accountant: Accountant) -> None:
@@ -49,13 +51,12 @@ class Account:
         self._runs: dict[str, Tally] = {}
         self._doubts: dict[str, None] = {}
         self._flags: dict[str, Tensor] = {}
-        self._has_unknown_past = False
 
     @classmethod
     def of(cls, accountant: Accountant) -> "Account":
         """The one account of an accountant, which engines may share."""
-        account: Account = vars(accountant).setdefault("_lsops_account", cls(accountant))
-        if account.accountant is not accountant:  # a shallow copy of an accountant
+        account: Account | None = vars(accountant).get("_lsops_account")
+        if account is None or account.accountant is not accountant:  # as for a shallow copy
             account = vars(accountant)["_lsops_account"] = cls(accountant)
         return account
 
@@ -89,9 +90,7 @@ class Account:
 
     def record(self, run: str, multiplier: float, rate: float) -> None:
         self.accountant.step(noise_multiplier=multiplier, sample_rate=rate)
-        if run not in self._runs:
-            self._runs[run] = Counter()
-        self._runs[run][multiplier, rate] += 1
+        self._runs.setdefault(run, Counter())[multiplier, rate] += 1
 
     def doubt(self, reason: str) -> bool:
         """Note for good why epsilon does not hold, and say whether that is news."""
@@ -103,9 +102,6 @@ class Account:
         """``doubt``, if a tensor is true. It is read when asked for, so that no step waits."""
         earlier = self._flags.get(reason)
         self._flags[reason] = flag if earlier is None else flag | earlier.to(flag.device)
-
-    def note_unknown_past(self) -> None:
-        self._has_unknown_past = True
 
     @property
     def has_doubts(self) -> bool:
@@ -119,16 +115,14 @@ class Account:
 
     @property
     def doubts(self) -> list[str]:
-        lost = (self._total() - tally(self.accountant.history)).total()
-        removed = f"{lost} steps were removed from the accountant's history after they were counted"
-        return self._lasting_doubts() + ([removed] if lost else [])
-
-    def _lasting_doubts(self) -> list[str]:
         flagged = [reason for reason, flag in self._flags.items() if flag.item()]
-        added = [name for name in self._runs if name.startswith((_WITHOUT_ID, _BY_HAND))]
-        explained = added or self._by_hand()
-        unknown = [_UNKNOWN_PAST] if self._has_unknown_past and not explained else []
-        return list(dict.fromkeys([*self._doubts, *flagged, *unknown]))
+        found = [*self._doubts, *flagged]
+        is_explained = any(name.startswith((_WITHOUT_ID, _BY_HAND)) for name in self._runs)
+        if self.has_unknown_past and not (is_explained or self._by_hand()):
+            found.append(_UNKNOWN_PAST)
+        if lost := (self._total() - tally(self.accountant.history)).total():
+            found.append(_REMOVED.format(lost))
+        return list(dict.fromkeys(found))
 
     def _total(self) -> Tally:
         total: Tally = Counter()
@@ -153,7 +147,7 @@ class Account:
             "mechanism": mechanism_of(self.accountant),
             "elements": self.elements,
             "runs": {name: list(map(list, entries(run))) for name, run in self._runs.items()},
-            "doubts": self._lasting_doubts(),
+            "doubts": self.doubts,
             "seeded": self.seeded,
             "owners": self.owners or False,
             "is_dealt": self.is_dealt,
@@ -162,34 +156,18 @@ class Account:
 
     def check(self, state: Mapping[str, Any]) -> None:
         """Refuse a state that ``merge`` could not take in whole."""
-        try:
-            mechanism, runs = state["mechanism"], state["runs"]
-            is_whole = (
-                all(_is_entry(*entry) for run in runs.values() for entry in run)
-                and all(isinstance(reason, str) for reason in state["doubts"])
-                and isinstance(state["elements"], int)
-                and isinstance(_owners_in(state), (bool, str))
-                and all(type(steps) is int for steps in state.get("reached", {}).values())
-            )
-        except (AttributeError, KeyError, TypeError):
-            is_whole = False
-        if not is_whole:
-            raise ValueError("the saved privacy account is damaged; load an earlier checkpoint")
-        if mechanism != mechanism_of(self.accountant):
-            raise other_mechanism(mechanism_of(self.accountant), mechanism)
+        _check_whole(state)
+        if state["mechanism"] != mechanism_of(self.accountant):
+            raise other_mechanism(mechanism_of(self.accountant), state["mechanism"])
         is_open = self.owners is None and not self.accountant.history
         if steps_in(state) and not is_open and _owners_in(state) != (self.owners or False):
             raise _other_units(_owners_in(state), self.owners)
 
     def load(self, state: Mapping[str, Any] | None, history: History) -> None:
         """Check and merge an accountant's saved history, and the account beside it, if any."""
-        mechanism = mechanism_of(self.accountant)
-        self.check({**(state or {}), **state_without_ids(history, mechanism, 0)})
-        state = state_without_ids([], mechanism, 0) if state is None else state
+        state = completed(state, history, mechanism_of(self.accountant))
         self.check(state)
-        named = tally(entry for run in state["runs"].values() for entry in run)
-        unnamed = [*state["runs"].get(_WITHOUT_ID, ()), *entries(tally(history) - named)]
-        self.merge({**state, "runs": {**state["runs"], _WITHOUT_ID: unnamed}})
+        self.merge(state)
 
     def merge(self, state: Mapping[str, Any]) -> None:
         """Take in the steps and doubts of a checked state that this account lacks."""
@@ -208,10 +186,34 @@ class Account:
                 self._runs.setdefault(name, Counter()).update(news)
 
 
-def state_without_ids(history: History, mechanism: str, elements: int) -> dict[str, Any]:
-    """The account of a file that holds only an accountant's history."""
-    runs: dict[str, list[Entry]] = {_WITHOUT_ID: list(history)}
-    return {"mechanism": mechanism, "elements": elements, "runs": runs, "doubts": []}
+def completed(
+    state: Mapping[str, Any] | None, history: History, mechanism: str, elements: int = 0
+) -> dict[str, Any]:
+    """A saved account, if there is one, with the steps that only the history beside it holds."""
+    runs = {_WITHOUT_ID: history}
+    bare = {"mechanism": mechanism, "elements": elements, "runs": runs, "doubts": []}
+    _check_whole(bare)
+    if state is None:
+        return bare
+    _check_whole(state)
+    named = tally(entry for run in state["runs"].values() for entry in run)
+    unnamed = [*state["runs"].get(_WITHOUT_ID, ()), *entries(tally(history) - named)]
+    return {**state, "runs": {**state["runs"], _WITHOUT_ID: unnamed}}
+
+
+def _check_whole(state: Mapping[str, Any]) -> None:
+    try:
+        is_whole = (
+            all(_is_entry(*entry) for run in state["runs"].values() for entry in run)
+            and all(isinstance(text, str) for text in (state["mechanism"], *state["doubts"]))
+            and isinstance(state["elements"], int)
+            and isinstance(_owners_in(state), (bool, str))
+            and all(type(steps) is int for steps in state.get("reached", {}).values())
+        )
+    except (AttributeError, KeyError, TypeError):
+        is_whole = False
+    if not is_whole:
+        raise ValueError("the saved privacy account is damaged; load an earlier checkpoint")
 
 
 def steps_in(state: Mapping[str, Any]) -> int:

@@ -73,10 +73,6 @@ class Ledger:
         for account in self.accounts:
             account.elements = max(account.elements, elements)
 
-    def note_unknown_past(self) -> None:
-        for account in self.accounts:
-            account.note_unknown_past()
-
     def state_dict(self) -> dict[str, Any]:
         """The account, and the batch at which a seeded run goes on."""
         first, *copies = self.accounts

@@ -15,6 +15,7 @@ from .. import _checkpoints
 from .._accounting import accountants, budget
 from .._accounting.account import Account
 from .._accounting.accountants import Accountant
+from .._accounting.history import count
 from .._accounting.ledger import Ledger
 from .._distributed.fsdp import checkpoints as sharded_checkpoints
 from .._noise_source import MECHANISMS
@@ -41,10 +42,15 @@ class BudgetKeeper(CopiesWhole):
     @accountant.setter
     def accountant(self, accountant: Accountant) -> None:
         account = Account.of(accountant)
-        for ledger in self._ledgers:  # or an optimizer's state would not say so
-            for other in ledger.accounts if account not in ledger.accounts else ():
-                other.doubt(_REPLACED)
+        for ledger in self._ledgers:
+            if account not in ledger.accounts:
+                for each in account, *ledger.accounts:  # for the report, and the optimizer's state
+                    each.doubt(_REPLACED)
         self._accountant = accountant
+
+    @property
+    def _account(self) -> Account:
+        return Account.of(self.accountant)
 
     @property
     def sample_rate(self) -> float | None:
@@ -59,18 +65,18 @@ class BudgetKeeper(CopiesWhole):
     @property
     def steps(self) -> int:
         """How many steps have been counted, those of resumed runs included."""
-        return sum(steps for _, _, steps in self.accountant.history)
+        return count(self.accountant.history)
 
     def get_epsilon(self, delta: float) -> float:
         """An upper bound on the epsilon spent so far. It is infinite where none can be claimed."""
-        spent, doubts = self._epsilon(delta), self._doubts()
+        spent, doubts = self._epsilon(delta), self._account.doubts
         for doubt in doubts:
             warnings.warn(f"epsilon does not hold, and is infinite: {doubt}", stacklevel=2)
         return math.inf if doubts else spent
 
     def report(self, delta: float) -> PrivacyReport:
         """The guarantee so far, with its settings, its assumptions and every doubt."""
-        found = make_report(self._epsilon(delta), delta, self.accountant, self._doubts())
+        found = make_report(self._epsilon(delta), delta, self.accountant, self._account.doubts)
         last: dict[str, Any] = {} if self._settings else {"seeded": found.seeded or None}
         last |= {"noise_multiplier": found.noise_multiplier} if found.steps else {}
         return dataclasses.replace(found, **{**self._settings, **last})
@@ -92,8 +98,6 @@ class BudgetKeeper(CopiesWhole):
         After any failure or crash, ``path`` holds the earlier file or the new one, whole. For a
         sharded model it is a directory, and every rank makes the call.
         """
-        for doubt in self._doubts():
-            Account.of(self.accountant).doubt(doubt)
         write = sharded_checkpoints.writer(module, path, self.accountant) or _checkpoints.write
         schedulers = noise_scheduler, grad_clip_scheduler
         states = _checkpoints.gather(
@@ -130,25 +134,18 @@ class BudgetKeeper(CopiesWhole):
         """What has been spent, in plain values."""
         return {
             "accountant": self._accountant_name,
-            "account": {**Account.of(self.accountant).state_dict(), "doubts": self._doubts()},
+            "account": self._account.state_dict(),
             "options": self._accountant_options,
             "settings": self._settings,
         }
 
     def _resume_budget(self, state: Mapping[str, Any]) -> None:
-        Account.of(self.accountant).merge(state["account"])
+        self._account.merge(state["account"])
         self._accountant_options, self._settings = state["options"], state["settings"]
 
     def _epsilon(self, delta: float) -> float:
-        account = Account.of(self.accountant)
-        return budget.claim(
-            account.with_spared(), delta, account.elements, self._accountant_options
-        )
-
-    def _doubts(self) -> list[str]:
-        account = Account.of(self.accountant)
-        is_replaced = any(account not in ledger.accounts for ledger in self._ledgers)
-        return list(dict.fromkeys([*account.doubts, *[_REPLACED] * is_replaced]))
+        planned, elements = self._account.with_spared(), self._account.elements
+        return budget.claim(planned, delta, elements, self._accountant_options)
 
     def _accountant_for(self, mechanism: str) -> Accountant:
         _checks.choice("mechanism", mechanism, MECHANISMS)
