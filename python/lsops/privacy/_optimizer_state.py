@@ -7,7 +7,6 @@ Format version 2 is the inner optimizer's state, with these entries under "priva
 
 import contextlib
 import json
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -27,6 +26,7 @@ FORMAT_VERSION = 2
 # "param_groups". The live group has the key too, with None, since torch.distributed.checkpoint
 # loads only the keys that it finds there.
 _IN_GROUP = "privacy_account"
+_WATCHER = "_lsops_watcher"
 
 
 def check_version(name: str, version: Any, newest: int = FORMAT_VERSION) -> None:
@@ -97,7 +97,7 @@ class _Watcher:
 
     def __init__(self, optimizer: Optimizer, ledger: Ledger, source: NoiseSource) -> None:
         self.ledger, self.source = ledger, source
-        _WATCHERS[optimizer] = weakref.ref(self)  # the hooks hold it
+        vars(optimizer)[_WATCHER] = self  # which, like the hooks, no copy or pickle gets
         optimizer.register_state_dict_post_hook(self._put, prepend=True)
         optimizer.register_load_state_dict_pre_hook(self._check)
         optimizer.register_load_state_dict_post_hook(self._take, prepend=True)
@@ -114,14 +114,8 @@ class _Watcher:
         _take_account(optimizer, self.ledger, self.source)
 
 
-_WATCHERS: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[_Watcher]]" = (
-    weakref.WeakKeyDictionary()
-)
-
-
 def _watcher_of(optimizer: Optimizer) -> _Watcher | None:
-    reference = _WATCHERS.get(optimizer)
-    return None if reference is None else reference()
+    return vars(optimizer).get(_WATCHER)
 
 
 def carry(optimizer: Optimizer, ledger: Ledger, source: NoiseSource) -> None:

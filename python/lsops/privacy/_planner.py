@@ -2,8 +2,6 @@
 
 from .. import _checks
 from ._accounting import accountants, budget
-from ._accounting.accountants import Accountant
-from ._noise_source import MECHANISMS
 
 
 def noise_multiplier_for(
@@ -24,7 +22,7 @@ def noise_multiplier_for(
             delta for each, which matters once parameters x steps / delta nears 1e17.
     """
     return budget.calibrate(
-        _accountant(accountant, mechanism),
+        accountants.create(accountant, mechanism),
         target=target_epsilon,
         tolerance=epsilon_tolerance,
         delta=target_delta,
@@ -46,14 +44,9 @@ def epsilon_for(
     parameters: int = 0,
 ) -> float:
     """What ``get_epsilon`` would report after these steps. See ``noise_multiplier_for``."""
-    counter = _accountant(accountant, mechanism)
+    counter = accountants.create(accountant, mechanism)
     multiplier = _checks.nonnegative("noise_multiplier", noise_multiplier)
     rate = _checks.chance("sample_rate", sample_rate)
     if steps := _checks.count("steps", steps, minimum=0):
         counter.history = [(multiplier, rate, steps)]
     return budget.claim(counter, delta, _checks.count("parameters", parameters, minimum=0), {})
-
-
-def _accountant(name: str, mechanism: str) -> Accountant:
-    _checks.choice("mechanism", mechanism, MECHANISMS)
-    return accountants.create(name, mechanism)

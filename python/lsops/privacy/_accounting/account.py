@@ -1,6 +1,5 @@
 """Everything that has been spent on one data set, in a form that can be saved and merged."""
 
-import copy
 import math
 import secrets
 from collections import Counter
@@ -9,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .accountants import Accountant, mechanism_of, other_mechanism
+from .accountants import Accountant, mechanism_of, other_mechanism, with_history
 from .history import Entry, History, Tally, count, entries, extend, tally
 
 _UNITS = ("single records", "owners")
@@ -72,11 +71,8 @@ class Account:
 
     def with_spared(self) -> Accountant:
         """The accountant whose epsilon may be claimed."""
-        if not self.spared:
-            return self.accountant
-        planned = copy.copy(self.accountant)
-        planned.history = [*self.accountant.history, self.spared]
-        return planned
+        spared = [self.spared] if self.spared else []
+        return with_history(self.accountant, [*self.accountant.history, *spared])
 
     def count_spared(self) -> None:
         """Before another run goes on from there: an epsilon holds only for the planned steps."""

@@ -1,30 +1,39 @@
 """Accountants: two for Gaussian steps, and one for Laplace steps."""
 
 import abc
+import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy import special, stats
 
 from ... import _checks
+from .._noise_source import MECHANISMS
 from . import gaussian
-from .history import Entry, extend, merged
+from .history import Entry, History, extend, merged
 
-NAMES = ("prv", "rdp")
 _LEVELS, _GRID, _UNLIKELY = 8, 1024, 1e-20  # for Laplace steps whose noise varies
 
 
 def create(name: str, mechanism: str) -> "Accountant":
+    _checks.choice("mechanism", mechanism, MECHANISMS)
     if name == "gdp":
         raise ValueError(
             "accountant='gdp' is an approximation that can understate epsilon; use 'prv' or 'rdp'"
         )
-    _checks.choice("accountant", name, NAMES)
+    _checks.choice("accountant", name, ("prv", "rdp"))
     if mechanism == "laplace":
         return LaplaceAccountant()
     return TightPRV() if name == "prv" else WideRDP()
+
+
+def with_history(accountant: "Accountant", history: History) -> "Accountant":
+    """One of the same kind, which has counted these steps instead."""
+    trial = copy.copy(accountant)
+    trial.history = list(history)
+    return trial
 
 
 def other_mechanism(own: str, other: str) -> ValueError:
@@ -41,6 +50,8 @@ def mechanism_of(accountant: "Accountant") -> str:
 class Accountant(abc.ABC):
     """Turns steps into epsilon. One of Opacus's has the same methods, and serves in its place."""
 
+    _name: ClassVar[str]
+
     def __init__(self) -> None:
         self.history: list[Entry] = []
 
@@ -48,9 +59,9 @@ class Accountant(abc.ABC):
         return len(self.history)
 
     @classmethod
-    @abc.abstractmethod
     def mechanism(cls) -> str:
         """The name under which a state is saved."""
+        return cls._name
 
     @abc.abstractmethod
     def get_epsilon(self, delta: float, *args: Any, **kwargs: Any) -> float:
@@ -103,9 +114,7 @@ class Accountant(abc.ABC):
 class WideRDP(Accountant):
     """The Renyi bound, at the best of the orders ``alphas``: by default, from 1.1 to 1024."""
 
-    @classmethod
-    def mechanism(cls) -> str:
-        return "rdp"
+    _name = "rdp"
 
     def get_epsilon(
         self, delta: float, alphas: Iterable[float] | None = None, *args: Any, **kwargs: Any
@@ -122,9 +131,7 @@ class TightPRV(Accountant):
     It chooses its own grid, so Opacus's ``eps_error`` and ``delta_error`` change nothing.
     """
 
-    @classmethod
-    def mechanism(cls) -> str:
-        return "prv"
+    _name = "prv"
 
     def get_epsilon(self, delta: float, *args: Any, **kwargs: Any) -> float:
         return gaussian.tight_epsilon(merged(self.history), _checks.chance("delta", delta))
@@ -133,9 +140,7 @@ class TightPRV(Accountant):
 class LaplaceAccountant(Accountant):
     """Composes steps that are each ``ln(1 + q (e^(1/z) - 1))``-DP with delta 0."""
 
-    @classmethod
-    def mechanism(cls) -> str:
-        return "laplace"
+    _name = "laplace"
 
     def get_epsilon(self, delta: float, *args: Any, **kwargs: Any) -> float:
         if any(multiplier == 0 for multiplier, _, _ in self.history):

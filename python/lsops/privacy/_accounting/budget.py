@@ -1,13 +1,12 @@
 """From steps to the epsilon that may be claimed, and from a target epsilon to the noise."""
 
-import copy
 import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ... import _checks
-from .accountants import Accountant, mechanism_of
+from .accountants import Accountant, mechanism_of, with_history
 from .history import History, count
 
 NEGLIGIBLE_DELTA = 1e-7  # what the tails may add to a guarantee that is stated without delta
@@ -106,8 +105,7 @@ def calibrate(
     tolerance = _TOLERANCE * target if tolerance is None else tolerance
     tolerance = _checks.positive("epsilon_tolerance", tolerance)
     delta = check_delta("target_delta", delta, mechanism_of(accountant))
-    trial = copy.copy(accountant)
-    trial.history = list(earlier)
+    trial = with_history(accountant, earlier)
     if earlier and (before := epsilon(trial, delta, elements, options)) >= target:
         raise ValueError(
             f"the {count(earlier)} steps already taken have spent epsilon {before:.4g} at "

@@ -13,16 +13,14 @@ from ... import _arrays, _checks
 from ..._noise import NoiseStream
 from ..._ops import scalar
 from .._accounting.budget import NEGLIGIBLE_DELTA
+from .._noise_source import check_noise
 
 _TAIL_MASS = 2.0**-64  # the probability that an exact draw lies beyond the samplers' range
 
 
 def stream_or_new(noise: NoiseStream | None, device: torch.device | str = "cpu") -> NoiseStream:
-    if noise is None:
-        return NoiseStream(device=device)
-    if not isinstance(noise, NoiseStream):
-        raise TypeError(f"noise must be an lsops.NoiseStream or None, got {type(noise).__name__}")
-    return noise
+    check_noise(noise, secure_mode=False)
+    return NoiseStream(device=device) if noise is None else noise
 
 
 def checked_tail_delta(epsilon: float, draws: int, limit: float = NEGLIGIBLE_DELTA) -> float:

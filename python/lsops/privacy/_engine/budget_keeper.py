@@ -10,7 +10,6 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.types import FileLike
 
-from ... import _checks
 from .. import _checkpoints
 from .._accounting import accountants, budget
 from .._accounting.account import Account
@@ -18,7 +17,6 @@ from .._accounting.accountants import Accountant
 from .._accounting.history import count
 from .._accounting.ledger import Ledger
 from .._distributed.fsdp import checkpoints as sharded_checkpoints
-from .._noise_source import MECHANISMS
 from .._report import PrivacyReport, make_report
 from .pickling import CopiesWhole
 
@@ -148,10 +146,10 @@ class BudgetKeeper(CopiesWhole):
         return budget.claim(planned, delta, elements, self._accountant_options)
 
     def _accountant_for(self, mechanism: str) -> Accountant:
-        _checks.choice("mechanism", mechanism, MECHANISMS)
         current = accountants.mechanism_of(self.accountant)
         if mechanism == current:
             return self.accountant
+        other = accountants.create(self._accountant_name, mechanism)
         if self._ledgers or self.accountant.history:
             raise accountants.other_mechanism(current, mechanism)
-        return accountants.create(self._accountant_name, mechanism)
+        return other

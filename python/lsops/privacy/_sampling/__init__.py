@@ -1,1 +1,1 @@
-"""Private batches: how they are drawn and collated, and the ticket that each comes with."""
+"""Which units each step gets."""
