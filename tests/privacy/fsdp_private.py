@@ -292,6 +292,29 @@ def mistakes():
     return results
 
 
+def after_a_head_of_one_row(directory):
+    """The count of an engine with steps by hand, and earlier ones that only rank 0 can see."""
+    model = fully_shard(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 1)), mesh=mesh())
+    data = TensorDataset(torch.arange(90.0).view(30, 3).sin())
+
+    def steps_after(run, steps):
+        for (x,) in itertools.islice(run.loader, steps):
+            run.optimizer.zero_grad()
+            run.model(x).mean().backward()
+            run.optimizer.step()
+        model.load_state_dict(model.state_dict())
+        return run.engine.steps
+
+    model[0].requires_grad_(False)
+    steps_after(private(model, data=data, noise_multiplier=1.0), 2)
+    model[0].requires_grad_(True)
+    run = private(model, data=data, noise_multiplier=1.0)
+    run.engine.accountant.history.append((2.0, 0.5, 10))
+    found = [steps_after(run, 1), steps_after(run, 1)]
+    run.engine.save_checkpoint(path=directory / "by hand", module=run.model)
+    return [*found, run.engine.steps]
+
+
 def cleanup():
     """After ``cleanup()``, the gradients are FSDP's own again."""
     run, (ids, labels) = private(shard(build(Language))), sentences()[:4]

@@ -41,6 +41,7 @@ def two(directory):
         "smoothing": fsdp_smoothing.run(),
         "private": fsdp_private.run(),
         "resuming": fsdp_resuming.second(directory),
+        "head": fsdp_private.after_a_head_of_one_row(directory),
         "example": example(directory),
     }
 

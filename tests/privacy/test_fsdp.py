@@ -194,6 +194,10 @@ def test_one_rank_s_doubt_reaches_the_others(private):
     assert "a device knows" in last[0]
 
 
+def test_all_ranks_count_earlier_steps_and_those_by_hand_once(found):
+    assert [rank["head"] for rank in found.two] == [[13, 14, 14]] * 2
+
+
 def test_cleanup_gives_fsdp_its_gradients_back(private):
     assert all(rank["cleanup"] > 0 for rank in private)
 

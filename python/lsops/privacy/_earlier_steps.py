@@ -87,11 +87,7 @@ _LAST_STEPS = weakref.WeakKeyDictionary[nn.Module, dict[bool, _Left]]()
 
 
 class EarlierSteps:
-    """For one optimizer.
-
-    Attributes:
-        taken: How many it has added to the account.
-    """
+    """For one optimizer."""
 
     _latest: ClassVar[Callable[[], _Left | None]] = staticmethod(lambda: None)
 
@@ -99,7 +95,12 @@ class EarlierSteps:
         self, model: nn.Module, optimizer: Optimizer, data: Data, account: Account
     ) -> None:
         self._model, self._account, self._own = model, account, _Left(account, optimizer, data)
-        self.taken, self._has_warned = 0, False
+        self._taken_before, self._has_warned = account.taken, False
+
+    @property
+    def taken(self) -> int:
+        """How many have been added to the account, also because another rank has found them."""
+        return self._account.taken - self._taken_before
 
     def before_step(self) -> bool:
         """Whether another has stepped since."""
@@ -144,14 +145,11 @@ class EarlierSteps:
     def take(self, earlier: Mapping[str, Any] | None) -> None:
         if not (earlier and steps_in(earlier)):
             return
-        before = steps_in(self._account.state_dict())
         try:
             self._account.check(earlier)
         except ValueError:
             return self._warn("lacks, since they have another mechanism or other units")
-        self._account.merge(earlier)
-        if added := steps_in(self._account.state_dict()) - before:
-            self.taken += added
+        if self._account.take(earlier):
             self._warn("counts on top of its own")
 
     def _warn(self, counted: str) -> None:

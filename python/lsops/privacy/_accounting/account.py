@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .accountants import Accountant, mechanism_of, other_mechanism, with_history
@@ -14,6 +15,7 @@ from .history import Entry, History, Tally, count, entries, extend, tally
 _UNITS = ("single records", "owners")
 _WITHOUT_ID = "without id"  # the run of a file from Opacus or of format version 1
 _BY_HAND = "by hand"  # starts the id of steps that a script put into the accountant itself
+_ADDED = "extra"  # starts the id of other steps that no optimizer has taken here
 _UNKNOWN_PAST = (
     "the optimizer resumed from a state of format version 1, which does not hold the budget "
     "that was spent; load that run's checkpoint, or its accountant's state, as well"
@@ -37,12 +39,14 @@ class Account:
         has_unknown_past: Whether a state was loaded that has steps, and does not say which.
         reached: For each order of shuffled epochs, the furthest that any run has come in it.
         spared: The releases that a stop for its results has spared the last run.
+        taken: How many steps it has taken over from other runs on the same weights.
     """
 
     seeded: bool | None = False
     owners: bool | str | None = None
     is_dealt = has_unknown_past = False
     spared: Entry | None = None
+    taken = 0
 
     def __init__(self, accountant: Accountant) -> None:
         self.accountant = accountant
@@ -77,8 +81,7 @@ class Account:
     def count_spared(self) -> None:
         """Before another run goes on from there: an epsilon holds only for the planned steps."""
         if self.spared:
-            runs = {secrets.token_hex(8): [self.spared]}
-            self.merge({**self.state_dict(), "runs": runs})
+            self._add({_new_id(_ADDED): [self.spared]})
         self.spared = None
 
     def shares_a_run(self, other: "Account") -> bool:
@@ -99,15 +102,12 @@ class Account:
         earlier = self._flags.get(reason)
         self._flags[reason] = flag if earlier is None else flag | earlier.to(flag.device)
 
-    @property
-    def has_doubts(self) -> bool:
-        """Whether ``doubt`` has been called. This reads no tensor."""
-        return bool(self._doubts)
-
-    @property
-    def flags(self) -> Mapping[str, Tensor]:
-        """What ``doubt_if`` has been given, by reason."""
-        return self._flags
+    def is_doubted(self, device: torch.device, but: str) -> Tensor:
+        """Whether there is a reason other than this one. It waits for no tensor."""
+        found = torch.full((), bool(self._doubts), device=device)
+        for reason in self._flags.keys() - {but}:
+            found |= self._flags[reason].to(device).any()
+        return found
 
     @property
     def doubts(self) -> list[str]:
@@ -131,7 +131,7 @@ class Account:
 
     def _name_steps_by_hand(self) -> None:
         if by_hand := self._by_hand():
-            self._runs[f"{_BY_HAND} {secrets.token_hex(8)}"] = by_hand
+            self._runs[_new_id(_BY_HAND)] = by_hand
 
     def __getstate__(self) -> dict[str, Any]:
         self._name_steps_by_hand()
@@ -175,7 +175,23 @@ class Account:
             self.owners = _owners_in(state)
             self.is_dealt |= bool(state.get("is_dealt") or state.get("run", {}).get("dealing"))
         self.reached |= Counter(state.get("reached", {}))
-        for name, run in state["runs"].items():
+        self._add(state["runs"])
+
+    def take(self, state: Mapping[str, Any]) -> int:
+        """``merge`` another run's state, and say how many steps that adds."""
+        before = count(self.accountant.history)
+        self.merge(state)
+        self.taken += (added := count(self.accountant.history) - before)
+        return added
+
+    def join(self, state: Mapping[str, Any]) -> None:
+        """``take`` another rank's state. Only the ids of optimizers are the same on all ranks."""
+        runs = {name: run for name, run in state["runs"].items() if not _is_local(name)}
+        runs[_new_id(_ADDED)] = entries(_local_steps(state) - _local_steps(self.state_dict()))
+        self.take({**state, "runs": runs})
+
+    def _add(self, runs: Mapping[str, History]) -> None:
+        for name, run in runs.items():
             if news := tally(run) - self._runs.get(name, Counter()):
                 for entry in entries(news):
                     extend(self.accountant.history, *entry)
@@ -214,6 +230,18 @@ def _check_whole(state: Mapping[str, Any]) -> None:
 
 def steps_in(state: Mapping[str, Any]) -> int:
     return sum(map(count, state["runs"].values()))
+
+
+def _new_id(kind: str) -> str:
+    return f"{kind} {secrets.token_hex(8)}"
+
+
+def _is_local(name: str) -> bool:
+    return name.startswith((_BY_HAND, _ADDED))
+
+
+def _local_steps(state: Mapping[str, Any]) -> Tally:
+    return tally(entry for name, run in state["runs"].items() if _is_local(name) for entry in run)
 
 
 def _owners_in(state: Mapping[str, Any]) -> Any:

@@ -18,12 +18,13 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from ... import _torch_compat
 from ..._noise import NoiseStream
+from .._accounting.account import Account
 from .._accounting.ledger import Ledger
 from .._clipped_sum import ClippedSum
 from .._noise_source import NoiseSource
 from .._randomness import Generators, new_seed
 
-OTHERS_DOUBT = "another rank has a doubt; its get_epsilon names it"
+_OTHERS_DOUBT = "another rank has a doubt; its get_epsilon names it"
 _PROBES = 16  # examples that the ranks compare
 _SEED = b"under which every rank augments those alike"
 
@@ -32,6 +33,7 @@ class Ranks:
     """Each rank samples its own share of the data. Rank 0 adds the noise, and all get the sum."""
 
     Sum = ClippedSum
+    _shared: int | None = None  # the account's ``taken``, as of the last ``share_earlier_steps``
 
     def __init__(self, size: int = 1, gpu: int = -1) -> None:
         """``gpu`` is the index of the parameters' GPU, if it may not be torch's current one."""
@@ -128,6 +130,15 @@ class Ranks:
     def before_release(self, multiplier: float, sensitivity: float, ledger: Ledger | None) -> None:
         """Do whatever may still fail or warn, before the step is counted."""
         self.warn_if_apart()
+        if ledger is not None and self._shared is None:  # from then on, replicas see the same
+            self.share_earlier_steps(ledger.accounts[0])
+
+    def share_earlier_steps(self, account: Account) -> None:
+        """Have all ranks count the steps that any has found in its weights. All must call."""
+        is_news = self.size > 1 and account.taken > (self._shared or 0)
+        for state in filter(None, self.gather(account.state_dict() if is_news else None)):
+            account.join(state)
+        self._shared = account.taken
 
     def warn_if_apart(self) -> None:
         if self.is_apart:
@@ -147,28 +158,21 @@ class Ranks:
             source.add_to(total.tensors, noise_scale)
         for buffer in total.buffers:
             distributed.all_reduce(buffer)
+        self._share_doubts(total, ledger)
+        return 0.0
+
+    def _share_doubts(self, total: ClippedSum, ledger: Ledger | None) -> None:
         if ledger is not None and total.buffers:
-            own = own_doubt(ledger, total.device)
+            own = ledger.accounts[0].is_doubted(total.device, but=_OTHERS_DOUBT)
             doubters = own.to(total.buffers[0].dtype)
             distributed.all_reduce(doubters)
-            ledger.doubt_if((doubters > 0) & ~own, OTHERS_DOUBT)
-        return 0.0
+            ledger.doubt_if((doubters > 0) & ~own, _OTHERS_DOUBT)
 
 
 def is_replica(layer: nn.Module) -> bool:
     """Whether it is torch's DDP, or the wrapper that Opacus has in its place."""
     names = (kind.__name__ for kind in type(layer).__mro__)
     return any(name.endswith("DistributedDataParallel") for name in names)
-
-
-def own_doubt(ledger: Ledger, device: torch.device | str) -> Tensor:
-    """Whether this rank has a doubt, which may be one that only its device knows of so far."""
-    account = ledger.accounts[0]
-    found = torch.full((), account.has_doubts, device=device)
-    for reason, flag in account.flags.items():
-        if reason != OTHERS_DOUBT:
-            found |= flag.to(device).any()
-    return found
 
 
 @functools.cache

@@ -96,7 +96,7 @@ class BudgetKeeper(CopiesWhole):
         After any failure or crash, ``path`` holds the earlier file or the new one, whole. For a
         sharded model it is a directory, and every rank makes the call.
         """
-        write = sharded_checkpoints.writer(module, path, self.accountant) or _checkpoints.write
+        write = sharded_checkpoints.writer(module, path, self._account) or _checkpoints.write
         schedulers = noise_scheduler, grad_clip_scheduler
         states = _checkpoints.gather(
             self.accountant, module, optimizer, schedulers, module_state_dict_kwargs or {}

@@ -27,26 +27,23 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from ...._sharding import layout
 from ... import _checkpoints
 from ..._accounting.account import Account
-from ..._accounting.accountants import Accountant
 from ..ranks import Ranks
 from . import units
-from .lockstep import Lockstep
 
 _FILE = "checkpoint.pt"
 _FOLDER = re.compile(r"shards-[0-9a-f]{16}")
 
 
-def writer(model: nn.Module, path: Any, accountant: Accountant) -> Callable[..., None] | None:
+def writer(model: nn.Module, path: Any, account: Account) -> Callable[..., None] | None:
     """For a sharded model, ``_checkpoints.write``'s counterpart. Rank 0 learns of all doubts."""
     mesh = units.mesh_of(model)
     if mesh is None:
         return None
     if not isinstance(path, (str, bytes, os.PathLike)):
         raise TypeError(f"a sharded model is saved in a directory, so give its path, not {path!r}")
-    lockstep, account = Lockstep(mesh), Account.of(accountant)
-    for state in lockstep.gather(account.state_dict()):
-        account.merge(state)
-    return functools.partial(_write, lockstep)
+    for state in Ranks(mesh.size()).gather(account.state_dict()):
+        account.join(state)
+    return functools.partial(_write, mesh)
 
 
 def reader(model: nn.Module, path: Any) -> Callable[..., Any] | None:
@@ -63,9 +60,7 @@ def reader(model: nn.Module, path: Any) -> Callable[..., Any] | None:
     return functools.partial(_read, mesh)
 
 
-def _write(
-    lockstep: Lockstep, checkpoint: dict[str, Any], path: Any, options: Mapping[str, Any]
-) -> None:
+def _write(mesh: Any, checkpoint: dict[str, Any], path: Any, options: Mapping[str, Any]) -> None:
     shards: dict[str, Tensor] = {}
 
     def set_aside(key: str, tensor: Tensor) -> Tensor:
@@ -75,21 +70,21 @@ def _write(
         shards[key] = tensor
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    header = mapped(checkpoint, set_aside)
-    directory, is_first = Path(os.fsdecode(path)), lockstep.group.rank() == 0
-    folder = lockstep.gather(f"shards-{secrets.token_hex(8)}")[0]
+    header, ranks = mapped(checkpoint, set_aside), Ranks(mesh.size())
+    directory, is_first = Path(os.fsdecode(path)), ranks.rank == 0
+    folder = ranks.gather(f"shards-{secrets.token_hex(8)}")[0]
     header["lsops"].update(shards=folder, sharded=list(shards))
-    with _together(lockstep):
+    with ranks.together():
         if is_first:
             directory.mkdir(exist_ok=True)
             (directory / folder).mkdir()
     try:
-        with _together(lockstep):
+        with ranks.together():
             if not (directory / folder).is_dir():
                 raise FileNotFoundError(f"{directory} is not shared; all ranks must see one path")
         with _plain_errors(OSError, f"the shards could not be written to {directory}"):
-            save(shards, checkpoint_id=directory / folder, process_group=lockstep.group)
-        with _together(lockstep):
+            save(shards, checkpoint_id=directory / folder, process_group=mesh.get_group())
+        with ranks.together():
             if is_first:
                 _checkpoints.write(header, directory / _FILE, options)
     finally:
@@ -118,20 +113,20 @@ def _read(mesh: Any, path: Any, options: Mapping[str, Any]) -> tuple[dict[str, A
             shards[key] = dtensor.empty(tensor.shape, dtype=tensor.dtype, **rows)
         return shards.get(key, tensor)  # type: ignore[no-any-return]
 
-    directory, lockstep = Path(os.fsdecode(path)), mesh and Lockstep(mesh)
-    with _together(lockstep):
+    directory, ranks = Path(os.fsdecode(path)), Ranks(mesh.size() if mesh else 1)
+    with ranks.together():
         header, account = _checkpoints.read(directory / _FILE, options)
         folder = str(header.get("lsops", {}).get("shards"))
         if not (_FOLDER.fullmatch(folder) and (directory / folder).is_dir()):
             raise ValueError(f"{directory} lacks its folder of shards; load an earlier checkpoint")
-    if lockstep and len(set(lockstep.gather(folder))) > 1:
+    if len(set(ranks.gather(folder))) > 1:
         raise ValueError("the ranks were given different checkpoints; give all the same path")
     shards: dict[str, Any] = dict.fromkeys(header["lsops"]["sharded"])
     checkpoint = mapped(header, make_room)
     failure = f"the shards in {directory} cannot be read"
     with _plain_errors(ValueError, failure), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        group = lockstep and lockstep.group
+        group = mesh and mesh.get_group()
         load(shards, checkpoint_id=directory / folder, process_group=group, no_dist=not group)
     return checkpoint, account
 
@@ -147,10 +142,6 @@ def mapped(value: Any, function: Callable[[str, Tensor], Tensor], key: str = "")
         for name in value:
             value[name] = mapped(value[name], function, f"{key}.{name}")
     return value
-
-
-def _together(lockstep: Lockstep | None) -> contextlib.AbstractContextManager[None]:
-    return Ranks(lockstep.group.size() if lockstep else 1).together()
 
 
 @contextlib.contextmanager

@@ -49,17 +49,15 @@ class ShardedClipper(OnePassClipper):
         if self._total.is_open or self.count():  # another rank may be waiting in its step
             self._meet(Note(Point.FORWARD, evaluates=True, is_in_batch=True))
 
-    def finish(self, multiplier: float, sensitivity: float, has_doubts: bool) -> bool:
-        """Complete the sums with the other ranks, and say whether any of them has a doubt.
+    def finish(self, multiplier: float, sensitivity: float) -> None:
+        """Complete the sums with the other ranks.
 
         Until the last one has worked all parts of its batch, this rank repeats its own last
         passes with them, and takes nothing from those.
         """
         total = self._total
-        note = Note(Point.RELEASE, has_doubts=has_doubts, is_in_batch=True)
-        note = note._replace(
-            elements=total.elements, multiplier=multiplier, sensitivity=sensitivity
-        )
+        note = Note(Point.RELEASE, is_in_batch=True, elements=total.elements)
+        note = note._replace(multiplier=multiplier, sensitivity=sensitivity)
 
         def between(trains: bool) -> None:
             self._meet(note._replace(point=Point.FORWARD, trains=trains, evaluates=not trains))
@@ -73,7 +71,6 @@ class ShardedClipper(OnePassClipper):
         finally:
             total.discard()
             self.recorder.forget_passes()
-        return bool(joint.has_doubts)
 
     def _meet(self, note: Note) -> Note:
         """Compare notes, and scatter if any rank has parts for that, or the batch is complete."""

@@ -25,7 +25,7 @@ class Note(NamedTuple):
 
     point: Point
     has_error: bool = False
-    has_doubts: bool = False
+    flag: bool = False  # for ``any``
     has_sums_due: bool = False
     stores_data: bool = False
     needs_probe: bool = False
@@ -94,6 +94,9 @@ class Lockstep:
                     "change them on every rank alike"
                 )
         return most._replace(point=Point(int(least.point)))
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.meet(Note(Point.OUTPUT, flag=flag)).flag)
 
     def tell(self, error: Exception) -> None:
         """Have the other ranks raise this error too, at the next point that they come to."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..._clipping.one_pass.terms import without_autocast
 from ..._clipping.passes import Pace
 from . import units
-from .lockstep import Lockstep, Note, OtherUnits, Point
+from .lockstep import Lockstep, OtherUnits
 from .recorder import ShardedRecorder
 from .sums import ShardedSum
 
@@ -33,7 +33,7 @@ class ShardedPace(Pace):
             self.recorder.remove()
 
     def any(self, flag: bool) -> bool:
-        return bool(self._lockstep.meet(Note(Point.OUTPUT, has_doubts=flag)).has_doubts)
+        return self._lockstep.any(flag)
 
     def first(self, error: Exception | None) -> Exception | None:
         try:

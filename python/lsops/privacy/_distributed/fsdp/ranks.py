@@ -8,7 +8,7 @@ from ...._noise import NoiseStream
 from ..._accounting.ledger import Ledger
 from ..._clipped_sum import ClippedSum
 from ..._noise_source import NoiseSource
-from ..ranks import OTHERS_DOUBT, Ranks, own_doubt
+from ..ranks import Ranks
 from . import units
 from .clipper import ShardedClipper
 from .lockstep import Lockstep
@@ -46,13 +46,13 @@ class ShardedRanks(Ranks):
 
     def before_release(self, multiplier: float, sensitivity: float, ledger: Ledger | None) -> None:
         assert ledger is not None
-        has_doubts = bool(own_doubt(ledger, self._lockstep.device_type))
-        if self._clipper.finish(multiplier, sensitivity, has_doubts) and not has_doubts:
-            ledger.accounts[0].doubt(OTHERS_DOUBT)
+        self._clipper.finish(multiplier, sensitivity)
+        self.share_earlier_steps(ledger.accounts[0])  # which each has sought in its own rows
 
     def release(
         self, total: ClippedSum, source: NoiseSource, noise_scale: float, ledger: Ledger | None
     ) -> float:
         # Not in the update's own pass, since the halos that the neighbours get must hold it.
         source.add_to(total.buffers, noise_scale)
+        self._share_doubts(total, ledger)
         return 0.0

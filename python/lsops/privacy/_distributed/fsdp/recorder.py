@@ -97,7 +97,7 @@ class ShardedRecorder(Recorder):
         if taps is not None:
             taps.open()
         fault = taps.fault if taps else None
-        if self._lockstep.meet(Note(Point.OUTPUT, has_doubts=bool(fault))).has_doubts:
+        if self._lockstep.any(bool(fault)):
             error: Any = self._lockstep.first_error(fault)
             if taps is not None:
                 taps.refuse(error)
