@@ -172,6 +172,20 @@ def test_a_subclass_s_class_weights_do_not_cancel_and_its_logs_are_left_out(tmp_
     assert not any("raw" in entry for entry in trainer.state.log_history)
 
 
+@pytest.mark.parametrize("read", [lambda x: x.item(), float, "{:.3f}".format], ids=range(3))
+@pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
+def test_a_loss_of_several_rows_can_be_read_as_one_number(read, tmp_path):
+    class Logs(PrivateTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss = model(**inputs).loss
+            print(read(loss))
+            return loss
+
+    sizes = SHORT | {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 1}
+    with pytest.warns(UserWarning, match="one at a time"):
+        compare(tmp_path, bound=0.5, kind=Logs, privacy_unit="author", arguments=sizes)
+
+
 SIZES = {"d_model": 8, "dropout": 0.0, "decoder_start_token_id": 1, **WORDS}
 for side in "encoder", "decoder":
     SIZES |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 8}

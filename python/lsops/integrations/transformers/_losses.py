@@ -19,13 +19,15 @@ _OF_ELEMENTS = (
     functional.smooth_l1_loss,
 )
 _LOSSES = {*_OF_CLASSES, *_OF_ELEMENTS, functional.ctc_loss}
+_AS_NUMBER = {Tensor.item, Tensor.__float__, Tensor.__format__}
 
 
 class RowLosses(FunctionMode):
     """Within this, torch's losses give each row's own mean in place of the batch's.
 
     The model still makes its targets, weights its terms and adds them up. Privacy does not rest on
-    this: a loss that stays one number, or mixes rows, is worked one unit at a time.
+    this: a loss that stays one number, or mixes rows, is worked one unit at a time. Code that
+    reads the rows' losses as one number, as for a log, gets their mean.
 
     Args:
         smoothing: Label smoothing, in place of the model's.
@@ -39,6 +41,8 @@ class RowLosses(FunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in _AS_NUMBER and _needs_mean(*args):
+            args = args[0].mean(), *args[1:]
         if func not in _LOSSES:
             return func(*args, **kwargs)
         if self._smoothing and func in _OF_CLASSES:  # a second softmax changes nothing
@@ -62,6 +66,11 @@ class RowLosses(FunctionMode):
 
     def _by_row(self, values: Tensor) -> Tensor:
         return values.reshape(self._rows, -1)
+
+
+def _needs_mean(values: Tensor, form: str | None = None) -> bool:
+    """``format`` takes any tensor if it is given no form."""
+    return values.ndim == 1 and values.is_floating_point() and form != ""
 
 
 def with_count(
