@@ -396,3 +396,36 @@ def test_a_layer_that_has_moved_far_and_was_then_frozen_keeps_its_steps():
     with pytest.warns(UserWarning, match="on top"):
         take(run := start(model, data=data)[0], 1)
     assert run.report().history == ((1.5, 0.25, 3),)
+
+
+@pytest.mark.filterwarnings("ignore:the model has taken")
+@pytest.mark.parametrize("earlier", [0, 4])
+@pytest.mark.parametrize(
+    ("way", "kept"), [("start", 0), ("middle", 2), ("only the head", 5), ("only the body", 5)]
+)
+def test_trials_of_two_phases_are_dropped_only_by_a_whole_reset(way, kept, earlier):
+    model, data = mlp(), table(40)
+    take(start(model, data=data)[0], earlier)
+    states = []
+    for steps in 2, 3:
+        states.append(copy.deepcopy(model.state_dict()))
+        model[0].requires_grad_(steps == 3)
+        take(start(model, data=data)[0], steps)
+    prefix = {"only the head": "2.", "only the body": "0."}.get(way, "")
+    state = {k: v for k, v in states[way == "middle"].items() if k.startswith(prefix)}
+    model.load_state_dict(state, strict=False)
+    take(run := start(model, data=data)[0], 1)
+    assert run.report().history == ((1.5, 0.25, earlier + kept + 1),)
+
+
+@pytest.mark.filterwarnings("ignore:the model has taken")
+def test_a_phase_that_the_first_values_do_not_show_is_not_dropped():
+    model, data = mlp(nn.Linear(24, 24)), table(40)
+    initial, hidden = copy.deepcopy(model.state_dict()), model[2].weight
+    take(start(model, data=data)[0], 2)
+    hidden.data[:12] = initial["2.weight"][:12]
+    trained = hidden.detach().clone()
+    take(start(model, data=data)[0], 3)
+    model.load_state_dict(initial | {"2.weight": trained})
+    take(run := start(model, data=data)[0], 1)
+    assert run.report().history == ((1.5, 0.25, 6),)

@@ -19,6 +19,7 @@ from ._clipping.model_state import parameters_in
 from ._distributed.ranks import probes
 
 _SAMPLE = 256  # values of a parameter
+_PHASES = 8  # earlier runs to whose start a reset is seen
 
 
 class Data(NamedTuple):
@@ -44,19 +45,26 @@ class Data(NamedTuple):
         return True
 
 
+class _Start(NamedTuple):
+    """The samples before an optimizer's first step, and what its account held then."""
+
+    samples: dict[int, Tensor]
+    spent: Mapping[str, Any]
+
+
 class _Left:
     """What an optimizer's last step has left, with the parameters by their ids.
 
     Attributes:
-        start: The samples before its first step, and what the account held then.
-        ids: Those of the parameters then, by their places, where a script may put new ones.
+        starts: Those of the phases that have led to this one, and last its own.
+        ids: Those of the parameters at its start, by their places, which may get new ones.
     """
 
     def __init__(self, account: Account, optimizer: Optimizer, data: Data) -> None:
         self.account, self.optimizer, self.data = account, weakref.ref(optimizer), data
         self.versions: dict[int, int] = {}
         self.samples: dict[int, Tensor] = {}
-        self.start: tuple[dict[int, Tensor], Mapping[str, Any] | None] = {}, None
+        self.starts = [_Start({}, {"runs": {}})]
         self.ids: dict[tuple[int, str], int] = {}
 
     def spent_on(self, model: nn.Module, is_loaded: bool) -> tuple[Mapping[str, Any] | None, bool]:
@@ -65,7 +73,7 @@ class _Left:
         A script may have pruned, averaged, merged or reset them. If it has loaded them with their
         budget, that says what they hold.
         """
-        version, (first, earlier) = _torch_compat.version_or_zero, self.start
+        version, (*phases, (first, earlier)) = _torch_compat.version_or_zero, self.starts
         kept = {id(p) for p in model.parameters() if self.versions.get(id(p)) == version(p)}
         last = first | self.samples  # also of frozen ones, into which an adapter may be merged
         params = {self.ids.get(place, id(p)): p for place, p in _by_place(model).items()}
@@ -75,10 +83,18 @@ class _Left:
         is_kept = bool(same or (kept and kept.isdisjoint(self.samples)))
         if is_loaded and not is_kept:
             return None, False
+        undone = [spent for samples, spent in phases if _alike(now, samples) == samples.keys()]
+        if undone and not is_kept:
+            return max(undone, key=steps_in), False
         if is_kept or any(_is_near(now[key], last[key]) for key in now.keys() - back):
             self.account.count_spared()
             return self.account.state_dict(), is_kept
         return earlier if back & self.versions.keys() else None, False
+
+    def starts_before(self, samples: dict[int, Tensor]) -> list[_Start]:
+        """Those that the next run's samples differ from in each parameter that was trained."""
+        same = (start for start in self.starts if start.samples.keys() == samples.keys())
+        return [start for start in same if _alike(samples, start.samples).isdisjoint(self.versions)]
 
 
 # By layer, since runs may share no more, and then by whether it was trained or frozen. An attribute
@@ -127,7 +143,9 @@ class EarlierSteps:
         if not own.versions:
             params = _by_place(self._model)
             own.ids = {place: id(param) for place, param in params.items()}
-            own.start = _samples_of(params.values()), self._account.state_dict()
+            first = _samples_of(params.values())
+            phases = [start for left in found for start in left.starts_before(first)]
+            own.starts = [*phases[-_PHASES:], _Start(first, self._account.state_dict())]
         return bool(others)
 
     def after_step(self, params: list[Tensor]) -> None:
