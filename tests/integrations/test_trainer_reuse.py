@@ -161,3 +161,13 @@ def test_a_second_trainer_with_the_same_optimizer_counts_a_stopped_plan(tmp_path
     trainer_for(tmp_path, arguments=arguments, callbacks=[Stops], **shared).train()
     (second := trainer_for(tmp_path, arguments={"max_steps": 1}, **shared)).train()
     assert second.privacy_engine.steps == 6
+
+
+def test_a_stopped_plan_stays_counted_when_another_trainer_resumes_on_its_engine(tmp_path):
+    trainer_for(tmp_path / "a", arguments=SAVING).train()
+    stopped = choosing(tmp_path / "b", [3, 2, 1])
+    stopped.add_callback(StopsAfterAnEvaluation)
+    stopped.train()
+    engine = stopped.privacy_engine
+    trainer_for(tmp_path / "a", arguments={"max_steps": 4}, privacy_engine=engine).train(True)
+    assert engine.steps == 3 + 4

@@ -14,7 +14,8 @@ import torch
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from ...privacy import PrivacyEngine, PrivacyReport, _files, _optimizer_state
-from ...privacy._accounting.account import Account, steps_in
+from ...privacy._accounting.account import Account
+from ...privacy._accounting.history import count
 
 REPORT_NAME, PROGRESS_NAME = "privacy_report.json", "privacy_state.json"
 _PROGRESS_VERSION = 1
@@ -98,16 +99,24 @@ def take_progress(folder: Path, engine: PrivacyEngine) -> dict[str, Any]:
             "killed while saving it; resume from an earlier checkpoint"
         ) from None
     progress, account = _progress_in(folder), Account.of(engine.accountant)
-    counted = 0
+    own: dict[str, int] = {}  # the steps of the checkpoint's trainer, by their run's id
     if (saved := progress.get("account")) is not None:
         account.check(saved)
-        counted = sum(saved["run"]["steps"].values()) if "run" in saved else steps_in(saved)
+        releases = {name: count(run) for name, run in saved["runs"].items()}
+        own = saved["run"]["steps"] if "run" in saved else releases
+    counted = sum(own.values())
     if saved is None or counted < done:
         raise ValueError(
             f"{folder} is at step {done}, but has counted {counted} private steps; resume from a "
             "checkpoint of a private trainer, saved without save_only_model"
         )
+    if own.keys().isdisjoint(account.state_dict()["runs"]):
+        account.count_spared()  # of another trainer's plan, which this one does not go on with
     account.merge(saved)
+    if (spared := progress.get("spared")) and not (
+        account.spared and account.spared[2] > spared[2]
+    ):
+        account.spared = tuple(spared)
     if (later := _most_steps_near(folder) - max(engine.steps, done)) > 0:
         warnings.warn(
             f"a privacy report in {folder.parent} has {later} more steps than this checkpoint. "

@@ -145,7 +145,6 @@ class PrivateTrainer(Trainer):
             self._account.count_spared()
             _checkpoints.warn_of_origin(self.model, engine)
             self._check_room()  # before model_init replaces the weights
-        self._account.spared = None
         try:
             with contextlib.ExitStack() as self._cleanup:
                 output = super().train(resume_from_checkpoint, None, ignore_keys_for_eval)
@@ -266,10 +265,7 @@ class PrivateTrainer(Trainer):
             num_workers=args.dataloader_num_workers,
             multiprocessing_context=args.dataloader_multiprocessing_context,
         )
-        noise, rate, spared = (self._resumed or {}).get("spared") or (0, 0, 0)
-        if (cut := spared - _releases_left(run)) > 0:  # from the plan that a result has stopped
-            self._account.spared = noise, rate, cut
-            self._account.count_spared()
+        self._account.count_spared(but=_releases_left(run))
         earlier = engine.accountant.history[-1][0] if engine.steps else math.inf
         if run.steps < len(run) and run.noise_multiplier > 2 * earlier:
             self._check_room()

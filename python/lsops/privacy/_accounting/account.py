@@ -78,10 +78,13 @@ class Account:
         spared = [self.spared] if self.spared else []
         return with_history(self.accountant, [*self.accountant.history, *spared])
 
-    def count_spared(self) -> None:
-        """Before another run goes on from there: an epsilon holds only for the planned steps."""
-        if self.spared:
-            self._add({_new_id(_ADDED): [self.spared]})
+    def count_spared(self, but: int = 0) -> None:
+        """Before another run goes on from there: an epsilon holds only for the planned steps.
+
+        A run that resumes the stopped one takes ``but`` of them itself.
+        """
+        if self.spared and self.spared[2] > but:
+            self._add({_new_id(_ADDED): [(*self.spared[:2], self.spared[2] - but)]})
         self.spared = None
 
     def shares_a_run(self, other: "Account") -> bool:
