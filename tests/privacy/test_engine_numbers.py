@@ -308,6 +308,7 @@ def a_warm_up_beside_running_logs(model, batches, step):
         history.append(value)
         meter.update(value)
         state.update(loss=value)
+        state["beta"] = 1 / (count + 2)
         if total > 1e6:
             break
 

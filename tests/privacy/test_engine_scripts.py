@@ -266,7 +266,7 @@ def test_a_gradient_of_the_inputs_has_their_rows(way):
 @pytest.mark.parametrize("way", ["grad", "backward"])
 def test_a_gradient_of_the_inputs_shrinks_under_a_mean(way):
     check_refused("shrinks as the batch grows", attacked(lambda grad: 50 * grad, way))
-    for direction in F.normalize, lambda g: g * len(g), lambda g: (g > 0).double():
+    for direction in F.normalize, lambda g: 0.3 * len(g) * g, lambda g: (g > 0).double():
         check_exact(attacked(direction, way))
 
 

@@ -72,6 +72,10 @@ class Node:
         return self.kind, repr(self.value), *(each.text for each in self.inputs)
 
     @property
+    def is_store(self) -> bool:
+        return self.kind.lower().startswith("store")
+
+    @property
     def slot(self) -> Hashable:
         """The same for the loads and stores of a variable, an attribute or a key's item."""
         if self.kind in ("attribute", "STORE_ATTR"):

@@ -186,7 +186,7 @@ class Numbers:
         if name in ("rand_like", "randn_like", "ones_like"):
             return lineage._replace(is_blank=True), tag
         given = [float(each) for each in call.args if isinstance(each, numbers.Real)]
-        if lineage.shrinks and _is_rescaled(name, call, out, given):
+        if lineage.shrinks and self._is_rescaled(name, call, out, given):
             lineage = lineage._replace(shrinks=False)
         operands = (*given, *_others(call)) if self._values or self._shares else ()
         if any(number is value and value for number in operands for value in self._values):
@@ -250,6 +250,13 @@ class Numbers:
             return lineage
         return lineage._replace(factor=lineage.factor * factor, divisor=number if is_divisor else 1)
 
+    def _is_rescaled(self, name: str, call: Call, out: Tensor, given: list[float]) -> bool:
+        """For a call on a mean's gradient, whether the batch's size cancels in its result."""
+        if name in QUOTIENTS and len(call.tensors) == 2:
+            return getattr(call.tensors[1], "lsops_lineage", PLAIN).shrinks
+        is_undone = name in PRODUCTS and 1 in (self.sizes.power_of(n, call.size) for n in given)
+        return is_undone or name in ("sign", "sgn", "normalize") or not out.is_floating_point()
+
     def _is_near(self, number: float) -> bool:
         """To a value that was read, or to its root or reciprocal."""
         return any(
@@ -302,14 +309,6 @@ def _others(call: Call) -> list[Any]:
     """The keywords' values, and those of constant tensors that hold one number."""
     small = (t for t in call.tensors if call.tag(t) is None and t.is_cpu and t.numel() == 1)
     return [*call.kwargs.values(), *(t.item() for t in small if t.is_floating_point())]
-
-
-def _is_rescaled(name: str, call: Call, out: Tensor, given: list[float]) -> bool:
-    """For a call on a mean's gradient, whether the batch's size cancels in its result."""
-    if name in QUOTIENTS and len(call.tensors) == 2:
-        return getattr(call.tensors[1], "lsops_lineage", PLAIN).shrinks
-    is_undone = name in PRODUCTS and call.size in given and flow.may_be_size(call.size)
-    return is_undone or name in ("sign", "sgn", "normalize") or not out.is_floating_point()
 
 
 def _is_mean(name: str, call: Call) -> bool:

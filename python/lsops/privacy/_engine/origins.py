@@ -56,7 +56,8 @@ def behind(nodes: list[Node], frame: FrameType, judged: Container[Node] = ()) ->
             origin = origin._replace(is_tensor=is_made or origin.is_tensor)
             further = node.inputs[: None if is_made else 1]
         elif not (_is_size(node) or node in judged):
-            further = [*node.inputs, *node.sources, *node.carried, *_choosers(node, at)]
+            values = node.inputs[: 1 if node.is_store else None]
+            further = [*values, *node.sources, *node.carried, *_choosers(node, at)]
         pending += (origin._replace(node=each) for each in further)
 
 
@@ -102,9 +103,7 @@ def _is_size(node: Node) -> bool:
 
 def _choosers(node: Node, at: Node) -> Iterator[Node]:
     """The tests that have given a number this value and not another, on the way to its use."""
+    tests = [*filter(branches.has_threshold, branches.all_tests_of(node))] if node.is_store else []
     if node.kind == "choice":
         tests = [test for each in node.inputs for test in branches.tests_of(each)]
-    else:
-        is_store = node.kind.lower().startswith("store")
-        tests = [*filter(branches.has_threshold, branches.all_tests_of(node))] if is_store else []
     return (test for test in tests if test not in branches.all_tests_of(at))

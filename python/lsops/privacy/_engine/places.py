@@ -78,7 +78,7 @@ def _sinks(read: Node) -> tuple[list[Node], list[tuple[Node, list[int]]]]:
     """The stores of its value, and the calls that get it, each with those arguments' positions."""
     stores, calls = [], []
     for node in read.function:
-        if node.kind.lower().startswith("store"):
+        if node.is_store:
             stores += [node] * _has(node.inputs[0], read)
             keys = (key for key, value in _parts(node.inputs[0]) if _has(value, read))
             variable = Node("variable", node.value)
