@@ -238,6 +238,18 @@ def one_of_an_epoch_s_results(model, batches, step):
 
 
 @unsound_loop
+def an_item_of_an_epoch_s_results(model, batches, step):
+    def epoch(batch, weight):
+        step(loss := classify(model, batch) * weight)
+        return {"loss": loss.item(), "weight": weight}
+
+    weight = 1.0
+    for batch in batches:
+        results = epoch(batch, weight)
+        weight = 1 / results["loss"]
+
+
+@unsound_loop
 def histories_by_name(model, batches, step):
     histories = {"main": [0.3, 0.4, 0.6]}
     for batch in batches:

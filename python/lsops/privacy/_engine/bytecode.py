@@ -43,7 +43,7 @@ class Node:
         inputs: Its operands, of which a call's first is the function. ``user`` has it as one.
         sources: For a load, the stores that may have set it, within one turn of a loop.
             ``carried`` has those of the turn before.
-        keywords: The names of a call's last operands. ``parts`` are its unpacked results.
+        keywords: The names of a call's last operands. ``parts`` are its result's items, by key.
         function: All the instructions, among which it has its ``place``.
         ways: Those that may run next. ``before`` has those that may run last.
     """
@@ -55,7 +55,7 @@ class Node:
     sources: list["Node"] = field(default_factory=list)
     carried: list["Node"] = field(default_factory=list)
     keywords: tuple[str, ...] = ()
-    parts: list["Node"] = field(default_factory=list)
+    parts: dict[Hashable, list["Node"]] = field(default_factory=dict)
     function: list["Node"] = field(default_factory=list)
     place: int = -1
     line: int | None = None
@@ -177,9 +177,9 @@ class _State:
             stack += reversed(stack.pop().inputs)
         elif op == "UNPACK_SEQUENCE":
             self.take(node, 1)
-            top.parts = [Node("item", None, [top, Node("constant", at)]) for at in range(count)]
-            stack += reversed(top.parts)
-            loads += top.parts
+            items = [Node("item", None, [top, Node("constant", at)]) for at in range(count)]
+            stack += reversed(items)
+            loads += items
         elif _FILLS.match(op):
             self.take(stack[effect - count], -effect)
         elif _GIVES_NONE.match(op) or _ENDS.match(op):
@@ -246,4 +246,8 @@ def _graph(code: CodeType) -> tuple[list[int], list[Node], list[Node]]:
             nodes[end].before.append(nodes[start])
     for node in loads:
         node.function = nodes
+        if node.kind == "item" and type(key := node.inputs[1].value) in (int, str):
+            stores = *node.inputs[0].sources, *node.inputs[0].carried
+            for whole in node.inputs[0], *(each.inputs[0] for each in stores):
+                whole.parts.setdefault(key, []).append(node)
     return offsets, nodes, loads

@@ -90,9 +90,9 @@ def _sinks(read: Node) -> tuple[list[Node], list[tuple[Node, list[int]]]]:
 
 
 def results_of(reads: Sequence[Node], call: Node) -> list[Node]:
-    """The call of their function, or those of its unpacked results, that give their values."""
+    """The call of their function, or the items of its result, that give their values."""
     returned = {key for read in reads for key in _returned(read)}
-    return [call] if None in returned else [n for at, n in enumerate(call.parts) if at in returned]
+    return [call] if None in returned else [n for key in returned for n in call.parts.get(key, ())]
 
 
 @functools.lru_cache(maxsize=4096)
