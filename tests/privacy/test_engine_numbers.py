@@ -1,6 +1,7 @@
 """A number from a batch is followed through arguments, attributes and dicts, and to later steps."""
 
 import collections
+import functools
 import math
 import types
 import weakref
@@ -306,6 +307,63 @@ for batch in batches:
     state["best"] = loss = loss.item()
 """
     exec(script, {"model": model, "batches": batches, "step": step, "classify": classify})
+
+
+@sound_loop
+def a_counter_behind_guards(model, batches, step):
+    count = 1
+    for batch in batches:
+        loss = classify(model, batch) * (count / 7)
+        if loss.item() > 1e5:
+            continue
+        step(loss)
+        if loss.item() > 1e4:
+            raise OverflowError
+        if loss.item() < 0:
+            break
+        count += 1
+
+
+@sound_loop
+def a_schedule_in_the_object_that_keeps_the_log(model, batches, step):
+    class State:
+        count, beta = 1, 1 / 3
+
+        def update(self, loss):
+            self.count, self.loss = self.count + 1, loss.item()
+            self.beta = self.ramp()
+
+        def ramp(self):
+            return self.count / 7
+
+    state = State()
+    for batch in batches:
+        step(loss := classify(model, batch) * state.beta * state.ramp())
+        state.update(loss)
+
+
+@sound_loop
+def records_that_take_each_other_s_memory(model, batches, step):
+    def record(loss):
+        Meter().update(loss.item())
+
+    for batch in batches:
+        weight = Meter()
+        weight.update(1 / 7)
+        step(loss := classify(model, batch) * weight.mean)
+        del weight
+        record(loss)
+
+
+@sound_loop
+def a_partial_that_is_given_a_running_loss(model, batches, step):
+    def train(model, beta, total, batch):
+        step(loss := classify(model, batch) * beta)
+        return total + loss.item()
+
+    total, own = 0.0, functools.partial(train, model)
+    for batch in batches:
+        total = own(1 / 3, total, batch)
 
 
 @sound_loop

@@ -218,7 +218,8 @@ def hooked(hook):
 
 
 @pytest.mark.parametrize(
-    "hook", [lambda g: -2 * g, lambda g: g * WEIGHTS, lambda g: g.max() and None]
+    "hook",
+    [torch.Tensor.contiguous, lambda g: -2 * g, lambda g: g * WEIGHTS, lambda g: g.max() and None],
 )
 def test_a_gradient_hook_that_keeps_to_each_row(hook):
     check_exact(hooked(hook))

@@ -3,6 +3,7 @@
 import collections
 import copy
 import io
+import json
 import math
 import random
 import warnings
@@ -793,6 +794,25 @@ def collating(collate, data):
 def test_a_data_set_that_collates_and_mixes(collate):
     text = check_refused("depend on the other examples", classify, **collating(collate, table))
     assert "def __getitems__" in text
+
+
+def test_a_data_set_that_collates_and_squeezes():
+    parts = collating(lambda rows: [each.squeeze() for each in default_collate(rows)], table)
+    engine, model, optimizer, loader = start(mlp(), parts["data"](), list)
+    classify(model, next(iter(loader))).backward()
+    optimizer.step()
+    assert (engine.steps, engine.report(1e-5).doubts) == (1, ())
+
+
+def test_lists_whose_examples_have_an_empty_field():
+    def loss(model, rows):
+        x, y, _ = zip(*rows, strict=True)
+        return classify(model, (torch.tensor([*map(json.loads, x)]).double(), torch.tensor(y)))
+
+    def data():
+        return [(str(x.tolist()), int(y), int(y) or None) for x, y in table()]
+
+    check_exact(loss, data=data, collate=list)
 
 
 def test_a_data_set_that_collates_and_pads():

@@ -115,6 +115,13 @@ def a_generator_with_a_guard_and_a_skip_by_place(model, optimizer, loader):
 
 
 @harmless
+def batches_that_come_with_their_size(model, optimizer, loader):
+    for index, (batch, _) in enumerate(map(lambda batch: [batch, len(batch[1])], loader)):  # noqa: C417
+        if index > 2:
+            update(optimizer, classify(model, batch))
+
+
+@harmless
 def a_guard_beside_a_skip_by_place(model, optimizer, loader):
     for index, (x, y) in enumerate(loader):
         if len(x) == 0:

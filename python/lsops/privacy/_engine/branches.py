@@ -12,6 +12,7 @@ from .._clipping import lines
 from .bytecode import Node, closure
 
 _COUNTS = {"sum", "count_nonzero", "numel", "len"}
+_STEPS, _LOGS = ("backward", "step"), ("print", "info", "write")
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
@@ -55,15 +56,35 @@ def choosing(node: Node, training: Node | None) -> list[Node]:
     return closure(counted(node), counted)
 
 
+@functools.lru_cache(maxsize=4096)
+def setting(store: Node) -> list[Node]:
+    """Of its tests, those that are no guard which ends the loop, or leaves out the step."""
+    if not (store.function and (first := min((t.place for t in tests_of(store)), default=0))):
+        return []
+    goes_on, later = _going_on(store), store.function[first:]
+    work = [n.inputs[0] for n in later if n.kind == "POP_TOP" and n.place < store.place]
+    work = [n for n in work if n.callee not in _LOGS] + [n for n in later if n.callee in _STEPS]
+    is_guard = {test for call in work if call.callee for test in tests_of(call)}
+
+    def counted(node: Node) -> Iterable[Node]:
+        return (t for t, other in tests_of(node).items() if other in goes_on and t not in is_guard)
+
+    return closure(counted(store), counted)
+
+
+def _going_on(node: Node) -> set[Node]:
+    """The instructions that may come to the next turn of its innermost loop, or else return."""
+    loops = {n: own for (n, _), own in _loops(node.function[0]).items() if node.place in own}
+    last = min((own.stop for own in loops.values()), default=0)
+    return _leading_to([n for n, own in loops.items() if own.stop == last] or _returns(node), node)
+
+
 def skipping_line(reads: Mapping[CodeType, set[Node]], steps: Mapping[CodeType, Node]) -> str:
     """That of a test of a read which may have left out the step, if no other test may have."""
     found = []
     for code in reads.keys() & steps.keys():
         step, later = steps[code], closure(reads[code], _forward)
-        loops = {n: own for (n, _), own in _loops(step.function[0]).items() if step.place in own}
-        last = min((own.stop for own in loops.values()), default=0)
-        turns = [node for node, own in loops.items() if own.stop == last]
-        goes_on = _leading_to(turns or _returns(step), step)
+        goes_on = _going_on(step)
         for test, other in _forks([step], step).items():
             if any(n in reads[code] and n.kind != "FOR_ITER" for n in closure([test], _deciding)):
                 found.append(lines.text(code.co_filename, test.line or 0))
@@ -80,7 +101,7 @@ def has_threshold(test: Node) -> bool:
         flag = flag.inputs[0]
     stores = (s for s in flag.sources if s.inputs and s.inputs[0].kind == "COMPARE_OP")
     flags = (s for s in flag.carried if s.inputs[0].kind == "constant")  # as after a warm-up
-    choosers = (each for store in flags for each in tests_of(store))
+    choosers = (each for store in flags for each in setting(store))
     parts = closure([test, *stores, *choosers], lambda node: node.inputs)
     return any(map(_is_threshold, parts)) and names_in(parts).isdisjoint(("any", "all"))
 

@@ -115,8 +115,8 @@ def running(frame: FrameType) -> Node:
     return nodes[bisect.bisect_right(offsets, frame.f_lasti) - 1]
 
 
-def variables_in(code: CodeType) -> Iterator[Node]:
-    return (node for node in _graph(code)[2] if node.kind == "variable")
+def loads_in(code: CodeType) -> list[Node]:
+    return _graph(code)[2]
 
 
 def parameters_in(call: Node, code: CodeType) -> list[str | None]:
@@ -185,8 +185,10 @@ class _State:
         elif _GIVES_NONE.match(op) or _ENDS.match(op):
             self.take(node, 1 if op == "RETURN_VALUE" else -effect)
             if op.startswith("STORE") and node.inputs[1:] and (name := node.inputs[1].root):
-                self.stores[name] = [*self.stores.get(name, ()), node]  # into an item
                 self.stores[node.slot] = [node]
+                key = node.inputs[-1]
+                if op != "STORE_ATTR" and (key.kind, type(key.value)) != ("constant", str):
+                    self.stores[name] = [*self.stores.get(name, ()), node]
         else:
             taken = max(1 - effect, bool(_TAKES_ONE.search(op)))
             self.take(node, taken)

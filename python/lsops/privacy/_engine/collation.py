@@ -235,7 +235,7 @@ class Collate(PicklesPlain):
         if rows.is_split or len(kept) in (0, len(examples)):
             return examples
         given, own = (self._fields(each, _seed(rows, "None")) for each in (examples, kept))
-        is_left_out = all(_same(leaf, own.get(p)) for p, leaf in given.items() if is_dense(leaf))
+        is_left_out = {_same(t, own.get(p)) for p, t in given.items() if is_dense(t)} == {True}
         fewer = Rows(rows.ticket._replace(size=len(kept)), range(len(kept)))
         return Labelled(kept, fewer) if is_left_out else examples
 
@@ -254,6 +254,9 @@ class Collate(PicklesPlain):
         found = {path: leaf for path, leaf in values.items() if is_dense(leaf)}
         if size < 2:
             return _Arrival(batch, fetched.rows, dict.fromkeys(found, WHOLE))
+        for fields in alone.values():  # squeeze() takes a single row's axis
+            pairs = ((p, own) for p, own in fields.items() if is_dense(own) and p in found)
+            fields |= {p: own[None] for p, own in pairs if found[p].shape == (size, *own.shape)}
         if alone:
             packed = self._packed(examples, found, alone, seed)
             plain = {path: leaf for path, leaf in found.items() if path not in packed}

@@ -10,7 +10,7 @@ import numbers
 import re
 import sys
 import traceback
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from . import branches, bytecode, origins, places
 from .bytecode import Node, script_frames
 from .constants import is_odd
 from .origins import Origin
+from .places import Kept, Place
 
 _PASSING = "lsops.", "torch._tensor", "torch.overrides", "torch._dynamo"
 _ARITHMETIC = re.compile(
@@ -58,7 +59,7 @@ class Flow:
         kept: The direct reads of all batches, and the places and objects that have got a value.
     """
 
-    def __init__(self, kept: dict[Hashable, Read]) -> None:
+    def __init__(self, kept: Kept[Read]) -> None:
         self._kept, self._reads = kept, dict[Node, Read]()
         self._judged: set[Any] = set()
         self._tests: dict[Node, Lost | None] = {}  # as judged since the last read
@@ -71,7 +72,7 @@ class Flow:
         for code, node in running.items():
             self._looks.setdefault(code, set()).add(node)
         for own, caller in itertools.islice(itertools.pairwise(running.values()), 1):
-            if caller.kind == "FOR_ITER" and places.results_of([own], caller):
+            if caller.kind == "FOR_ITER" and caller in places.results_of([own], caller):
                 self._filter = lines.here()
 
     def skipping_line(self) -> str:
@@ -95,10 +96,10 @@ class Flow:
             direct = [call] if is_inner else places.results_of(direct, call)
             is_inner = bool(direct) and code.co_name in ("<genexpr>", "<listcomp>")
             self._reads[call] = read = Read(lost, code, call in direct)
-            self._kept |= dict.fromkeys(direct, read)
-            for node in direct or [call]:
-                found = places.filled_by(node, frame, bool(direct))
-                self._kept |= dict.fromkeys(filter(None, found), read)
+            for node in direct:
+                names = origins.names_of(frame) if places.may_fill(node) else {}
+                for place in Place(node), *places.filled_by(node, code, names):
+                    self._kept.add(place, read)
 
     def fault(self, name: str, args: Any, kwargs: Any, size: int) -> Lost | None:
         """For a running call on so many rows. Neither a shape nor their number is a statistic."""
@@ -122,7 +123,7 @@ class Flow:
             nodes = [*at.inputs, *picks] if depth == 0 else at.inputs[:1]  # the function alone
             found = origins.behind(nodes, frame, self._judged)
             found = (each for each in found if (has_tensor if each.is_tensor else given))
-            if lost := self._find(found, frame, has_odd):
+            if lost := self._find(found, frame):
                 return lost
         return None
 
@@ -132,30 +133,31 @@ class Flow:
             at = bytecode.running(frame)
             for test in filter(branches.has_threshold, branches.all_tests_of(at)):
                 if test not in self._tests:
-                    self._tests[test] = self._find(origins.behind([test], frame), frame, False)
+                    self._tests[test] = self._find(origins.behind([test], frame), frame)
                 if lost := self._tests[test]:
                     yield Branch(frame.f_code, at, test, lost)
 
-    def _find(self, found: Iterable[Origin], frame: FrameType, has_odd: bool) -> Lost | None:
-        for read in filter(None, (self._read_in(origin, has_odd) for origin in found)):
+    def _find(self, found: Iterable[Origin], frame: FrameType) -> Lost | None:
+        for read in filter(None, map(self._read_in, found)):
             return dataclasses.replace(read.lost, reason=_REASON.format(frame.f_lineno))
         return None
 
-    def _read_in(self, origin: Origin, has_odd: bool) -> Read | None:
-        """A helper's other results count only as floats or arrays, and an object's as odd numbers.
+    def _read_in(self, origin: Origin) -> Read | None:
+        """A helper's other results count only as floats or arrays.
 
         This batch's values in a tensor may be a copy of its rows, which ``Outside`` knows.
         """
-        node, code, names = origin.node, origin.frame.f_code, origin.names
+        node, code = origin.node, origin.frame.f_code
         if read := self._reads.get(node):
             return read if (read.is_direct or origin.is_float) and not origin.is_tensor else None
-        read = self._kept.get(node)
-        if not read and node.kind in ("variable", "attribute", "item"):
-            read = self._kept.get(places.of(node, code, names))
+        own = places.used_by(node, code, origin.names) if node.slot else ()
+        for place in Place(node), *own:
+            read = self._kept.get(place)
             is_local = read and (read.code is code or read.code.co_name == "<module>")
-            read = None if is_local and _is_set_anew(node) else read
-            read = read or (self._kept.get(places.as_fed(node, names)) if has_odd else None)
-        return None if origin.is_tensor and read in self._reads.values() else read
+            is_stale = is_local and place.name != places.HISTORIES and _is_set_anew(node)
+            if read and not is_stale and not (origin.is_tensor and read in self._reads.values()):
+                return read
+        return None
 
 
 def _is_set_anew(load: Node) -> bool:

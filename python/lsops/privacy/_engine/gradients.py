@@ -116,7 +116,9 @@ def watched_hook(hook: Callable[[Any], Any], tensor: Marked) -> Callable[[Any], 
     trace = tensor.lsops_trace
     with _torch_compat.without_subclasses():
         tag = trace.tags.get(tensor)
-    is_script_s = not str(getattr(hook, "func", hook).__module__).startswith(("lsops.", "torch."))
+    is_script_s = not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(
+        ("lsops.", "torch.")
+    )
     if not (
         type(tag) is Axis and trace.size > 1 and tensor.lsops_lineage.is_output and is_script_s
     ):

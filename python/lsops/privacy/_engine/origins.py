@@ -45,12 +45,14 @@ def behind(nodes: list[Node], frame: FrameType, judged: Container[Node] = ()) ->
         value = origin.names.get(node.root)
         if node.kind == "variable":
             is_tensor = is_unmarked(value)
-            if is_tensor or _holds_numbers(value):
+            if is_tensor or holds_numbers(value):
                 origin = origin._replace(is_float=type(value) is not int)
                 origin = origin._replace(is_tensor=is_tensor or origin.is_tensor)
-                further = [*node.sources, *node.carried]
+                further = node.sources + node.carried * ((node.user or node).root != "len")
                 for given, caller in given_for(node, origin.frame):
-                    pending.append(Origin(given, caller, names_of(caller), *origin[3:]))
+                    own = value_of(given, theirs := names_of(caller))
+                    if own is None or own is value:  # a partial may have shifted the arguments
+                        pending.append(Origin(given, caller, theirs, *origin[3:]))
         elif node.kind == "call" and _is_torch_s(value):  # its arguments go into a tensor
             is_made = node.callee in _FROM_VALUES
             origin = origin._replace(is_tensor=is_made or origin.is_tensor)
@@ -73,6 +75,16 @@ def names_of(frame: FrameType) -> collections.ChainMap[str, Any]:
     return names
 
 
+def value_of(node: Node, names: Mapping[str, Any]) -> Any:
+    """For a chain of attributes and items, or else None. It runs none of the script's code."""
+    if node.kind in ("constant", "variable"):
+        return node.value if node.kind == "constant" else names.get(node.value)
+    if node.kind == "attribute":
+        return inspect.getattr_static(value_of(node.inputs[0], names), node.value, None)
+    table, key = (value_of(each, names) for each in node.inputs) if node.kind == "item" else (0, 0)
+    return dict.get(table, key) if isinstance(table, dict) and type(key) in (int, str) else None
+
+
 def given_for(variable: Node, frame: FrameType) -> Iterator[tuple[Node, FrameType]]:
     """For a parameter, the argument in the script's call, with that's frame."""
     is_given = variable.value in frame.f_code.co_varnames and not variable.sources
@@ -86,7 +98,7 @@ def is_unmarked(value: Any) -> bool:
     return type(value) is torch.Tensor and not hasattr(value, "lsops_trace")
 
 
-def _holds_numbers(value: Any) -> bool:
+def holds_numbers(value: Any) -> bool:
     value = value[0] if type(value) in (list, tuple) and value else value
     return isinstance(value, (numbers.Number, np.ndarray, np.generic, collections.Counter))
 
@@ -103,7 +115,7 @@ def _is_size(node: Node) -> bool:
 
 def _choosers(node: Node, at: Node) -> Iterator[Node]:
     """The tests that have given a number this value and not another, on the way to its use."""
-    tests = [*filter(branches.has_threshold, branches.all_tests_of(node))] if node.is_store else []
+    tests = [*filter(branches.has_threshold, branches.setting(node))] if node.is_store else []
     if node.kind == "choice":
         tests = [test for each in node.inputs for test in branches.tests_of(each)]
     return (test for test in tests if test not in branches.all_tests_of(at))

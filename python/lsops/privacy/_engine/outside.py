@@ -9,7 +9,7 @@ import gc
 import math
 import weakref
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from .._clipping.batches import is_dense
 from .._clipping.one_pass.axes import WHOLE, Axis, Lost
 from .constants import is_odd, is_written
 from .flow import Flow, Read
+from .places import Kept
 
 _SAMPLE = 512  # elements, by which a copy is known
 _MOST_WAITING = 1024  # batches that a copy can still be traced to
@@ -42,7 +43,7 @@ class Arrivals:
 
     def __init__(self) -> None:
         self.waiting: deque[Outside] = deque(maxlen=_MOST_WAITING)
-        self.reads: dict[Hashable, Read] = {}
+        self.reads = Kept[Read]()
         self._old: dict[int, list[tuple[weakref.ref[Tensor], int]]] = {}  # by size, with versions
         self._epoch, self._lines = -1, set[str]()
         self._is_asked = self._has_frozen = False

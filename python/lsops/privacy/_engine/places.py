@@ -6,71 +6,107 @@ The code shows where the value will go, and the running frame shows which object
 import collections
 import functools
 import inspect
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from types import CodeType, FrameType
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from types import CodeType
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from . import bytecode, origins
 from .bytecode import Node, closure
+from .origins import value_of
 
 Names = Mapping[str, Any]
-_FEEDS = "update", "append", "add", "extend", "step"
+_Read = TypeVar("_Read")
+HISTORIES = list, collections.deque
+_PICKS = "item", "BINARY_SLICE"
+_MOST_OWNERS = 64  # of one name; a loop may make a record for each step
 _NUMERIC = {"int", "float", "abs", "round", "min", "max", "sum", "sorted", "math", "np", "numpy"}
 _APART = "BUILD_TUPLE", "BUILD_MAP", "BUILD_CONST_KEY_MAP"
 
 
-def value_of(node: Node, names: Names) -> Any:
-    """For a chain of attributes and items, or else None. It runs none of the script's code."""
-    if node.kind in ("constant", "variable"):
-        return node.value if node.kind == "constant" else names.get(node.value)
-    if node.kind == "attribute":
-        return inspect.getattr_static(value_of(node.inputs[0], names), node.value, None)
-    table, key = (value_of(each, names) for each in node.inputs) if node.kind == "item" else (0, 0)
-    return dict.get(table, key) if isinstance(table, dict) and type(key) in (int, str) else None
+class Place(NamedTuple):
+    """``owner`` is the object, if the name alone does not say which is meant."""
+
+    name: Hashable
+    owner: Any = None
 
 
-def of(node: Node, code: CodeType, names: Names) -> Hashable:
-    """For a load or a store. None for a function's own variable, and for what is worked out."""
-    if node.kind in ("variable", "store"):
-        is_own = node.value in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
-        return None if is_own else node.value
+class Kept(Generic[_Read]):
+    """What is known of the places that have got a value, and of the reads themselves."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, dict[int, tuple[Callable[[], Any], _Read]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
+
+    def add(self, place: Place, read: _Read) -> None:
+        owner, table = place.owner, self._known.setdefault(place.name, {})
+        table.pop(id(owner), None)
+        table[id(owner)] = (
+            weakref.ref(owner) if type(owner).__weakrefoffset__ else lambda: owner,
+            read,
+        )
+        if len(table) > _MOST_OWNERS:
+            del table[next(iter(table))]
+
+    def get(self, place: Place) -> _Read | None:
+        found = self._known.get(place.name, {}).get(id(place.owner))
+        return found[1] if found and found[0]() is place.owner else None
+
+
+def _of(node: Node, code: CodeType, names: Names) -> Iterator[Place]:
+    """For a load or a store. A function's own variable has none."""
     if node.kind in ("attribute", "STORE_ATTR"):
-        owner = value_of(node.inputs[-1], names)
-        return None if owner is None else (id(owner), type(owner).__name__, node.value)
-    return node.slot  # a dict may not last, so it is known by its spelling
+        if (owner := value_of(node.inputs[-1], names)) is not None:
+            yield Place(("attribute", node.value), owner)
+    elif node.slot and node.slot not in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+        yield Place(node.slot)  # a dict may not last, so it is known by its spelling
 
 
-def as_fed(node: Node, names: Names) -> Hashable:
-    """Not a history for its length, a meter for its count, a dict for a key, or a trainer."""
-    user = node.user or Node("")
-    is_counted = user.kind == "GET_ITER" or user.root in ("len", "enumerate")
-    is_part = _is_named(user) and (user.kind == "item" or type(value_of(user, names)) is int)
-    return None if is_counted or is_part or user.value in _FEEDS else _fed(node, names)
+def used_by(load: Node, code: CodeType, names: Names, depth: int = 1) -> Iterator[Place]:
+    """Its own if it gives numbers, or those behind the result of its method or property."""
+    value, user = value_of(load, names), load.user or Node("")
+    if user.root != "len" and (origins.holds_numbers(value) or origins.is_unmarked(value)):
+        yield from _of(load, code, names)
+    if isinstance(value, HISTORIES) and (user.kind in _PICKS or user.root in _NUMERIC):
+        yield Place(HISTORIES, value)
+    function = getattr(value, "fget", None) if type(value) is property else value
+    if depth and load.kind == "attribute" and inspect.isfunction(function):
+        own = {"self": value_of(load.inputs[0], names)}
+        for node in _behind_results(function.__code__):
+            yield from used_by(node, function.__code__, own, depth - 1)
 
 
-def _fed(node: Node, names: Names) -> Hashable:
-    return "fed", node.root, id(value_of(node, names))
-
-
-def filled_by(read: Node, frame: FrameType, is_direct: bool) -> Iterator[Hashable]:
-    """The places that get its value in its function, or in one that is given the value.
-
-    A method that reads, and does not give the value, fills only its own object.
-    """
-    stores, calls = _sinks(read) if is_direct else ([], [(read, [])] * (read.callee in _FEEDS))
-    names = origins.names_of(frame) if stores or calls else {}
-    yield from (of(store, frame.f_code, names) for store in stores)
+def filled_by(read: Node, code: CodeType, names: Names, depth: int = 1) -> Iterator[Place]:
+    """The places that get its value in its function, or in one that is given the value."""
+    stores, calls = _sinks(read)
+    for store in stores:
+        yield from _of(store, code, names)
     for call, positions in calls:
         callee = call.inputs[0]
-        owner = callee.inputs[0] if callee.kind == "attribute" else Node("")
-        if callee.value in _FEEDS and owner.value != "self" and value_of(owner, names) is not None:
-            yield _fed(owner, names)
-        if inspect.isfunction(function := value_of(callee, names)):
-            own = collections.ChainMap({"self": value_of(owner, names)}, function.__globals__)
-            given = dict(enumerate(bytecode.parameters_in(call, function.__code__)))
-            for node in bytecode.variables_in(function.__code__):
-                if node.value in map(given.get, positions) and not node.sources:
-                    yield from (of(store, function.__code__, own) for store in _sinks(node)[0])
+        owner = value_of(callee.inputs[0], names) if callee.kind == "attribute" else None
+        if callee.value in ("append", "extend") and isinstance(owner, HISTORIES):
+            yield Place(HISTORIES, owner)
+        elif depth and inspect.isfunction(function := value_of(callee, names)):
+            own, inner = (
+                collections.ChainMap({"self": owner}, function.__globals__),
+                function.__code__,
+            )
+            given = [*map(bytecode.parameters_in(call, inner).__getitem__, positions)]
+            for node in bytecode.loads_in(inner):
+                if node.kind == "variable" and node.value in given and not node.sources:
+                    yield from filled_by(node, inner, own, depth - 1)
+
+
+def may_fill(read: Node) -> bool:
+    return any(_sinks(read))
+
+
+@functools.lru_cache(maxsize=256)
+def _behind_results(code: CodeType) -> list[Node]:
+    loads = (node for node in bytecode.loads_in(code) if node.kind == "attribute")
+    return [node for node in loads if None in _returned(node)]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -98,13 +134,13 @@ def results_of(reads: Sequence[Node], call: Node) -> list[Node]:
 @functools.lru_cache(maxsize=4096)
 def _returned(read: Node) -> list[Any]:
     results = [node.inputs[0] for node in read.function if node.kind == "RETURN_VALUE"]
-    parts = (part for each in results for part in ((None, each), *_parts(each)))
+    parts = (part for each in results for part in [*_parts(each)] or [(None, each)])
     return [key for key, value in parts if _has(value, read)]
 
 
 def _parts(display: Node) -> Iterator[tuple[Any, Node]]:
     parts = display.inputs
-    if display.kind == "BUILD_TUPLE":
+    if display.kind in ("BUILD_TUPLE", "BUILD_LIST"):
         yield from enumerate(parts)
     elif display.kind == "BUILD_MAP":
         pairs = zip(parts[::2], parts[1::2], strict=False)
