@@ -755,6 +755,14 @@ def test_a_batch_of_the_script_s_own_class():
     )
 
 
+def arrays(rows, collate=default_collate):
+    return [each.numpy() for each in collate(rows)]
+
+
+def scaled_arrays(rows):
+    return arrays(rows, scaled)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_collator_that_gives_arrays(workers):
     def loss(model, batch):
@@ -763,13 +771,10 @@ def test_a_collator_that_gives_arrays(workers):
     def centred(model, batch):
         return loss(model, (batch[0] - batch[0].mean(0), batch[1]))
 
-    def arrays(collate):
-        return lambda rows: [each.numpy() for each in collate(rows)]
-
     options = {"loader": {"num_workers": workers}}
-    check_exact(loss, collate=arrays(default_collate), **options)
-    check_refused("depend on the other examples", loss, collate=arrays(scaled), **options)
-    check_refused("nor copies of them", centred, collate=arrays(default_collate), **options)
+    check_exact(loss, collate=arrays, **options)
+    check_refused("depend on the other examples", loss, collate=scaled_arrays, **options)
+    check_refused("nor copies of them", centred, collate=arrays, **options)
 
 
 def test_a_data_set_that_mixes_its_batches():

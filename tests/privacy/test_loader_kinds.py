@@ -90,8 +90,12 @@ def test_a_batch_that_fails_to_load_costs_only_itself():
     assert doubts(run.engine) == []
 
 
+def collate_a_slice(rows):
+    return default_collate(rows[::1])
+
+
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("collate", [None, lambda rows: default_collate(rows[::1])])
+@pytest.mark.parametrize("collate", [None, collate_a_slice])
 def test_rows_of_tensors_are_the_batches_that_single_fetches_give(collate, workers, monkeypatch):
     data = Subset(Subset(dataset(), range(39, 0, -1)), [-1, *range(20)])
 

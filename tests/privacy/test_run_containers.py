@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import io
 from collections import UserDict
 from collections.abc import MutableMapping
@@ -177,15 +178,15 @@ def test_labels_that_are_wide_unsigned_numbers():
     assert (found.total - definition(model, data, loss, 0.1)).norm() < 1e-9
 
 
+def stack_into(memory, records):
+    columns = zip(*records, strict=True)
+    return [torch.stack(c, out=m[: len(c)]) for c, m in zip(columns, memory, strict=True)]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("loss", [classify, as_a_whole])
 def test_a_collator_that_reuses_its_memory(loss, workers):
-    memory = [tensor.clone() for tensor in table()[:]]
-
-    def collate(records):
-        columns = zip(*records, strict=True)
-        return [torch.stack(c, out=m[: len(c)]) for c, m in zip(columns, memory, strict=True)]
-
+    collate = functools.partial(stack_into, [tensor.clone() for tensor in table()[:]])
     model, data = mlp(), table()
     found = one_step(model, data, loss, 1, collate, num_workers=workers)
     torch.testing.assert_close(found.total, definition(model, data, loss, 1))

@@ -3,6 +3,7 @@
 import copy
 import random
 import types
+from functools import partial
 
 import numpy as np
 import pytest
@@ -242,56 +243,73 @@ def seed_everything():
     np.random.seed(1)  # noqa: NPY002
 
 
-def own(make, draw):
-    generator = make()
-    return lambda: draw(generator)
+# A worker that is no fork imports these anew, so each is seeded here and again for each run.
+class Holder:
+    generator = np.random.default_rng(0)
+
+    def __call__(self):
+        return self.generator.random()
+
+
+class Heir(Holder):
+    def __call__(self):
+        return super().__call__()
+
+
+class Helper:
+    @property
+    def value(self):
+        return self.draw()
+
+    @staticmethod
+    def draw(*, generator=random.Random(0)):  # noqa: B008
+        return generator.random()
+
+
+settings = types.ModuleType("settings")
+settings.generator = random.Random(0)
+
+
+def from_helper(helper):
+    return helper.value
+
+
+def from_settings():
+    return settings.generator.random()
 
 
 def held_by_a_class():
-    class Base:
-        generator = np.random.default_rng(0)
-
-        def __call__(self):
-            return self.generator.random()
-
-    class Shift(Base):
-        def __call__(self):
-            return super().__call__()
-
-    return Shift()
+    Holder.generator = np.random.default_rng(0)
+    return Heir()
 
 
 def named_by_a_helper():
-    class Shift:
-        @property
-        def value(self):
-            return self.draw()
-
-        @staticmethod
-        def draw(*, generator=random.Random(0)):  # noqa: B008
-            return generator.random()
-
-    shift = Shift()
-    return lambda: shift.value
+    Helper.draw.__kwdefaults__["generator"].seed(0)
+    return partial(from_helper, Helper())
 
 
 def held_by_a_module():
-    scope = {"settings": types.ModuleType("settings")}
-    scope["settings"].generator = random.Random(0)
-    return eval("lambda: settings.generator.random()", scope)
+    settings.generator.seed(0)
+    return from_settings
+
+
+def held_by_a_closure():
+    generator = np.random.default_rng(0)
+    return lambda: generator.random()
 
 
 DRAWS = {
     "a class's generator": held_by_a_class,
     "a helper's generator": named_by_a_helper,
     "a module's generator": held_by_a_module,
-    "torch": lambda: lambda: torch.rand(()),
+    "a closure's generator": held_by_a_closure,
+    "torch": lambda: partial(torch.rand, ()),
     "Python": lambda: random.random,
     "NumPy": lambda: np.random.rand,
-    "a NumPy generator": lambda: own(lambda: np.random.default_rng(0), lambda g: g.random()),
+    "a NumPy generator": lambda: partial(np.random.Generator.random, np.random.default_rng(0)),
     "a Python generator": lambda: random.Random(0).random,
-    "a torch generator": lambda: own(
-        lambda: torch.Generator().manual_seed(0), lambda g: torch.rand((), generator=g)
+    "a torch generator": lambda: partial(
+        torch.rand, (), generator=torch.Generator().manual_seed(0)
     ),
 }
 
@@ -299,12 +317,16 @@ DRAWS = {
 @pytest.mark.parametrize("place", ["data set", "worker", "loss"])
 @pytest.mark.parametrize("name", DRAWS)
 def test_draws_are_secret_whatever_the_script_has_seeded(name, place):
+    options = {"num_workers": int(place == "worker")}
+    if place == "worker" and name in ("a closure's generator", "a torch generator"):
+        options["multiprocessing_context"] = "fork"  # torch sends neither to any other worker
+
     def total():
         seed_everything()
         draw = DRAWS[name]()
         if place == "loss":
             return one_step(mlp(), table(), lambda m, b: each(m(b[0] + draw()), b[1]), 1).total
-        return one_step(mlp(), Jitter(draw), classify, 1, num_workers=int(place == "worker")).total
+        return one_step(mlp(), Jitter(draw), classify, 1, **options).total
 
     assert not torch.allclose(total(), total())
 
