@@ -47,12 +47,14 @@ def without_tf32() -> Iterator[None]:
     """
     backends: Any = torch.backends
     cudnn, products = backends.cudnn, (backends.cuda.matmul, backends.mkldnn.matmul)
+    # The attribute cannot be set after ``disable_global_flags``.
+    allow = functools.partial(cudnn.set_flags, None, None, None, None, _fp32_precision=None)
     with contextlib.ExitStack() as undo:
         for user in cudnn.conv, cudnn.rnn, *products:
             undo.callback(_put_back, user, user.fp32_precision)
         with contextlib.suppress(RuntimeError):
-            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
-            cudnn.allow_tf32 = False
+            undo.callback(allow, cudnn.allow_tf32)
+            allow(False)
         with contextlib.suppress(RuntimeError):
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest")
