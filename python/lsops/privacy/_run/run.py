@@ -183,6 +183,7 @@ class PrivateRun:
         root, optimizer = checks.unwrapped(self._model), self._total.optimizer
         self._earlier = EarlierSteps(root, optimizer, Data.of(dataset), opened.account)
         if self._host.account:  # so that the plan's epsilon covers them
+            self._earlier.before_step()
             self._take_ranks_steps(opened.account)
         _release.check_update(self._total, opened.noise_multiplier())
         budget.warn_of_large_delta(plan.delta, plan.size or len(self._units))
@@ -291,7 +292,6 @@ class PrivateRun:
 
     def _take_ranks_steps(self, account: Account) -> None:
         """All count the earlier steps that one finds, since each may see only its own shards."""
-        self._earlier.before_step()
         most = max(self._ranks.gather(account.state_dict()), key=steps_in)
         if steps_in(most) > steps_in(account.state_dict()):
             self._earlier.take(most)
