@@ -1,7 +1,8 @@
 """A loss may not carry values from one unit to another, and its other state stays whole."""
 
 import collections
-import contextlib
+import copy
+import functools
 import itertools
 import types
 
@@ -209,10 +210,109 @@ class Stretched(nn.Module):
 
 @pytest.mark.parametrize("is_buffer", [True, False])
 def test_a_table_that_follows_the_longest_row(is_buffer):
-    model, data = (
-        nn.Sequential(nn.Embedding(20, 4), Stretched(is_buffer), nn.Linear(4, 20)),
-        sentences(),
+    model = nn.Sequential(nn.Embedding(20, 4), Stretched(is_buffer), nn.Linear(4, 20)).double()
+    found = one_step(model, data := sentences(), token_losses, 1, pad_right)
+    assert_close(found.total, definition(model, data, token_losses, 1, pad_right))
+
+
+def test_a_teacher_with_dynamic_rotary_scaling():
+    transformers = pytest.importorskip("transformers")
+    rotary = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    config = transformers.LlamaConfig(
+        vocab_size=20,
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        max_position_embeddings=2,
+        rope_parameters=rotary,
+        initializer_range=0.5,
     )
-    with contextlib.nullcontext() if is_buffer else pytest.raises(ValueError, match="carries"):
-        found = one_step(model.double(), data, token_losses, 1, pad_right)
-        assert_close(found.total, definition(model, data, token_losses, 1, pad_right))
+
+    def loss(model, ids, choose=lambda teacher: teacher):
+        return ((model(ids) - choose(teacher)(ids).logits).square().sum(2) * (ids > 0)).sum(1)
+
+    teacher = transformers.LlamaForCausalLM(config).double().requires_grad_(False)
+    model, data = nn.Embedding(20, 20).double(), sentences(4)
+    expected = definition(model, data, functools.partial(loss, choose=copy.deepcopy), 1, pad_right)
+    assert_close(one_step(model, data, loss, 1, pad_right).total, expected)
+
+
+@pytest.mark.parametrize("part_size", [None, 1])
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_critic_with_spectral_normalization_advances_once(norm, part_size):
+    def loss(model, batch, choose=lambda critic: critic):
+        return choose(critic)(model(batch[0])).square().sum(1)
+
+    model, data, critic = mlp(), table(), norm(nn.Linear(3, 5)).double().requires_grad_(False)
+    for param in critic.parameters():
+        param.normal_()  # as after its own step, so that its vectors have far to go
+    twin = copy.deepcopy(critic)
+    expected = definition(model, data, functools.partial(loss, choose=copy.deepcopy), 1)
+    assert_close(one_step(model, data, loss, 1, part_size=part_size).total, expected)
+    twin(torch.ones(3).double())
+    assert_close(critic.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("part_size", [None, 1])
+def test_a_lazy_layer_outside_the_model(part_size):
+    def loss(model, batch):
+        return head(model(batch[0])).square().sum(1)
+
+    model, data, head = mlp(), table(), nn.LazyLinear(2, dtype=torch.float64)
+    found = one_step(model, data, loss, 1, part_size=part_size)
+    assert len(head.weight.unique()) == 6
+    assert_close(found.total, definition(model, data, loss, 1))
+
+
+def test_a_constant_that_is_drawn_at_the_first_call_is_random():
+    weights = functools.cache(lambda: torch.randn(4, dtype=torch.float64))
+    one_step(mlp(), table(), lambda m, b: classify(m, b) * weights()[b[1]], 1)
+    assert len(weights().unique()) == 4
+
+
+def test_a_cache_of_each_label_s_first_record_is_refused():
+    def loss(model, batch):
+        firsts = [cache.setdefault(int(y), x) for x, y in zip(*batch, strict=True)]
+        return classify(model, (batch[0] + torch.stack(firsts), batch[1]))
+
+    cache = {}
+    with pytest.raises(ValueError, match="carries values"):
+        one_step(mlp(), table(9), loss, 1)
+
+
+@pytest.mark.parametrize("part_size", [None, 1])
+@pytest.mark.parametrize("rows", [5, 20])  # within a step, and just between two
+def test_a_warm_up_that_the_loss_counts_is_refused(rows, part_size):
+    def loss(model, batch):
+        weight = 1 if state.rows >= state.end else -1
+        state.rows += len(batch[0])
+        return classify(model, batch) * weight
+
+    state = types.SimpleNamespace(rows=0, end=1000)
+    run, _, _ = start(data=table(10), loss=loss, options={"part_size": part_size})
+    next(iter(run))
+    state.end = state.rows + rows
+    with pytest.raises(ValueError, match="carries values"):
+        list(run)
+
+
+@pytest.mark.parametrize("part_size", [None, 1])
+def test_the_repeats_leave_a_meter_as_it_is(part_size):
+    def loss(model, batch):
+        state.rows += len(batch[0])
+        return classify(model, batch)
+
+    state = types.SimpleNamespace(rows=0)
+    run, _, _ = start(data=table(10), loss=loss, options={"part_size": part_size}, steps=3)
+    assert np.diff([state.rows for _ in run]).tolist() == [10, 10]
+
+
+def test_a_longest_length_that_the_loss_keeps_is_refused():
+    def loss(model, ids):
+        state.longest = max(state.longest, ids.shape[1])
+        return token_losses(model, ids) / state.longest
+
+    state = types.SimpleNamespace(longest=1)
+    with pytest.raises(ValueError, match="carries values"):
+        one_step(nn.Embedding(20, 20).double(), sentences(), loss, 1, pad_right)

@@ -58,10 +58,6 @@ def running_float(layer, x):
     layer.plain = 0.5 * (layer.plain or 0.0) + x.mean().item()
 
 
-def first_mean(layer, x):
-    layer.plain = x.mean(0) if layer.plain is None else layer.plain
-
-
 STORES = {
     "in place": lambda m, x: m.seen.lerp_(x.mean(0), 0.1),
     "through data": lambda m, x: m.seen.data.add_(x.sum(0)),
@@ -71,7 +67,6 @@ STORES = {
     "a parameter's data": lambda m, x: setattr(m.shift, "data", x.mean(0)),
     "a first batch": first_batch_only,
     "a float": running_float,
-    "an attribute": first_mean,
 }
 LAYERS = {name: lambda keep=keep: Keeper(keep) for name, keep in STORES.items()}
 LAYERS["running statistics"] = lambda: nn.Sequential(
@@ -88,6 +83,14 @@ def test_a_model_that_stores_data_is_refused_and_left_as_it_was(name, loss):
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert run.steps == 0
     assert getattr(model[2], "plain", None) is None
+
+
+def test_a_tensor_that_a_layer_keeps_reaches_no_other_unit(loss):
+    def keep(layer, x):
+        layer.plain = x.mean(0) if layer.plain is None else layer.plain
+
+    model, data = mlp(Keeper(keep)), table()
+    assert_close(one_step(model, data, loss, 0.5).total, definition(model, data, loss, 0.5))
 
 
 def through_numpy(param, values):
@@ -447,3 +450,17 @@ def test_a_torchscript_layer_trains(kind, is_frozen):
         assert list(run) == [1]
     grads = (torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters())
     assert_close(12 * torch.cat([grad.flatten() for grad in grads]), expected)
+
+
+def test_a_run_after_torch_s_flags_were_frozen(monkeypatch):
+    def loss(model, batch):
+        with torch.backends.cudnn.flags(enabled=True):
+            return classify(model, batch)
+
+    monkeypatch.setattr(torch.backends.m, "__allow_nonbracketed_mutation_flag", False)
+    assert torch.backends.flags_frozen()
+    model, data = mlp(), table()
+    found = one_step(model, data, loss, 1)
+    assert_close(found.total, definition(model, data, loss, 1))
+    assert torch.backends.cudnn.allow_tf32
+    assert not found.warnings

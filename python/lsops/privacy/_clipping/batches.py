@@ -149,7 +149,8 @@ def corner(shape: Sequence[int], is_left: bool) -> tuple[slice, ...]:
 
 
 def is_dense(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested
+    is_made = isinstance(leaf, Tensor) and not torch.nn.parameter.is_lazy(leaf)
+    return is_made and leaf.layout is torch.strided and not leaf.is_nested
 
 
 def name_of(path: Path) -> str:

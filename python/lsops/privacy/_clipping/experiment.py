@@ -91,7 +91,13 @@ class Prover:
         self._passed: set[Any] = set()  # branches, also those whose units had no gradient
 
     def preview(self, part: Part) -> None:
-        """A few units go first, so that what cannot be proven never takes a whole part's memory."""
+        """A few units go first, so that what cannot be proven never takes a whole part's memory.
+
+        What a loss sets up at its first call must not be made of an experiment's fixed draws.
+        """
+        if self._parts == 0:
+            with self._passes.one():
+                together.rows_of(self._passes, part.of(range(2)), self._seen)
         if self._passes.pace.any(self._most_rows == 0):
             self._experiment(part.of(_few(part)))
 
@@ -191,7 +197,6 @@ class Prover:
         pace.agree(Unproven(_OTHER_DRAWS, lines.of_function(passes.loss)) if is_drawn else None)
 
         def work(batch: Any) -> tuple[Tensor, dict[Tensor, Tensor]]:
-            passes.start.drop_new_tensors()  # such as a table for the part's length
             with passes.one(TRIAL), steady(1, device, is_wide, is_low):
                 return alone.gradient_of(passes, batch)
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,17 +50,13 @@ class Snapshot:
     """
 
     def __init__(self, layers: Sequence[nn.Module], params: Sequence[Tensor] = ()) -> None:
-        self._layers = layers
+        self.layers = layers
         self._attributes = [*map(dict.copy, map(vars, layers))]
         self._buffers = [dict(table.items()) for table in map(_buffers_of, layers)]
         self._held = [*_contents(self._attributes, self._buffers)]
         self._values: dict[Tensor, Tensor] = {}
         self._params: dict[int, list[Tensor]] | None = None
-        for tensor in filter(Tensor.__instancecheck__, self._held):
-            if tensor.is_leaf:
-                self._keep(tensor)
-        for param in params:
-            self._keep(param)
+        self._keep(*(t for t in filter(Tensor.__instancecheck__, self._held) if t.is_leaf), *params)
 
     @property
     def written(self) -> list[Tensor]:
@@ -75,9 +71,10 @@ class Snapshot:
     def holds(self, tensor: Tensor) -> bool:
         return tensor in self._values
 
-    def _keep(self, tensor: Tensor) -> None:
-        if tensor not in self._values and is_dense(tensor) and not tensor.is_meta:
-            self._values[tensor] = tensor.detach().clone()
+    def _keep(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            if tensor not in self._values and is_dense(tensor) and not tensor.is_meta:
+                self._values[tensor] = tensor.detach().clone()
 
     def before(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Copy the parameters that a torch function is about to write to."""
@@ -85,20 +82,20 @@ class Snapshot:
         if _writes(func) or "out" in kwargs or renormalizes:
             first = [*args, *kwargs.values()][: 1 + renormalizes]
             for target in _torch_compat.tensors_in(kwargs.get("out", first)):
-                for written in self.by_memory().get(id(memory_of(target)), ()):
-                    self._keep(written)
+                if is_dense(target):
+                    self._keep(*self.by_memory().get(id(memory_of(target)), ()))
 
     def by_memory(self) -> dict[int, list[Tensor]]:
         """The parameters by the id of their memory, as of the first call."""
         if self._params is None:
             self._params = {}
-            for param in parameters_in(self._layers):
+            for param in parameters_in(self.layers):
                 self._params.setdefault(id(memory_of(param)), []).append(param)
         return self._params
 
     def differing(self) -> Tensor | None:
         """A parameter or a saved buffer of the model that is not as it was."""
-        for layer, buffers in zip(self._layers, self._buffers, strict=True):
+        for layer, buffers in zip(self.layers, self._buffers, strict=True):
             for name, tensor in _buffers_of(layer).items():
                 if tensor is None or name in _torch_compat.unsaved_buffers_of(layer):
                     continue
@@ -109,42 +106,37 @@ class Snapshot:
 
     def restore(self, is_whole: bool = True) -> None:
         """Unless ``is_whole``, leave the layers that have only changed counters and flags."""
-        self.drop_new_tensors(is_whole)
+        self.drop_new_tensors(is_whole, keeps_saved=False)
         for tensor, value in self._values.items():
             if tensor.shape != value.shape:
                 tensor.data = value.clone()
             elif not is_equal(tensor, value):
                 tensor.detach().copy_(value)
 
-    def drop_new_caches(self) -> None:
-        """Put back each layer that has replaced only unsaved buffers, as a rotary table may."""
-        for layer, attributes, buffers in zip(
-            self._layers, self._attributes, self._buffers, strict=True
-        ):
-            if buffers and (unsaved := _torch_compat.unsaved_buffers_of(layer)):
-                new = {k for k, own in _buffers_of(layer).items() if own is not buffers.get(k)}
-                if new and new <= set(unsaved):
-                    _put_back(layer, attributes, buffers)
+    def drop_new_tensors(self, is_whole: bool = False, keeps_saved: bool = True) -> None:
+        """Put back each layer that has kept one, such as an activation or a rotary table.
 
-    def drop_new_tensors(self, is_whole: bool = False) -> None:
-        """Put back the attributes of each layer that has kept one, such as an activation."""
-        layers = self._layers
+        New values of saved buffers stay, for ``differing`` to find.
+        """
+        layers = self.layers
         held = [*_contents(map(vars, layers), map(_buffers_of, layers))]
-        is_same = len(held) == len(self._held) and all(map(operator.is_, held, self._held))
-        if is_same and not is_whole:
+        if not is_whole and is_identical(held, self._held):
             return
-        for layer, attributes, buffers in zip(layers, self._attributes, self._buffers, strict=True):
-            tables = (vars(layer), attributes), (_buffers_of(layer), buffers)
+        for layer, attributes, earlier in zip(layers, self._attributes, self._buffers, strict=True):
+            buffers, unsaved = _buffers_of(layer), _torch_compat.unsaved_buffers_of(layer)
+            if keeps_saved:
+                earlier = earlier | {k: own for k, own in buffers.items() if k not in unsaved}
+            tables = (vars(layer), attributes), (buffers, earlier)
             if is_whole or _has_new_values(*tables[0]) or _has_new_values(*tables[1]):
-                _put_back(layer, attributes, buffers)
+                _put_back(*tables[0])
+                _put_back(*tables[1])
 
 
-def _put_back(layer: nn.Module, *tables: dict[str, Any]) -> None:
-    for present, earlier in zip((vars(layer), _buffers_of(layer)), tables, strict=True):
-        for name in {*present.keys()} - earlier.keys():  # TorchScript's tables are not quite dicts
-            del present[name]
-        for name, value in earlier.items():
-            present[name] = value
+def _put_back(present: dict[str, Any], earlier: dict[str, Any]) -> None:
+    for name in {*present.keys()} - earlier.keys():  # TorchScript's tables are not quite dicts
+        del present[name]
+    for name, value in earlier.items():
+        present[name] = value
 
 
 def _contents(*tables: Iterable[dict[str, Any]]) -> Iterator[Any]:
@@ -160,6 +152,10 @@ def _writes(func: Any) -> bool:
     if name.endswith("__"):
         return name.startswith("__set") or (name.startswith("__i") and hasattr(operator, name))
     return name.endswith("_") and name != "requires_grad_"
+
+
+def is_identical(one: Collection[Any], other: Collection[Any]) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))
 
 
 def is_equal(one: Tensor, other: Tensor) -> bool:

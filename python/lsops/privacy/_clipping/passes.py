@@ -101,10 +101,13 @@ class Passes:
             del self.start
             self.expected = self.refusal = None
 
+    def new_seed(self) -> bytes:
+        return self._seed_of(next(self._numbers))
+
     @contextlib.contextmanager
     def one(self, seed: bytes | None = None) -> Iterator[bytes]:
         """Goes around a forward pass and its backward pass. One that counts takes a new seed."""
-        seed = seed or self._seed_of(next(self._numbers))
+        seed = seed or self.new_seed()
         self.generators.seed(seed)
         self.has_run = True
         try:
@@ -115,7 +118,7 @@ class Passes:
                 self.start.restore()
             raise
         self.pace.after_pass(has_failed=False)
-        self.start.drop_new_caches()
+        self.start.drop_new_tensors()
         if self.expected is not None:
             if (tensor := self.expected.differing()) is not None:
                 self.note_stored(tensor)

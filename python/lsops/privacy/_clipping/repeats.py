@@ -1,13 +1,18 @@
 """Runs units again, to find a loss that carries values from one unit to another."""
 
 import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import alone, batches, lines
+from . import alone, lines
+from .model_state import Snapshot
+from .one_pass.replay import eagerly
 from .one_pass.state import StoresDataError
+from .parts import Part
 from .passes import Passes
 from .variables import Variables
 
@@ -21,23 +26,39 @@ _MISSES = LookupError, AttributeError, TypeError  # of a loss that lacks a value
 
 
 class Done(NamedTuple):
-    """A pass on one unit."""
+    """A pass on one unit. ``batch`` makes a new copy of that."""
 
-    batch: Any
+    batch: Callable[[], Any]
     seed: bytes
     loss: Tensor
 
 
-def check(passes: Passes, variables: Variables, first: Done, last: Done, is_retry: bool) -> None:
+def check(passes: Passes, variables: Variables, done: Sequence[Done], is_retry: bool) -> None:
     """Require the first unit's loss after the others, and the last one's before them.
 
-    If an abandoned pass came before the first unit, that must not have mattered either.
+    What an abandoned pass has left must not have mattered to any of them either.
     """
-    is_same = _repeats(passes, first)
-    for done in (last, first)[: 1 + is_retry]:
-        is_same &= _repeats_afresh(passes, variables, done)
-    error = StoresDataError(_CARRIES.format(lines.of_function(passes.loss)))
-    passes.pace.agree(None if is_same else error)
+    with _undone(passes, variables):
+        is_same = _repeats(passes, done[0])
+    _check_afresh(passes, variables, done if is_retry else done[-1:], is_same)
+
+
+def check_part(passes: Passes, variables: Variables, part: Part) -> None:
+    """The tracker sees no count of calls or rows, and no longest length, so try a short unit."""
+    if not passes.pace.any(variables.have_changed()):
+        return
+
+    def work(batch: Callable[[], Any]) -> Done:
+        with _undone(passes, variables):
+            return Done(batch, seed, loss_under(passes, batch(), seed))
+
+    seed, last = (
+        passes.new_seed(),
+        functools.partial(part.alone, len(part.counts) - 1, passes.device),
+    )
+    with eagerly():
+        done = alone.with_two_rows(passes, work, last, lambda: functools.partial(last, 2))
+        _check_afresh(passes, variables, [done], True)
 
 
 def loss_under(passes: Passes, batch: Any, seed: bytes) -> Tensor:
@@ -45,20 +66,33 @@ def loss_under(passes: Passes, batch: Any, seed: bytes) -> Tensor:
         return alone.loss_of(passes, batch).detach()
 
 
-def _repeats_afresh(passes: Passes, variables: Variables, done: Done) -> bool:
+def _check_afresh(
+    passes: Passes, variables: Variables, done: Sequence[Done], is_same: bool
+) -> None:
     """A lazy set-up runs again only if the loss depends on a number that it has made."""
-    for is_whole in False, True:
-        passes.start.restore(is_whole=False)
-        is_same = False
-        with variables.restored(is_whole), contextlib.suppress(*_MISSES):
-            is_same = _repeats(passes, done)
-        passes.start.restore(is_whole=False)
-        if not passes.pace.any(not is_same):
-            return True
-    return False
+    for each in done:
+        for is_whole in False, True:
+            is_alike = False
+            with _undone(passes, variables), contextlib.suppress(*_MISSES):
+                passes.start.restore(is_whole=False)
+                variables.restore(is_whole)
+                is_alike = _repeats(passes, each)
+            if not passes.pace.any(not is_alike):
+                break
+        is_same &= is_alike
+    error = None if is_same else StoresDataError(_CARRIES.format(lines.of_function(passes.loss)))
+    passes.pace.agree(error)
+
+
+@contextlib.contextmanager
+def _undone(passes: Passes, variables: Variables) -> Iterator[None]:
+    model = Snapshot(passes.start.layers)
+    with variables.kept():
+        yield
+    model.restore(is_whole=False)
 
 
 def _repeats(passes: Passes, done: Done) -> bool:
-    again = loss_under(passes, batches.copied_to(done.batch, passes.device), done.seed)
+    again = loss_under(passes, done.batch(), done.seed)
     tolerance = max(16 * torch.finfo(again.dtype).eps, 0 if again.is_cpu else 1e-3)
     return torch.allclose(again, done.loss, tolerance, tolerance**2, equal_nan=True)

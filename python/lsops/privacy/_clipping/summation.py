@@ -1,6 +1,7 @@
 """The sum, over a step's units, of each one's clipped gradient, by whichever route is sure."""
 
 import contextlib
+import functools
 import itertools
 import math
 import sys
@@ -31,6 +32,7 @@ _NO_GRADIENT = (
     "the loss has no gradient for any of the optimizer's parameters; return it without detach(), "
     "item() or no_grad, and make the optimizer from this model's parameters"
 )
+_STOCK = "torch.", "transformers"
 _NO_COPY = ". It could not be put back, so load the model again"
 _STATISTICS = 1 << 14  # the most elements of a parameter that is copied in the first step
 # Under checkpoints, the terms get so many bytes for each parameter, and a share of a whole part's.
@@ -85,8 +87,7 @@ class Summation:
         self._rest, self._next_rest = 0.0, 1.0  # steps before one pass is tried again
         self._untold: Unproven | None = None
         self._has_told, self._patience = False, float(patience)
-        self._steps, self._others = 0, list[nn.Module]()  # that the loss names, as a teacher
-        self._variables = Variables(())
+        self._steps = 0
 
     def fill(self, source: Source) -> None:
         passes = self._passes
@@ -94,27 +95,22 @@ class Summation:
         self._fit(layers)
         self._steps += 1
         if self._steps.bit_count() == 1:
-            reached = reachable([passes.model, passes.loss])
-            self._others = [
-                m for m in reached if isinstance(m, nn.Module) and m is not passes.model
-            ]
-            self._variables = Variables(reached, layers)
-        others = itertools.chain(*map(_torch_compat.layers_of, self._others))
+            self._search(layers)
         with (
             passes.generators.borrowed(passes.device),
             _torch_compat.modes_restored(),
-            stored_statistics([*layers, *others]),
+            stored_statistics([*layers, *self._others]),
             without_blank_images(layers),
             self._pace.stepping(),
             self._variables.noted(),
             torch.enable_grad(),
         ):
-            is_filled = self._has_retreated = False
-            while not is_filled:
-                start = Snapshot(layers, self._written or self._unseen(layers))
+            for number in itertools.count():
+                start = Snapshot([*layers, *self._stock], self._written or self._unseen(layers))
                 try:
                     with passes.attempt(start):
-                        is_filled = self._attempt(source, layers)
+                        if self._attempt(source, layers, is_retry=number > 0):
+                            break
                 except BaseException as error:
                     self._total.discard()
                     start.restore(is_whole=start.differing() is not None)
@@ -128,6 +124,17 @@ class Summation:
                 f"units are worked one at a time, which is exact but slower: {self._untold}",
                 stacklevel=4,
             )
+
+    def _search(self, layers: list[nn.Module]) -> None:
+        """Stock layers outside the model keep tables and no meters, so they count as its own."""
+        reached = reachable([self._passes.model, self._passes.loss])
+        modules = (m for m in reached if isinstance(m, nn.Module))
+        found = itertools.chain(*map(_torch_compat.layers_of, modules))
+        own = set(map(id, layers))
+        self._others = list({id(m): m for m in found if id(m) not in own}.values())
+        stock = (m for m in self._others if type(m).__module__.startswith(_STOCK))
+        self._stock = list(filter(_torch_compat.buffers_of, stock))
+        self._variables = Variables(reached, [*layers, *self._stock])
 
     def _unseen(self, layers: list[nn.Module]) -> list[Tensor]:
         """Parameters that could hold statistics. A copy shows even a write by NumPy, at first."""
@@ -152,13 +159,13 @@ class Summation:
             self._setting = setting
         passes.device = passes.params[0].device
 
-    def _attempt(self, source: Source, layers: list[nn.Module]) -> bool:
+    def _attempt(self, source: Source, layers: list[nn.Module], is_retry: bool) -> bool:
         """Whether it has filled the sum. If not, it has changed how the next one goes about it."""
         passes, pace, start = self._passes, self._pace, self._passes.start
         params = passes.params if pace.is_sharded else [*parameters_in(layers), *passes.params]
         versions = list(map(_torch_compat.version_or_zero, params))
         if self._written is not None:
-            self._expect(source, layers)
+            self._expect(source)
         outcome = self._try_adding(source)
         if self._steps == 1 and not passes.has_run:
             self._pass_on_blank(source)  # or the model's state would show how many steps were empty
@@ -171,19 +178,18 @@ class Summation:
             start.restore()
             return False
         if self._steps.bit_count() == 1 and pace.any(passes.generators.search()):
-            self._variables.forget()  # or a repeat would make it again
+            self._variables.note()  # or a repeat would make it again
             return False  # it has drawn from a generator that it made under a known seed
         if isinstance(outcome, Exception):
             self._retreat(outcome)
             start.restore(is_whole=False)
-            self._has_retreated = True
             return False
-        if outcome is not None:
-            repeats.check(passes, self._variables, *outcome, self._has_retreated)
+        if isinstance(outcome, Part):
+            repeats.check_part(passes, self._variables, outcome)
+        elif outcome:
+            repeats.check(passes, self._variables, outcome, is_retry)
         if passes.expected is not None:
             passes.expected.restore()
-        else:
-            start.drop_new_tensors()
         return True
 
     def _retreat(self, error: Exception) -> None:
@@ -201,8 +207,8 @@ class Summation:
                 stacklevel=6,
             )
 
-    def _try_adding(self, source: Source) -> Exception | tuple[Done, Done] | None:
-        """Why it has failed, or else the first and last passes, if no tracker has seen them."""
+    def _try_adding(self, source: Source) -> Exception | Part | list[Done]:
+        """Why it has failed, or else the last part, or else the first pass and the last few."""
         total, pace, rows = self._total, self._pace, 0
         total.discard()
         if not self._rest:
@@ -235,7 +241,7 @@ class Summation:
         if not total.is_open:
             total.prepare()
             total.open_with_zeros()
-        return None if rows else ends
+        return worked if rows else ends
 
     def _slices(self, part: Part) -> Iterator[Part]:
         """The part, or several if its terms would take the memory that checkpoints are to save."""
@@ -270,13 +276,13 @@ class Summation:
                 start += size
         gradients.clear()
 
-    def _add_pieces(self, pieces: Iterator[Piece], source: Source) -> tuple[Done, Done] | None:
-        total, pace, first, last = self._total, self._pace, None, None
+    def _add_pieces(self, pieces: Iterator[Piece], source: Source) -> list[Done]:
+        total, pace, ends = self._total, self._pace, list[Done]()
         unit = _Unit({}, [])
         for own in pace.in_turn(pieces):
             piece = Piece(source.piece([0]), [0]) if own is None else own
-            last = self._add_piece(piece, source, _Unit({}, []) if own is None else unit)
-            first = first or last
+            ends.append(self._add_piece(piece, source, _Unit({}, []) if own is None else unit))
+            del ends[1:-3]
             if own is not None and piece.is_last:
                 if params := list(unit.grads):
                     total.prepare()
@@ -285,18 +291,19 @@ class Summation:
                     total.tally.losses.append(torch.stack(unit.losses).sum()[None])
                 unit.losses.clear()
             pace.after_round()
-        if last is not None and pace.any(self._patience <= 0):
+        if ends and pace.any(self._patience <= 0):
             raise ValueError(_NO_GRADIENT)
-        return (first, last) if first and last else None
+        return ends
 
     def _add_piece(self, piece: Piece, source: Source, unit: _Unit) -> Done:
         """Add its share to a unit's gradient, in halves if memory runs out."""
         passes = self._passes
 
         def work(batch: Any) -> tuple[Done, dict[Tensor, Tensor]]:
+            copy = functools.partial(batches.copied_to, batch, passes.device)
             with passes.one() as seed:
-                loss, found = alone.gradient_of(passes, batches.copied_to(batch, passes.device))
-            return Done(batch, seed, loss), found
+                loss, found = alone.gradient_of(passes, copy())
+            return Done(copy, seed, loss), found
 
         twice = (lambda: source.piece([*piece.rows] * 2)) if len(piece.rows) == 1 else None
         try:
@@ -319,14 +326,14 @@ class Summation:
             last = self._add_piece(half, source, unit)
         return last
 
-    def _expect(self, source: Source, layers: list[nn.Module]) -> None:
+    def _expect(self, source: Source) -> None:
         """Find how a pass on blank data changes the model, as spectral normalization does.
 
         The step ends with that change alone, however many passes it has made.
         """
         passes = self._passes
         self._pass_on_blank(source)
-        passes.expected = Snapshot(layers, passes.start.written)
+        passes.expected = Snapshot(passes.start.layers, passes.start.written)
         passes.start.restore()
 
     def _pass_on_blank(self, source: Source) -> None:

@@ -4,9 +4,8 @@ import argparse
 import contextlib
 import functools
 import numbers
-import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 from ... import _torch_compat
 from .._reach import WIDTH, attributes_of, is_scripts, names_in
 from .batches import is_dense
-from .model_state import is_equal
+from .model_state import is_equal, is_identical
 
 _NUMERIC = numbers.Number, Tensor, np.ndarray, tuple, list, dict  # or may hold numbers
 _HOLDERS = dict, types.SimpleNamespace, argparse.Namespace  # threads may share a library's others
@@ -30,60 +29,72 @@ class _Place(NamedTuple):
     write: Callable[[Any, Any], None]
 
 
+_Note = list[tuple[_Place, dict[Any, Any]]]
+
+
 class Variables:
     """Some objects' attributes, items and variables, without the tensors that ``layers`` hold."""
 
-    def __init__(self, objects: Iterable[Any], layers: Iterable[nn.Module] = ()) -> None:
+    def __init__(self, objects: Sequence[Any], layers: Iterable[nn.Module] = ()) -> None:
         tables = (t for each in layers for t in (vars(each), _torch_compat.buffers_of(each)))
         held = {id(value) for table in tables for value in table.values() if is_dense(value)}
         self._places = [place for each in objects if id(each) not in held for place in _in(each)]
-        self._values: list[dict[Any, Any]] = []
+        self._tensors = list(filter(_is_small, objects))
+        self._noted: _Note = []
 
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:
-        """Remember the values that they have now."""
-        self._values = [place.read() for place in self._places]
+        self.note()
         try:
             yield
         finally:
-            self.forget()
+            self._noted = []
 
-    def forget(self) -> None:
-        self._values = []
+    def note(self) -> None:
+        """Remember the values that they have now."""
+        self._noted = [(place, place.read()) for place in self._places]
+        self._versions = list(map(_torch_compat.version_or_zero, self._tensors))
+
+    def have_changed(self) -> bool:
+        """It goes by the tensors' versions, so as not to wait for a device."""
+        plain = [each for each in self._noted if not isinstance(each[1].get(...), Tensor)]
+        versions = list(map(_torch_compat.version_or_zero, self._tensors))
+        return versions != self._versions or any(_changes(plain))
 
     def restore(self, is_whole: bool = True) -> None:
         """Go back to the noted values. Unless ``is_whole``, leave flags and objects as they are."""
-        for place, key, earlier, value in self._changes(self._values):
+        for place, key, earlier, value in _changes(self._noted):
             if is_whole or (isinstance(value, _NUMERIC) and not isinstance(value, bool)):
                 place.write(key, earlier)
 
     @contextlib.contextmanager
-    def restored(self, is_whole: bool) -> Iterator[None]:
-        """``restore``, and return to the present values at the end."""
-        present = [place.read() for place in self._places]
-        self.restore(is_whole)
+    def kept(self) -> Iterator[None]:
+        """Return to the present values at the end."""
+        present = [(place, place.read()) for place in self._places]
         try:
             yield
         finally:
-            for place, key, earlier, value in self._changes(present):
+            for place, key, earlier, value in _changes(present):
                 if not (earlier is False and value is True):  # as a signal's handler sets a flag
                     place.write(key, earlier)
 
-    def _changes(self, since: list[dict[Any, Any]]) -> list[tuple[_Place, Any, Any, Any]]:
-        """Each with its place, its key, the earlier value and the present one."""
-        return [
-            (place, key, earlier.get(key, _ABSENT), value)
-            for place, earlier in zip(self._places, since, strict=False)
-            for key, value in (dict.fromkeys(earlier, _ABSENT) | place.read()).items()
-            if _differ(key, earlier.get(key, _ABSENT), value)
-        ]
+
+def _changes(since: _Note) -> list[tuple[_Place, Any, Any, Any]]:
+    """Each with its place, its key, the earlier value and the present one."""
+    return [
+        (place, key, earlier.get(key, _ABSENT), value)
+        for place, earlier in since
+        if not is_identical([*(now := place.read()), *now.values()], [*earlier, *earlier.values()])
+        for key, value in (dict.fromkeys(earlier, _ABSENT) | now).items()
+        if _differ(key, earlier.get(key, _ABSENT), value)
+    ]
 
 
 def _differ(key: Any, earlier: Any, value: Any) -> bool:
     if key is not ...:
         return value is not earlier
     if isinstance(value, list):
-        return len(earlier) != len(value) or any(map(operator.is_not, earlier, value))
+        return not is_identical(earlier, value)
     if isinstance(value, Tensor):
         return earlier.shape == value.shape and not is_equal(earlier, value)
     return bool(earlier.shape == value.shape and earlier.tobytes() != value.tobytes())
@@ -91,8 +102,7 @@ def _differ(key: Any, earlier: Any, value: Any) -> bool:
 
 def _in(value: Any) -> Iterator[_Place]:
     if isinstance(value, Tensor):
-        is_plain = type(value) is Tensor and is_dense(value) and not value.is_meta
-        if is_plain and not value.requires_grad and value.numel() <= WIDTH:
+        if _is_small(value):
             yield _contents(value, functools.partial(_clone, value))
     elif isinstance(value, np.ndarray):
         if value.size <= WIDTH and value.flags.writeable:
@@ -119,6 +129,11 @@ def _in(value: Any) -> Iterator[_Place]:
         own = value if isinstance(value, dict) else attributes_of(value)
         if len(own) <= WIDTH:
             yield _items(own, functools.partial(dict, own))
+
+
+def _is_small(value: Any) -> bool:
+    is_plain = type(value) is Tensor and is_dense(value) and not value.is_meta
+    return is_plain and not value.requires_grad and value.numel() <= WIDTH
 
 
 def _clone(tensor: Tensor) -> Tensor:
