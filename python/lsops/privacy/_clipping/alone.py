@@ -24,19 +24,17 @@ def loss_of(passes: Passes, batch: Any) -> Tensor:
         return passes.losses(batch).mean()
 
 
-def with_two_rows(
-    passes: Passes, work: Callable[[Any], _Result], batch: Any, twice: Callable[[], Any] | None
-) -> _Result:
-    """``work`` on a unit, or on its one row twice if a loss fails on one, as ``squeeze()`` may."""
+def with_two_rows(passes: Passes, work: Callable[[int], _Result], may: bool = True) -> _Result:
+    """``work`` on a unit's rows once, or twice if a loss fails on one, as ``squeeze()`` may."""
     try:
-        return work(batch)
+        return work(1)
     except (ValueError, IndexError, RuntimeError) as error:
         if is_out_of_memory(error):
             raise
         is_statistic = "more than 1 value" in str(error)  # of one row twice, it would be zero
-        if twice is not None and not (is_statistic or passes.pace.is_sharded):
+        if may and not (is_statistic or passes.pace.is_sharded):
             with contextlib.suppress(ValueError, IndexError, RuntimeError):
-                return work(twice())
+                return work(2)
         error.__notes__ = [*getattr(error, "__notes__", ()), _ALONE]
         raise
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import _torch_compat
 from ..._ops.staging import float64
 from .._clipped_sum import ClippedSum
 from . import alone, lines, together
@@ -48,7 +47,6 @@ _OTHER_DRAWS = (
     "the loss or the model draws from Python's or NumPy's generator, once for all the rows; draw "
     "with torch, a value for each row"
 )
-_WRITES = "the loss writes to its batch, and then takes a new branch; change a clone"
 
 
 class Tolerance(NamedTuple):
@@ -81,7 +79,6 @@ class Prover:
         self._passes, self._total = passes, total
         self._parts, self._repeat_at = 0, _FIRST_REPEAT
         self._may_widen = True  # until the loss fails in float32
-        self._writes = False  # whether the loss has been seen to change its batch
         self.forget()
 
     def forget(self) -> None:
@@ -113,14 +110,10 @@ class Prover:
             self._test(part, is_whole, is_new)
             self._most_padding[kind] = max(padding, self._most_padding.get(kind, -1))
             self._repeat_at = self._parts + min(max(self._parts // 4, _FIRST_REPEAT), _LONGEST_GAP)
-        versions = _versions(part)
         with passes.one():
-            rows = together.rows_of(passes, _copy(part) if self._writes else part, self._seen)
+            rows = together.rows_of(passes, part, self._seen)
         has_branches = pace.any(bool(rows.branches))
         if has_branches or (not is_tested and pace.any(rows.program not in self._seen)):
-            if pace.any(versions != _versions(part)):
-                self._writes = True
-                raise Unproven(_WRITES, lines.of_function(passes.loss), is_mild=True)
             self._passed.clear()
             self._test(part, has_branches)
             self._seen |= rows.routes & rows.branches.keys()
@@ -187,23 +180,20 @@ class Prover:
 
     def _compare_some(self, part: Part, is_wide: bool, is_low: bool) -> tuple["_Search", bool]:
         passes, pace, device = self._passes, self._passes.pace, self._passes.device
-        copy = _copy(part)
-        versions = _versions(copy)
         with passes.one(TRIAL), steady(sum(part.counts), device, is_wide, is_low) as draws:
             drawn = passes.generators.drawn()
-            rows = together.rows_of(passes, copy, self._seen, draws)
+            rows = together.rows_of(passes, part, self._seen, draws)
             is_drawn = drawn != passes.generators.drawn()
-        self._writes |= versions != _versions(copy)
         pace.agree(Unproven(_OTHER_DRAWS, lines.of_function(passes.loss)) if is_drawn else None)
 
-        def work(batch: Any) -> tuple[Tensor, dict[Tensor, Tensor]]:
+        def work(unit: int, times: int) -> tuple[Tensor, dict[Tensor, Tensor]]:
+            batch = part.alone(unit, device, times)
             with passes.one(TRIAL), steady(1, device, is_wide, is_low):
                 return alone.gradient_of(passes, batch)
 
         search = _Search(part, rows)
         for unit in pace.in_turn(search):
-            twice = functools.partial(part.alone, unit or 0, device, 2)
-            found = alone.with_two_rows(passes, work, part.alone(unit or 0, device), twice)
+            found = alone.with_two_rows(passes, functools.partial(work, unit or 0))
             if unit is not None and (gap := self._compare(part, rows, search, unit, *found)):
                 search.stop(gap)
             del found  # before the next unit's gradient is made
@@ -331,10 +321,6 @@ def _few(part: Part) -> list[int]:
     return sorted(units if len(units) > 1 else units | {0, len(part.counts) - 1})
 
 
-def _copy(part: Part) -> Part:
-    return part.of(range(len(part.counts)))
-
-
 def _is_narrower(tensor: Tensor, dtype: torch.dtype) -> bool:
     return tensor.is_floating_point() and 1 < tensor.itemsize < dtype.itemsize
 
@@ -360,10 +346,6 @@ def _kind(part: Part) -> tuple[Any, ...]:
         )
         for path, f in part.fields.items()
     )
-
-
-def _versions(part: Part) -> list[int]:
-    return [_torch_compat.version_or_zero(field.values) for field in part.fields.values()]
 
 
 def _roundoff(passes: Passes, part: Part) -> float:

@@ -82,7 +82,7 @@ class Part:
         return cls(batch, fields, found.keys() - fields.keys(), counts)
 
     def batch(self, device: torch.device) -> tuple[Callable[[], Any], list[tuple[Tensor, Any]]]:
-        """Makes what the loss gets; and its tensors of rows with their tags."""
+        """Makes what the loss gets, and may write to; and its tensors of rows with their tags."""
         moved = {path: _sent(field.values, device) for path, field in self.fields.items()}
         moved |= packing.tensors(self.packed, device)
         tags = {path: Axis(f.axis) for path, f in self.fields.items()} | packing.tags(self.packed)
@@ -295,7 +295,8 @@ def _copied(path: Path, leaf: Any) -> Any:
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:
     """CUDA takes its own copy of ordinary memory, so the host need not wait."""
-    return tensor.to(device, non_blocking=device.type == "cuda" and not tensor.is_pinned())
+    is_ordinary = device.type == "cuda" and not tensor.is_pinned()
+    return tensor.to(device, non_blocking=is_ordinary, copy=True)
 
 
 def _is_same(one: Any, other: Any) -> bool:

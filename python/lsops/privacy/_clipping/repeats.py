@@ -48,17 +48,14 @@ def check_part(passes: Passes, variables: Variables, part: Part) -> None:
     if not passes.pace.any(variables.have_changed()):
         return
 
-    def work(batch: Callable[[], Any]) -> Done:
+    def work(times: int) -> Done:
+        batch = functools.partial(part.alone, len(part.counts) - 1, passes.device, times)
         with _undone(passes, variables):
             return Done(batch, seed, loss_under(passes, batch(), seed))
 
-    seed, last = (
-        passes.new_seed(),
-        functools.partial(part.alone, len(part.counts) - 1, passes.device),
-    )
+    seed = passes.new_seed()
     with eagerly():
-        done = alone.with_two_rows(passes, work, last, lambda: functools.partial(last, 2))
-        _check_afresh(passes, variables, [done], True)
+        _check_afresh(passes, variables, [alone.with_two_rows(passes, work)], True)
 
 
 def loss_under(passes: Passes, batch: Any, seed: bytes) -> Tensor:

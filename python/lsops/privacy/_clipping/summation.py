@@ -98,7 +98,6 @@ class Summation:
             self._search(layers)
         with (
             passes.generators.borrowed(passes.device),
-            _torch_compat.modes_restored(),
             stored_statistics([*layers, *self._others]),
             without_blank_images(layers),
             self._pace.stepping(),
@@ -108,7 +107,7 @@ class Summation:
             for number in itertools.count():
                 start = Snapshot([*layers, *self._stock], self._written or self._unseen(layers))
                 try:
-                    with passes.attempt(start):
+                    with passes.attempt(start), _torch_compat.modes_restored():
                         if self._attempt(source, layers, is_retry=number > 0):
                             break
                 except BaseException as error:
@@ -164,8 +163,10 @@ class Summation:
         passes, pace, start = self._passes, self._pace, self._passes.start
         params = passes.params if pace.is_sharded else [*parameters_in(layers), *passes.params]
         versions = list(map(_torch_compat.version_or_zero, params))
-        if self._written is not None:
-            self._expect(source)
+        if self._written is not None:  # the step ends with the change that blank data make
+            self._pass_on_blank(source)
+            passes.expected = Snapshot(start.layers, start.written)
+            start.restore()
         outcome = self._try_adding(source)
         if self._steps == 1 and not passes.has_run:
             self._pass_on_blank(source)  # or the model's state would show how many steps were empty
@@ -299,15 +300,15 @@ class Summation:
         """Add its share to a unit's gradient, in halves if memory runs out."""
         passes = self._passes
 
-        def work(batch: Any) -> tuple[Done, dict[Tensor, Tensor]]:
+        def work(times: int) -> tuple[Done, dict[Tensor, Tensor]]:
+            batch = piece.batch if times == 1 else source.piece([*piece.rows] * times)
             copy = functools.partial(batches.copied_to, batch, passes.device)
             with passes.one() as seed:
                 loss, found = alone.gradient_of(passes, copy())
             return Done(copy, seed, loss), found
 
-        twice = (lambda: source.piece([*piece.rows] * 2)) if len(piece.rows) == 1 else None
         try:
-            done, found = alone.with_two_rows(passes, work, piece.batch, twice)
+            done, found = alone.with_two_rows(passes, work, len(piece.rows) == 1)
         except (RuntimeError, MemoryError) as error:
             if len(piece.rows) < 2 or self._pace.is_sharded or not is_out_of_memory(error):
                 raise
@@ -326,17 +327,8 @@ class Summation:
             last = self._add_piece(half, source, unit)
         return last
 
-    def _expect(self, source: Source) -> None:
-        """Find how a pass on blank data changes the model, as spectral normalization does.
-
-        The step ends with that change alone, however many passes it has made.
-        """
-        passes = self._passes
-        self._pass_on_blank(source)
-        passes.expected = Snapshot(passes.start.layers, passes.start.written)
-        passes.start.restore()
-
     def _pass_on_blank(self, source: Source) -> None:
+        """It advances the state that holds no data, such as that of spectral normalization."""
         batch = batches.mapped(batches.copied_to(source.piece([0]), self._passes.device), _blank)
         with contextlib.suppress(Exception):  # the real passes will then differ, and be refused
             repeats.loss_under(self._passes, batch, TRIAL)
