@@ -308,6 +308,16 @@ def test_the_repeats_leave_a_meter_as_it_is(part_size):
     assert np.diff([state.rows for _ in run]).tolist() == [10, 10]
 
 
+def test_a_note_on_a_layer_that_the_loss_names_twice():
+    def loss(model, batch):
+        teacher[0].rows = len(batch[0])
+        return as_a_whole(model, batch) * first.in_features
+
+    model, data, teacher = mlp(), table(), mlp()
+    first = teacher[0]
+    assert_close(one_step(model, data, loss, 1).total, definition(model, data, loss, 1))
+
+
 def test_a_longest_length_that_the_loss_keeps_is_refused():
     def loss(model, ids):
         state.longest = max(state.longest, ids.shape[1])

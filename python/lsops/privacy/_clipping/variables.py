@@ -2,11 +2,10 @@
 
 import argparse
 import contextlib
-import functools
 import numbers
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,13 +21,8 @@ _HOLDERS = dict, types.SimpleNamespace, argparse.Namespace  # threads may share 
 _ABSENT = object()
 
 
-class _Place(NamedTuple):
-    """``read`` gives its values by their keys. The key ``...`` is for a copy of its contents."""
-
-    read: Callable[[], dict[Any, Any]]
-    write: Callable[[Any, Any], None]
-
-
+# A holder, and the names that count if not all do. A holder's contents have the key ``...``.
+_Place = tuple[Any, list[str] | None]
 _Note = list[tuple[_Place, dict[Any, Any]]]
 
 
@@ -39,7 +33,7 @@ class Variables:
         tables = (t for each in layers for t in (vars(each), _torch_compat.buffers_of(each)))
         held = {id(value) for table in tables for value in table.values() if is_dense(value)}
         self._places = [place for each in objects if id(each) not in held for place in _in(each)]
-        self._tensors = list(filter(_is_small, objects))
+        self._tensors = [each for each in objects if isinstance(each, Tensor) and _is_small(each)]
         self._noted: _Note = []
 
     @contextlib.contextmanager
@@ -52,39 +46,39 @@ class Variables:
 
     def note(self) -> None:
         """Remember the values that they have now."""
-        self._noted = [(place, place.read()) for place in self._places]
+        self._noted = [(place, _read(*place)) for place in self._places]
         self._versions = list(map(_torch_compat.version_or_zero, self._tensors))
 
     def have_changed(self) -> bool:
         """It goes by the tensors' versions, so as not to wait for a device."""
-        plain = [each for each in self._noted if not isinstance(each[1].get(...), Tensor)]
+        plain = [(place, own) for place, own in self._noted if not isinstance(place[0], Tensor)]
         versions = list(map(_torch_compat.version_or_zero, self._tensors))
         return versions != self._versions or any(_changes(plain))
 
     def restore(self, is_whole: bool = True) -> None:
         """Go back to the noted values. Unless ``is_whole``, leave flags and objects as they are."""
-        for place, key, earlier, value in _changes(self._noted):
+        for holder, key, earlier, value in _changes(self._noted):
             if is_whole or (isinstance(value, _NUMERIC) and not isinstance(value, bool)):
-                place.write(key, earlier)
+                _write(holder, key, earlier)
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
         """Return to the present values at the end."""
-        present = [(place, place.read()) for place in self._places]
+        present = [(place, _read(*place)) for place in self._places]
         try:
             yield
         finally:
-            for place, key, earlier, value in _changes(present):
+            for holder, key, earlier, value in _changes(present):
                 if not (earlier is False and value is True):  # as a signal's handler sets a flag
-                    place.write(key, earlier)
+                    _write(holder, key, earlier)
 
 
-def _changes(since: _Note) -> list[tuple[_Place, Any, Any, Any]]:
-    """Each with its place, its key, the earlier value and the present one."""
+def _changes(since: _Note) -> list[tuple[Any, Any, Any, Any]]:
+    """Each with its holder, its key, the earlier value and the present one."""
     return [
-        (place, key, earlier.get(key, _ABSENT), value)
+        (place[0], key, earlier.get(key, _ABSENT), value)
         for place, earlier in since
-        if not is_identical([*(now := place.read()), *now.values()], [*earlier, *earlier.values()])
+        if not is_identical([*(now := _read(*place)), *now.values()], [*earlier, *earlier.values()])
         for key, value in (dict.fromkeys(earlier, _ABSENT) | now).items()
         if _differ(key, earlier.get(key, _ABSENT), value)
     ]
@@ -101,75 +95,63 @@ def _differ(key: Any, earlier: Any, value: Any) -> bool:
 
 
 def _in(value: Any) -> Iterator[_Place]:
-    if isinstance(value, Tensor):
+    if isinstance(value, (Tensor, np.ndarray, list)):
         if _is_small(value):
-            yield _contents(value, functools.partial(_clone, value))
-    elif isinstance(value, np.ndarray):
-        if value.size <= WIDTH and value.flags.writeable:
-            yield _contents(value, value.copy)
-    elif isinstance(value, list):
-        if len(value) <= WIDTH and all(map(_is_plain, value)):
-            yield _contents(value, value.copy)
+            yield value, None
     elif isinstance(value, types.CellType):
         if value != types.CellType() and _is_plain(value.cell_contents):
-            yield _attributes(value, ["cell_contents"])
+            yield value, ["cell_contents"]
     elif isinstance(value, types.FunctionType):
         table = value.__globals__
         if names := [n for n in names_in(value.__code__) if _is_plain(table.get(n, _ABSENT))]:
-            yield _items(table, lambda: {name: table[name] for name in names if name in table})
+            yield table, names
     elif isinstance(value, (type, types.ModuleType)):
         if names := [n for n, own in vars(value).items() if n[:2] != "__" and _is_plain(own)]:
-            yield _attributes(value, names)
+            yield value, names
     elif isinstance(value, nn.Module):
         for layer in _torch_compat.layers_of(value):
-            yield _items(vars(layer), vars(layer).copy)
+            yield vars(layer), None
             if type(buffers := _torch_compat.buffers_of(layer)) is dict and buffers:
-                yield _items(buffers, buffers.copy)
+                yield buffers, None
     elif isinstance(value, _HOLDERS) or callable(value) or is_scripts(type(value)):
         own = value if isinstance(value, dict) else attributes_of(value)
         if len(own) <= WIDTH:
-            yield _items(own, functools.partial(dict, own))
+            yield own, None
 
 
-def _is_small(value: Any) -> bool:
+def _is_small(value: Tensor | np.ndarray | list[Any]) -> bool:
+    """Whether its contents are few numbers that can be put back."""
+    if isinstance(value, np.ndarray):
+        return value.size <= WIDTH and value.flags.writeable
+    if isinstance(value, list):
+        return len(value) <= WIDTH and all(map(_is_plain, value))
     is_plain = type(value) is Tensor and is_dense(value) and not value.is_meta
     return is_plain and not value.requires_grad and value.numel() <= WIDTH
-
-
-def _clone(tensor: Tensor) -> Tensor:
-    """A library that shards may free its memory, which would crash a read."""
-    return tensor.clone() if tensor.untyped_storage().nbytes() else tensor.new_empty(0)
 
 
 def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, _NUMERIC)
 
 
-def _contents(holder: Any, copy: Callable[[], Any]) -> _Place:
-    def write(key: Any, value: Any) -> None:
+def _read(holder: Any, names: list[str] | None) -> dict[Any, Any]:
+    if isinstance(holder, dict):
+        return dict(holder) if names is None else {n: holder[n] for n in names if n in holder}
+    if isinstance(holder, Tensor):  # a library that shards may free it, which would crash a read
+        return {...: holder.clone() if holder.untyped_storage().nbytes() else holder.new_empty(0)}
+    if names is None:
+        return {...: holder.copy()}
+    with contextlib.suppress(AttributeError, ValueError):  # one has been deleted
+        return {name: getattr(holder, name) for name in names}
+    return {}
+
+
+def _write(holder: Any, key: Any, value: Any) -> None:
+    if key is ...:
         with torch.inference_mode(isinstance(holder, Tensor) and holder.is_inference()):
             holder[slice(None) if isinstance(holder, list) else key] = value
-
-    return _Place(lambda: {...: copy()}, write)
-
-
-def _items(table: dict[Any, Any], read: Callable[[], dict[Any, Any]]) -> _Place:
-    def write(key: Any, value: Any) -> None:
-        if value is _ABSENT:
-            del table[key]
-        else:
-            table[key] = value
-
-    return _Place(read, write)
-
-
-def _attributes(holder: Any, names: list[str]) -> _Place:
-    def read() -> dict[str, Any]:
-        with contextlib.suppress(AttributeError, ValueError):  # one has been deleted
-            return {name: getattr(holder, name) for name in names}
-        return {}
-
-    def write(name: str, value: Any) -> None:
-        setattr(holder, name, None if value is _ABSENT else value)
-
-    return _Place(read, write)
+    elif not isinstance(holder, dict):
+        setattr(holder, key, None if value is _ABSENT else value)
+    elif value is _ABSENT:
+        holder.pop(key, None)  # it may be reached in several ways
+    else:
+        holder[key] = value
