@@ -62,12 +62,9 @@ def check_independence(
         whole = run(take(list(range(size))))
         _check_repeatable(whole, run(take(list(range(size)))))
         try:
-            pieces = [[index] for index in range(size)]
-            totals, place = _sum_over(pieces, size, lambda rows: run(take(rows)), whole)
+            errors, place = _compare(size, 1, lambda rows: run(take(rows)), whole)
         except (RuntimeError, ValueError, IndexError):  # many layers and losses need two examples
-            pieces = [[index, index] for index in range(size)]
-            totals, place = _sum_over(pieces, size, lambda rows: run(take(rows)), whole)
-    errors = {name: total.error(whole.gradients) for name, total in totals.items()}
+            errors, place = _compare(size, 2, lambda rows: run(take(rows)), whole)
     error, parameter = errors[loss_reduction] if loss_reduction else min(errors.values())
     if error <= whole.tolerance:
         return True
@@ -91,38 +88,26 @@ class _Run(NamedTuple):
     tolerance: float
 
 
-class _Total:
-    """A weighted sum of gradients, and of their norms."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, Tensor] = {}
-        self._size = 0.0
-
-    def add(self, gradients: Mapping[str, Tensor], weight: float) -> None:
-        self._size += weight * _norm(gradients)
-        self._sums = {k: self._sums.get(k, 0) + weight * grad for k, grad in gradients.items()}
-
-    def error(self, gradients: Mapping[str, Tensor]) -> tuple[float, str]:
-        """The relative distance to ``gradients``, and the parameter that has most of it."""
-        gaps = {name: gradients[name] - total for name, total in self._sums.items()}
-        worst = max(gaps, key=lambda name: float(gaps[name].norm()))
-        error = _norm(gaps) / max(self._size, _norm(gradients))
-        return (error if error >= 0 else float("inf")), worst
-
-
 def _norm(gradients: Mapping[str, Tensor]) -> float:
     return float(torch.stack([float64(grad.norm()) for grad in gradients.values()]).norm())
 
 
-def _sum_over(
-    pieces: list[list[int]], size: int, run: Callable[[list[int]], _Run], whole: _Run
-) -> tuple[dict[str, _Total], str | None]:
-    """The pieces' gradients under either reduction, and the first module that tells them apart."""
-    totals, place = {"mean": _Total(), "sum": _Total()}, None
-    for rows in pieces:
+def _error(whole: _Run, total: Mapping[str, Tensor], norms: float, count: int) -> tuple[float, str]:
+    """The relative distance to ``total / count``, and the parameter that has most of it."""
+    gaps = {name: whole.gradients[name] - own / count for name, own in total.items()}
+    error = _norm(gaps) / max(norms / count, _norm(whole.gradients))
+    return (error if error >= 0 else float("inf")), max(gaps, key=lambda k: float(gaps[k].norm()))
+
+
+def _compare(
+    size: int, times: int, run: Callable[[list[int]], _Run], whole: _Run
+) -> tuple[dict[str, tuple[float, str]], str | None]:
+    """The examples' ``_error`` under either reduction, and the first module that shows it."""
+    total, norms, place = dict[str, Tensor](), 0.0, None
+    for rows in ([index] * times for index in range(size)):
         own = run(rows)
-        totals["mean"].add(own.gradients, 1 / size)
-        totals["sum"].add(own.gradients, 1 / len(rows))
+        total = {name: total.get(name, 0) + grad for name, grad in own.gradients.items()}
+        norms += _norm(own.gradients)
         for (name, full), (_, part) in zip(whole.outputs, own.outputs, strict=False):
             dims = [d for d in range(min(full.ndim, part.ndim)) if full.shape[d] != part.shape[d]]
             is_rows = full.ndim == part.ndim and len(dims) == 1 and full.shape[dims[0]] == size
@@ -135,7 +120,8 @@ def _sum_over(
                     f"in or just before {name}, whose output for one example depends on the "
                     "others; take any statistics within each example"
                 )
-    return totals, place
+    counts = {"mean": size, "sum": times}
+    return {name: _error(whole, total, norms, count) for name, count in counts.items()}, place
 
 
 def _differ(one: Tensor, other: Tensor, run: _Run) -> bool:

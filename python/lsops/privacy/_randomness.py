@@ -64,10 +64,7 @@ class Generators:
     def borrowed(self, device: torch.device | None = None) -> Iterator[None]:
         """Within this, ``seed`` may be called. It then seeds that device's generator too."""
         self._device = device
-        states: list[tuple[Any, Any]] = [
-            (each.set_state, each.get_state()) for each in self._torch()
-        ]
-        states += [_saved(each) for each in (random, *self._others())]
+        states = [_saved(each) for each in (*self._torch(), random, *self._others())]
         states.append((_NUMPY.set_bit_generator, _NUMPY.get_bit_generator()))
         try:
             _NUMPY.set_bit_generator(self._numpy)
@@ -110,6 +107,8 @@ def drawn_state() -> tuple[Any, ...]:
 
 
 def _saved(generator: Any) -> tuple[Any, Any]:
+    if isinstance(generator, torch.Generator):
+        return generator.set_state, generator.get_state()
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
         return functools.partial(setattr, bits, "state"), bits.state

@@ -1,7 +1,6 @@
 """Per-example gradients that are stored in ``p.grad_sample``, for scripts that read or set it."""
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -89,16 +88,12 @@ class GradSampleClipper:
                 "PrivacyEngine.make_private, or set p.grad_sample to "
                 "the per-example gradients, for example from torch.func"
             )
-        for batch in batches if len(batches) > 1 or total.strategy != "noise_then_smooth" else ():
-            self._check(*batch)
+        for batch in batches:
+            _check(*batch)
         if not batches:
             total.open_with_zeros()
         for params, samples in batches:
-            try:
-                total.add_examples(params, samples)
-            except (TypeError, ValueError, RuntimeError):
-                self._check(params, samples)  # the operator's error names no parameter
-                raise
+            total.add_examples(params, samples)
             for piece in samples:
                 piece.lsops_is_used = True  # type: ignore[attr-defined]
 
@@ -106,33 +101,25 @@ class GradSampleClipper:
         for param in self._total.everything():
             param.grad_sample = None  # type: ignore[attr-defined]
 
-    def _check(self, params: list[Tensor], samples: list[Tensor]) -> None:
-        """What ``clip_sum_`` checks, for work of several calls that must not fail halfway."""
-        rows = samples[0].shape[:1]
-        for param, piece in zip(params, samples, strict=True):
-            _checks.real_dense("grad_sample", piece)
-            if piece.ndim == 0 or piece.shape[1:] != param.shape:
-                raise ValueError(
-                    f"the grad_sample of {_name(param)} must have the shape (batch size, "
-                    f"*parameter shape), got {tuple(piece.shape)} for {tuple(param.shape)}"
-                )
-            if piece.device != param.device:
-                raise ValueError(
-                    f"grad_sample is on the device {piece.device}, but its parameter on "
-                    f"{param.device}"
-                )
-            if piece.shape[:1] != rows:
-                raise self._unequal_rows(params, samples)
 
-    def _unequal_rows(self, params: list[Tensor], samples: list[Tensor]) -> ValueError:
-        rows = [len(piece) if piece.ndim else 0 for piece in samples]
-        counts = Counter(rows)
-        usual = max(counts, key=lambda size: (counts[size], size))
-        odd = next(index for index, size in enumerate(rows) if size != usual)
-        return ValueError(
-            f"the grad_sample of {_name(params[odd])} has batch size {rows[odd]}, but other "
-            f"parameters have {usual}; give each parameter one gradient for each example"
-        )
+def _check(params: list[Tensor], samples: list[Tensor]) -> None:
+    """What ``clip_sum_`` checks, before any of several calls, and with the parameter's name."""
+    for param, piece in zip(params, samples, strict=True):
+        _checks.real_dense("grad_sample", piece)
+        if piece.ndim == 0 or piece.shape[1:] != param.shape:
+            raise ValueError(
+                f"the grad_sample of {_name(param)} must have the shape (batch size, "
+                f"*parameter shape), got {tuple(piece.shape)} for {tuple(param.shape)}"
+            )
+        if piece.device != param.device:
+            raise ValueError(
+                f"grad_sample is on the device {piece.device}, but its parameter on {param.device}"
+            )
+        if len(piece) != len(samples[0]):
+            raise ValueError(
+                f"the grad_sample of {_name(param)} has batch size {len(piece)}, but that of "
+                f"{_name(params[0])} has {len(samples[0])}; give each one gradient for each example"
+            )
 
 
 def _name(param: Tensor) -> str:

@@ -22,7 +22,11 @@ def steady(
 ) -> Iterator["FixedDraws"]:
     """Put constants in place of torch's draws, and if ``may_widen``, switch autocast off."""
     draws = FixedDraws(rows, is_low)
-    with draws, eagerly(), _NoAutocast(device.type) if may_widen else contextlib.nullcontext():
+    with draws, eagerly(), contextlib.ExitStack() as stack:
+        if may_widen:
+            was_on = torch.is_autocast_enabled(device.type)
+            stack.callback(torch.set_autocast_enabled, device.type, was_on)
+            stack.enter_context(_NoAutocast(device.type))
         yield draws
 
 
@@ -141,14 +145,6 @@ class _NoAutocast(_torch_compat.FunctionMode):
     def __init__(self, kind: str) -> None:
         super().__init__()
         self._kind = kind
-
-    def __enter__(self) -> Any:
-        self._was_on = torch.is_autocast_enabled(self._kind)
-        return super().__enter__()  # type: ignore[no-untyped-call]
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        torch.set_autocast_enabled(self._kind, self._was_on)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         torch.set_autocast_enabled(self._kind, False)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._clipped_sum import ClippedSum
 from .._clipping.tally import Tally
 from .._distributed.ranks import Ranks
 from .._noise_source import NoiseSource
@@ -64,9 +65,10 @@ class Monitor:
         tally: For the clipping to fill.
     """
 
-    def __init__(self, plan: Plan, bound: float, ranks: Ranks, source: NoiseSource) -> None:
-        self._plan, self._first_bound, self._ranks, self._source = plan, bound, ranks, source
-        self.tally = Tally(power := 2 if plan.mechanism == "gaussian" else 1)
+    def __init__(self, plan: Plan, total: ClippedSum, ranks: Ranks, source: NoiseSource) -> None:
+        self._plan, self._total, self._ranks, self._source = plan, total, ranks, source
+        self._shares, self._first_bound = total.bounds, total.bounds.sensitivity
+        self.tally = total.tally = Tally(power := 2 if plan.mechanism == "gaussian" else 1)
         self._weights = [(share * (1 - MORE_NOISE**-power)) ** (1 / power) for share in _SHARES]
         self._deviation = 1.0 if power == 2 else math.sqrt(2)  # of a draw of scale 1
         self._centre, self._width, self._steps = 0.0, _FIRST_WIDTH, 0
@@ -75,10 +77,10 @@ class Monitor:
         self._recent = collections.deque[Sequence[float]](maxlen=_MOST_STEPS)
         self._window = 1
 
-    @property
-    def bound(self) -> float:
-        """Under adaptive clipping, that of the next step."""
-        return self._first_bound * math.exp(self._bound.offset)
+    def _follow_bound(self) -> None:
+        if self._plan.clipping == "adaptive":
+            bound = self._first_bound * math.exp(self._bound.offset)
+            self._total.bounds = self._shares.scaled_to(bound)
 
     def _usual_share(self) -> tuple[float, float]:
         """The clipped share that a unit votes against, and the most by which it can differ.
@@ -128,6 +130,7 @@ class Monitor:
         self._median.move(above, noises[2])
         if self._plan.clipping == "adaptive":
             self._bound.move(2 * span * clipped, 2 * span * noises[3])
+            self._follow_bound()
 
     def statistics(self) -> Statistics | None:
         if not self._recent:
@@ -173,6 +176,7 @@ class Monitor:
         self._median, self._bound = _Follower(*state["median"]), _Follower(*state["bound"])
         self._first_bound = state["first_bound"] or self._first_bound
         self._recent = collections.deque(state["recent"], _MOST_STEPS)
+        self._follow_bound()
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

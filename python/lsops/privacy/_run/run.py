@@ -137,12 +137,11 @@ class PrivateRun:
         shard = range(ranks.rank, len(self._units), ranks.size)
         length = period if plan.sampling == "poisson" else 1
         self._blocks = Blocks(length, rate, steps, shard, self._batches)
-        self._monitor, self._first_bounds = None, total.bounds
+        self._monitor = None
         if plan.monitor:
             own = self._noise._child("monitor")
             source = NoiseSource(own, plan.mechanism, secure_mode, own.device)
-            self._monitor = Monitor(plan, total.bounds.sensitivity, ranks, source)
-            total.tally = self._monitor.tally
+            self._monitor = Monitor(plan, total, ranks, source)
         self._budget = self._open_budget(dataset, views)
         self._has_ended = False
         self._resume_monitor(Monitor.checked((_host.resumed or {}).get("monitor")))
@@ -284,7 +283,6 @@ class PrivateRun:
         self._note_trained()
         if self._monitor and sums is not None:
             self._monitor.release(sums, multiplier, position)
-            self._follow_bound()
 
     def _take_earlier_steps(self) -> None:
         if self._earlier.before_step():
@@ -311,10 +309,6 @@ class PrivateRun:
         self._loader.forget()
         self._blocks.restart(self.steps, self._layout())
         self._budget.interrupt_block()
-
-    def _follow_bound(self) -> None:
-        if self._monitor and self._plan.clipping == "adaptive":
-            self._total.bounds = self._first_bounds.scaled_to(self._monitor.bound)
 
     def _draw(self, step: int) -> draws.Draw:
         """This rank's share of a step's units."""
@@ -419,7 +413,6 @@ class PrivateRun:
     def _resume_monitor(self, watched: Mapping[str, Any] | None) -> None:
         if self._monitor and watched:
             self._monitor.load_state_dict(watched)
-            self._follow_bound()
 
     def __reduce__(self) -> Any:
         raise TypeError("a PrivateRun holds the data set, so it is not pickled; use save()")

@@ -1,6 +1,7 @@
 """One call of a torch function, with what is known about its operands."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from .axes import Axis, Lost, by_example
 
 
+@dataclass(eq=False, slots=True)
 class Call:
     """A function with its arguments.
 
@@ -20,21 +22,14 @@ class Call:
             read without waiting for a device. Otherwise the flag becomes a doubt.
     """
 
-    __slots__ = ("args", "func", "kwargs", "name", "size", "suspect", "tags", "tensors")
-
-    def __init__(
-        self,
-        func: Any,
-        name: str,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        tensors: list[Tensor],
-        tags: dict[int, Any],
-        size: int,
-        suspect: Callable[[Tensor, Lost], bool],
-    ) -> None:
-        self.func, self.name, self.args, self.kwargs = func, name, args, kwargs
-        self.tensors, self.tags, self.size, self.suspect = tensors, tags, size, suspect
+    func: Any
+    name: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    tensors: list[Tensor]
+    tags: dict[int, Any]
+    size: int
+    suspect: Callable[[Tensor, Lost], bool]
 
     def tag(self, tensor: Any) -> Any:
         return self.tags.get(id(tensor))

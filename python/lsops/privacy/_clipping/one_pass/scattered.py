@@ -96,23 +96,20 @@ class ScatteredGradient(Gradient):
         super().__init__(plain.shape, plain.dtype)
         self._plain, self._size, self._device = plain, size, device
         self._terms: list[Scattered] = []
-        self._held: list[tuple[Tensor, int]] = []
 
     def add(self, term: Term | Scattered) -> None:
         if not isinstance(term, Scattered):
             self._plain.add(term)
         elif len(term.examples):
             self._terms.append(term)
-            self._held += [(t, _torch_compat.version_of(t)) for t in term[2:] if t is not None]
+            self._versions += [(t, _torch_compat.version_of(t)) for t in term[2:] if t is not None]
 
     def nbytes(self) -> int:
         factors = (t for term in self._terms for t in term[2:] if t is not None)
         return self._plain.nbytes() + sum(factor.nbytes for factor in factors)
 
     def was_changed(self) -> bool:
-        held, self._held = self._held, []
-        is_changed = any(_torch_compat.version_of(tensor) != version for tensor, version in held)
-        return is_changed or self._plain.was_changed()
+        return super().was_changed() or self._plain.was_changed()
 
     def of_units(self, rows: slice, units: int) -> Gradient:
         span = range(self._size)[rows]
