@@ -40,6 +40,18 @@ def over_a_float(model, batch):
     return classify(model, batch) / batch[0].abs().max().item()
 
 
+def metered():
+    """Only the first rank logs."""
+    log = []
+
+    def loss(model, batch):
+        if distributed.is_initialized() and not distributed.get_rank():
+            log.append(len(batch[0]))
+        return classify(model, batch)
+
+    return loss
+
+
 def only_one_rank_pads():
     return [torch.randint(1, 20, (3 if place == 7 else 5,)) for place in range(12)]
 
@@ -55,6 +67,7 @@ CASES = {
     "plain": lambda: (mlp(), table(13), classify, None, None, True),
     "two records": lambda: (mlp(), table(2), classify, None, None, True),
     "owners": lambda: (mlp(), table(), classify, None, [0] * 6 + [1, 2, 3, 3, 4, 5], True),
+    "a log": lambda: (mlp(), table(7), metered(), None, None, True),
     "a mean": lambda: (mlp(), table(7), lambda m, b: classify(m, b).mean(), None, None, False),
     "a float": lambda: (mlp(), table(7), over_a_float, None, None, False),
     "centring": lambda: (

@@ -4,6 +4,7 @@ import copy
 import random
 import types
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ from torch.utils.data import TensorDataset, default_collate
 
 from conftest import needs_torchscript
 from lsops import NoiseStream
+from lsops.privacy import _earlier_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:units are worked one at a time")
 
@@ -464,3 +466,14 @@ def test_a_run_after_torch_s_flags_were_frozen(monkeypatch):
     assert_close(found.total, definition(model, data, loss, 1))
     assert torch.backends.cudnn.allow_tf32
     assert not found.warnings
+
+
+def test_a_first_step_on_several_ranks_samples_all_parameters_once(monkeypatch):
+    run, _, _ = start(steps=1)
+    monkeypatch.setattr(run._ranks, "size", 2)
+    monkeypatch.setattr(run._ranks, "gather", lambda own: [own, own])
+    monkeypatch.setattr(run._ranks, "warn_if_apart", mock.Mock(side_effect=InterruptedError))
+    monkeypatch.setattr(_earlier_steps, "_samples_of", sample := mock.Mock(return_value={}))
+    with pytest.raises(InterruptedError):
+        list(run)
+    assert sample.call_count == 1
