@@ -93,7 +93,7 @@ class Prover:
         What a loss sets up at its first call must not be made of an experiment's fixed draws.
         """
         if self._parts == 0:
-            with self._passes.one():
+            with self._passes.one(self._passes.spare_seed()):
                 together.rows_of(self._passes, part.of(range(2)), self._seen)
         if self._passes.pace.any(self._most_rows == 0):
             self._experiment(part.of(_few(part)))

@@ -101,13 +101,14 @@ class Passes:
             del self.start
             self.expected = self.refusal = None
 
-    def new_seed(self) -> bytes:
-        return self._seed_of(next(self._numbers))
+    def spare_seed(self) -> bytes:
+        """A secret one that leaves the others' as they are."""
+        return self._seed_of(-1)
 
     @contextlib.contextmanager
     def one(self, seed: bytes | None = None) -> Iterator[bytes]:
         """Goes around a forward pass and its backward pass. One that counts takes a new seed."""
-        seed = seed or self.new_seed()
+        seed = seed or self._seed_of(next(self._numbers))
         self.generators.seed(seed)
         self.has_run = True
         try:

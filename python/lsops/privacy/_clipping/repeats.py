@@ -53,7 +53,7 @@ def check_part(passes: Passes, variables: Variables, part: Part) -> None:
         with _undone(passes, variables):
             return Done(batch, seed, loss_under(passes, batch(), seed))
 
-    seed = passes.new_seed()
+    seed = passes.spare_seed()
     with eagerly():
         _check_afresh(passes, variables, [alone.with_two_rows(passes, work)], True)
 
