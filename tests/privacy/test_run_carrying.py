@@ -318,6 +318,18 @@ def test_a_note_on_a_layer_that_the_loss_names_twice():
     assert_close(one_step(model, data, loss, 1).total, definition(model, data, loss, 1))
 
 
+def test_a_registry_that_makes_its_values_stays_whole():
+    class Registry(collections.OrderedDict):  # as Hugging Face's of activations
+        def __getitem__(self, key):
+            return super().__getitem__(key)()
+
+    def loss(model, batch):
+        return registry["tanh"](classify(model, batch)).mean()
+
+    model, data, registry = mlp(), table(), Registry(tanh=nn.Tanh)
+    assert_close(one_step(model, data, loss, 1).total, definition(model, data, loss, 1))
+
+
 def test_a_longest_length_that_the_loss_keeps_is_refused():
     def loss(model, ids):
         state.longest = max(state.longest, ids.shape[1])

@@ -134,8 +134,10 @@ def _is_plain(value: Any) -> bool:
 
 
 def _read(holder: Any, names: list[str] | None) -> dict[Any, Any]:
+    if isinstance(holder, dict) and names is None:
+        return dict(dict.items(holder))  # a subclass may make a new value at each lookup
     if isinstance(holder, dict):
-        return dict(holder) if names is None else {n: holder[n] for n in names if n in holder}
+        return {name: holder[name] for name in names or () if name in holder}
     if isinstance(holder, Tensor):  # a library that shards may free it, which would crash a read
         return {...: holder.clone() if holder.untyped_storage().nbytes() else holder.new_empty(0)}
     if names is None:
