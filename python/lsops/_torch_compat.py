@@ -277,6 +277,17 @@ def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tenso
     return _saved_tensor_hooks(True)  # type: ignore[no-any-return]
 
 
+def unpack_hooks_of(node: Any) -> set[Any]:
+    """Those of the tensors that a node of a graph has saved."""
+    saved = (getattr(node, name) for name in _saved_names(node.__class__))
+    return {getattr(each, "unpack_hook", None) for each in saved}
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
 def is_checkpoint(hook: Callable[..., Any]) -> bool:
     """Whether one of those hooks is ``torch.utils.checkpoint``'s."""
     return getattr(hook, "__module__", None) == "torch.utils.checkpoint"

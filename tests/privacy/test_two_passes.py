@@ -1,5 +1,6 @@
 """Under checkpoints, a script's backward pass runs twice and keeps few of its terms."""
 
+import functools
 import itertools
 
 import pytest
@@ -16,7 +17,7 @@ from one_pass_support import (
     summed,
 )
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import lsops
 from lsops.privacy._clipping.one_pass import two_passes
@@ -184,3 +185,19 @@ def test_a_backward_function_that_uses_up_its_state_takes_one_pass():
         return clipped(private(network()), ids(), lambda m, x: square(m(x[0])).mean((1, 2)))
 
     torch.testing.assert_close(total(Fused.apply), total(torch.square))
+
+
+SELECTIVE = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.tanh.default])
+
+
+@pytest.mark.parametrize("options", [{}, {"context_fn": SELECTIVE}, {"debug": True}])
+def test_a_checkpoint_in_the_loss_takes_one_pass_if_it_can_run_only_once(options):
+    def losses(model, inputs):
+        logits = model(inputs[0])
+        return score(checkpoint(lambda x: x.tanh().sin(), logits, use_reentrant=False, **options))
+
+    hooked = []
+    run = assert_exact(network(hook=hooked.append), ids(), losses)
+    hooked.clear()
+    clipped(run, ids(), losses)
+    assert len(hooked) == (1 if options else 2)

@@ -1,5 +1,6 @@
 """A check by experiment that rows are examples, which also covers custom backward functions."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from .... import _torch_compat
+from ..._reach import reachable
 from .axes import MIXES, Axis, Lost, Owned, owners_of
 from .taps import refusal
 
@@ -22,6 +25,7 @@ _REPEATABLE = {  # ours, torch's, bitsandbytes's and FlashAttention's
         "FlashAttnFunc",
     )
 }
+_CONTEXTS = _torch_compat.TorchDispatchMode, contextlib.ContextDecorator  # selective, and debug
 REENTRANT = 0  # in place of a leaf's id: a checkpoint whose graph cannot be probed
 _FAINT = 1e-4  # a norm that may be rounding alone
 _ONLY_ONCE = (
@@ -135,8 +139,16 @@ def has_reentrant(graph: Iterable[Any]) -> bool:
 
 
 def is_repeatable(graph: Iterable[Any]) -> bool:
-    """Whether it can go backward twice. A custom function may use up what it has kept."""
-    return all(node.name() in _REPEATABLE or not isinstance(node, FunctionCtx) for node in graph)
+    """Whether it can go backward twice. A custom function may use up what it has kept.
+
+    So may a checkpoint in the loss, which no probe has tried, if it has a context of its own.
+    """
+    hooks = set()
+    for node in graph:
+        if node.name() not in _REPEATABLE and isinstance(node, FunctionCtx):
+            return False
+        hooks |= _torch_compat.unpack_hooks_of(node)
+    return not any(isinstance(each, _CONTEXTS) for each in reachable(hooks))
 
 
 def users_of_leaves(outputs: Sequence[Tensor]) -> dict[int, str]:

@@ -163,7 +163,7 @@ def memory_of(tensor: Tensor) -> Any:
     """What views, ``detach()`` and ``.data`` have in common."""
     try:
         return tensor.untyped_storage()
-    except RuntimeError:  # it is sparse, or one of torch.func's wrappers
+    except (RuntimeError, ValueError):  # it is sparse, lazy, or one of torch.func's wrappers
         return _base(tensor)
 
 
