@@ -1,6 +1,8 @@
 """What a loop under make_private draws is secret, and the script's generators are left alone."""
 
+import pickle
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -187,3 +189,21 @@ def test_a_new_trial_keeps_its_seeds_after_a_batch_that_got_no_step():
     for x, y in loader:
         step(model, optimizer, x, y)
     assert states()[1:] == expected
+
+
+GENERATOR = np.random.default_rng(0)
+
+
+class Drawing(list):
+    def __getitem__(self, index):
+        return GENERATOR.random(4)
+
+
+def test_a_worker_that_is_no_fork_finds_its_own_generators():
+    """It gets a pickle of the data set, and imports the globals that this names anew."""
+    loader = start(mlp(), Drawing([0] * 4))[-1]
+    with mock.patch("lsops.privacy._engine.pickling.get_spawning_popen"):
+        parts = pickle.loads(pickle.dumps(loader.dataset))
+    GENERATOR.bit_generator.state = np.random.default_rng(0).bit_generator.state
+    rows = parts.__getitems__(next(iter(loader.batch_sampler)))
+    assert rows[0].tolist() != np.random.default_rng(0).random(4).tolist()

@@ -344,15 +344,17 @@ def a_schedule_in_the_object_that_keeps_the_log(model, batches, step):
 
 @sound_loop
 def records_that_take_each_other_s_memory(model, batches, step):
-    def record(loss):
-        Meter().update(loss.item())
+    class Record:
+        mean = 1 / 7
+
+    def log(loss, record):
+        record.mean = loss.item()
 
     for batch in batches:
-        weight = Meter()
-        weight.update(1 / 7)
+        weight = Record()
         step(loss := classify(model, batch) * weight.mean)
         del weight
-        record(loss)
+        log(loss, Record())
 
 
 @sound_loop

@@ -1,6 +1,7 @@
 """A loss may not carry values from one unit to another, and its other state stays whole."""
 
 import collections
+import contextlib
 import copy
 import functools
 import itertools
@@ -211,8 +212,9 @@ class Stretched(nn.Module):
 @pytest.mark.parametrize("is_buffer", [True, False])
 def test_a_table_that_follows_the_longest_row(is_buffer):
     model = nn.Sequential(nn.Embedding(20, 4), Stretched(is_buffer), nn.Linear(4, 20)).double()
-    found = one_step(model, data := sentences(), token_losses, 1, pad_right)
-    assert_close(found.total, definition(model, data, token_losses, 1, pad_right))
+    with contextlib.nullcontext() if is_buffer else pytest.raises(ValueError, match="carries"):
+        found = one_step(model, data := sentences(), token_losses, 1, pad_right)
+        assert_close(found.total, definition(model, data, token_losses, 1, pad_right))
 
 
 def test_a_teacher_with_dynamic_rotary_scaling():

@@ -60,6 +60,10 @@ def running_float(layer, x):
     layer.plain = 0.5 * (layer.plain or 0.0) + x.mean().item()
 
 
+def first_mean(layer, x):
+    layer.plain = x.mean(0) if layer.plain is None else layer.plain
+
+
 STORES = {
     "in place": lambda m, x: m.seen.lerp_(x.mean(0), 0.1),
     "through data": lambda m, x: m.seen.data.add_(x.sum(0)),
@@ -69,6 +73,7 @@ STORES = {
     "a parameter's data": lambda m, x: setattr(m.shift, "data", x.mean(0)),
     "a first batch": first_batch_only,
     "a float": running_float,
+    "an attribute": first_mean,
 }
 LAYERS = {name: lambda keep=keep: Keeper(keep) for name, keep in STORES.items()}
 LAYERS["running statistics"] = lambda: nn.Sequential(
@@ -85,14 +90,6 @@ def test_a_model_that_stores_data_is_refused_and_left_as_it_was(name, loss):
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert run.steps == 0
     assert getattr(model[2], "plain", None) is None
-
-
-def test_a_tensor_that_a_layer_keeps_reaches_no_other_unit(loss):
-    def keep(layer, x):
-        layer.plain = x.mean(0) if layer.plain is None else layer.plain
-
-    model, data = mlp(Keeper(keep)), table()
-    assert_close(one_step(model, data, loss, 0.5).total, definition(model, data, loss, 0.5))
 
 
 def through_numpy(param, values):

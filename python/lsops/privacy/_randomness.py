@@ -40,6 +40,10 @@ class Generators:
         self._numpy = np.random.MT19937(0)
         self._state = torch.Generator().manual_seed(0).get_state()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that is no fork imports the script anew, so it must find its own generators."""
+        return Generators, self._owners
+
     def search(self) -> bool:
         """Whether the objects have made a generator since the last search, as at a first call."""
         known = {*map(id, self._own), id(torch.default_generator)}

@@ -187,6 +187,7 @@ class Prover:
         pace.agree(Unproven(_OTHER_DRAWS, lines.of_function(passes.loss)) if is_drawn else None)
 
         def work(unit: int, times: int) -> tuple[Tensor, dict[Tensor, Tensor]]:
+            passes.start.drop_new_tensors()  # such as a table for the part's length
             batch = part.alone(unit, device, times)
             with passes.one(TRIAL), steady(1, device, is_wide, is_low):
                 return alone.gradient_of(passes, batch)

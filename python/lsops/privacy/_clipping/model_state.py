@@ -113,8 +113,19 @@ class Snapshot:
             elif not is_equal(tensor, value):
                 tensor.detach().copy_(value)
 
+    def drop_new_tables(self) -> None:
+        """After a pass. Any other kept tensor stays, so that a later pass's use of it is found."""
+        for layer, attributes, earlier in zip(
+            self.layers, self._attributes, self._buffers, strict=True
+        ):
+            if earlier and (unsaved := _torch_compat.unsaved_buffers_of(layer)):
+                new = {k for k, own in _buffers_of(layer).items() if own is not earlier.get(k)}
+                if new and new <= set(unsaved):
+                    _put_back(vars(layer), attributes)
+                    _put_back(_buffers_of(layer), earlier)
+
     def drop_new_tensors(self, is_whole: bool = False, keeps_saved: bool = True) -> None:
-        """Put back each layer that has kept one, such as an activation or a rotary table.
+        """Put back each layer that has kept one, such as an activation.
 
         New values of saved buffers stay, for ``differing`` to find.
         """

@@ -119,7 +119,7 @@ class Passes:
                 self.start.restore()
             raise
         self.pace.after_pass(has_failed=False)
-        self.start.drop_new_tensors()
+        self.start.drop_new_tables()
         if self.expected is not None:
             if (tensor := self.expected.differing()) is not None:
                 self.note_stored(tensor)

@@ -191,6 +191,8 @@ class Summation:
             repeats.check(passes, self._variables, outcome, is_retry)
         if passes.expected is not None:
             passes.expected.restore()
+        else:
+            start.drop_new_tensors()
         return True
 
     def _retreat(self, error: Exception) -> None:

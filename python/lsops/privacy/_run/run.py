@@ -20,7 +20,7 @@ from ... import _checks
 from ..._noise import NoiseStream
 from .. import _checkpoints, _optimizer_state, _release
 from .._accounting import budget
-from .._accounting.account import Account, steps_in
+from .._accounting.account import Account
 from .._clipping.bounds import Bounds, is_per_layer
 from .._clipping.one_pass.recorder import Recorder
 from .._clipping.parts import Collate
@@ -143,7 +143,7 @@ class PrivateRun:
             source = NoiseSource(own, plan.mechanism, secure_mode, own.device)
             self._monitor = Monitor(plan, total, ranks, source)
         self._budget = self._open_budget(dataset, views)
-        self._has_ended = False
+        self._has_begun = self._has_ended = False
         self._resume_monitor(Monitor.checked((_host.resumed or {}).get("monitor")))
 
         root = checks.unwrapped(model)
@@ -183,7 +183,7 @@ class PrivateRun:
         self._earlier = EarlierSteps(root, optimizer, Data.of(dataset), opened.account)
         if self._host.account:  # so that the plan's epsilon covers them
             self._earlier.before_step()
-            self._take_ranks_steps(opened.account)
+            self._ranks.share_earlier_steps(opened.account)
         _release.check_update(self._total, opened.noise_multiplier())
         budget.warn_of_large_delta(plan.delta, plan.size or len(self._units))
         return opened
@@ -251,8 +251,9 @@ class PrivateRun:
         """Draw, split, clip, count, release. An error before the count leaves all as it was."""
         total, budget, blocks, step = self._total, self._budget, self._blocks, self.steps
         self._take_earlier_steps()
-        if self._watch is None and self._ranks.size > 1:
-            self._take_ranks_steps(budget.account)
+        if not self._has_begun:  # each rank may see only its own shards
+            self._ranks.share_earlier_steps(budget.account)
+            self._has_begun = True
         if budget.leave_used_order() or not blocks.continues(step, self._layout()):
             self._draw_afresh()
         if budget.is_idle():
@@ -287,12 +288,6 @@ class PrivateRun:
     def _take_earlier_steps(self) -> None:
         if self._earlier.before_step():
             saving.carry(self._total.optimizer, self._budget, self._source)
-
-    def _take_ranks_steps(self, account: Account) -> None:
-        """All count the earlier steps that one finds, since each may see only its own shards."""
-        most = max(self._ranks.gather(account.state_dict()), key=steps_in)
-        if steps_in(most) > steps_in(account.state_dict()):
-            self._earlier.take(most)
 
     def _note_trained(self) -> None:
         if self._watch is not None:
