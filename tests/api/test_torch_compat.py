@@ -29,7 +29,7 @@ OF_TRAINER = {  # Hugging Face's; every run of PrivateTrainer looks them up
     "_prepare_inputs",
     "_tokenizer",
 }
-SET_BY_NAME = {"_lsops_account"}
+SET_BY_NAME = {"_lsops_account", "_lsops_watcher"}
 OF_OPACUS = {"_prepare_"}  # the start of the names that an engine subclass may not override
 
 

@@ -24,6 +24,8 @@ from test_engine_scripts import (
 from torch import nn
 from torch.nn import functional as F
 
+from lsops.privacy._engine.places import Kept, Place
+
 sound, unsound, sound_loop, unsound_loop = Cases(), Cases(), Cases(), Cases()
 
 
@@ -343,21 +345,6 @@ def a_schedule_in_the_object_that_keeps_the_log(model, batches, step):
 
 
 @sound_loop
-def records_that_take_each_other_s_memory(model, batches, step):
-    class Record:
-        mean = 1 / 7
-
-    def log(loss, record):
-        record.mean = loss.item()
-
-    for batch in batches:
-        weight = Record()
-        step(loss := classify(model, batch) * weight.mean)
-        del weight
-        log(loss, Record())
-
-
-@sound_loop
 def a_partial_that_is_given_a_running_loss(model, batches, step):
     def train(model, beta, total, batch):
         step(loss := classify(model, batch) * beta)
@@ -444,6 +431,15 @@ def test_following_a_number_keeps_no_output_alive():
         ARGS.log = loss.item()
         del out, loss
         assert kept() is None
+
+
+def test_a_new_object_at_a_freed_one_s_address_has_got_no_value():
+    kept, old = Kept(), [Meter() for _ in range(50)]
+    addresses = set(map(id, old))
+    while old:
+        kept.add(Place("mean", old.pop()), "a read")
+    new = [each for each in [Meter() for _ in range(1000)] if id(each) in addresses]
+    assert {kept.get(Place("mean", each)) for each in new} == {None}
 
 
 def over(loss, count):

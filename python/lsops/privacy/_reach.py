@@ -50,9 +50,9 @@ def _named_by(value: Any) -> list[Any]:
     if isinstance(value, torch.nn.Module):  # however deep its layers are
         return [each for layer in _torch_compat.layers_of(value) for each in _held_by(layer)]
     if isinstance(value, (list, tuple, dict)):
-        return (
-            [] if len(value) > WIDTH else list(value.values() if isinstance(value, dict) else value)
-        )
+        items = () if len(value) > WIDTH else value.values() if isinstance(value, dict) else value
+        is_own = is_scripts(type(value))  # as a data set may be
+        return [*items, *attributes_of(value).values(), type(value)] if is_own else [*items]
     if isinstance(value, types.FunctionType):
         names = names_in(value.__code__)
         named = [value.__globals__.get(name) for name in names]
