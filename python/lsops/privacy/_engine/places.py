@@ -43,10 +43,8 @@ class Kept(Generic[_Read]):
     def add(self, place: Place, read: _Read) -> None:
         owner, table = place.owner, self._known.setdefault(place.name, {})
         table.pop(id(owner), None)
-        table[id(owner)] = (
-            weakref.ref(owner) if type(owner).__weakrefoffset__ else lambda: owner,
-            read,
-        )
+        held = weakref.ref(owner) if type(owner).__weakrefoffset__ else lambda: owner
+        table[id(owner)] = held, read
         if len(table) > _MOST_OWNERS:
             del table[next(iter(table))]
 
@@ -89,10 +87,8 @@ def filled_by(read: Node, code: CodeType, names: Names, depth: int = 1) -> Itera
         if callee.value in ("append", "extend") and isinstance(owner, HISTORIES):
             yield Place(HISTORIES, owner)
         elif depth and inspect.isfunction(function := value_of(callee, names)):
-            own, inner = (
-                collections.ChainMap({"self": owner}, function.__globals__),
-                function.__code__,
-            )
+            own = collections.ChainMap({"self": owner}, function.__globals__)
+            inner = function.__code__
             given = [*map(bytecode.parameters_in(call, inner).__getitem__, positions)]
             for node in bytecode.loads_in(inner):
                 if node.kind == "variable" and node.value in given and not node.sources:

@@ -9,8 +9,8 @@ import inspect
 import itertools
 import math
 import numbers
-import operator
 from collections.abc import Callable
+from operator import add, floordiv, mul, sub, truediv
 from types import FrameType
 from typing import Any
 
@@ -20,10 +20,7 @@ import torch
 from . import bytecode, origins
 from .bytecode import Node
 
-_NAMES = "+ add - sub * mul / truediv // floordiv ** pow".split()  # noqa: SIM905
-_OPERATORS = {
-    sign: getattr(operator, name) for sign, name in zip(_NAMES[::2], _NAMES[1::2], strict=True)
-}
+_OPERATORS: dict[str, Any] = {"+": add, "-": sub, "*": mul, "/": truediv, "//": floordiv, "**": pow}
 _FUNCTIONS = int, float, min, max, pow, math.sqrt, math.log, math.prod, np.sqrt, np.log, np.prod
 
 
