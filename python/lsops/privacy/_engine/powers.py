@@ -48,7 +48,7 @@ def of_weights(weights: Tensor, size: int) -> Power:
     """For a backward pass that starts from each row's loss, with these."""
     low, high = map(float, weights.detach().aminmax())
     is_known = low == high and math.isfinite(low) and low != 0
-    return SUM.times(of_factor(float(f"{low:.7g}"), size, False, True, False) if is_known else ANY)
+    return SUM.times(of_factor(low, size, False, True, False) if is_known else ANY)
 
 
 def of_factor(factor: float, size: int, is_divisor: bool, is_read: bool, is_size: bool) -> Power:
@@ -79,4 +79,4 @@ def _digits(number: float) -> int:
 
 
 def _is_whole(number: float) -> bool:
-    return round(number) != 0 and math.isclose(number, round(number), rel_tol=1e-6)
+    return round(number) != 0 and math.isclose(number, round(number), rel_tol=1e-7)
