@@ -25,6 +25,8 @@ from run_support import (
 from torch import nn
 from torch.testing import assert_close
 
+from optional import require
+
 pytestmark = pytest.mark.filterwarnings("ignore:units are worked one at a time")
 
 
@@ -218,7 +220,7 @@ def test_a_table_that_follows_the_longest_row(is_buffer):
 
 
 def test_a_teacher_with_dynamic_rotary_scaling():
-    transformers = pytest.importorskip("transformers")
+    transformers = require("transformers")
     rotary = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     config = transformers.LlamaConfig(
         vocab_size=20,

@@ -106,7 +106,7 @@ class Snapshot:
 
     def restore(self, is_whole: bool = True) -> None:
         """Unless ``is_whole``, leave the layers that have only changed counters and flags."""
-        self.drop_new_tensors(is_whole, keeps_saved=False)
+        self.drop_new_tensors(is_whole)
         for tensor, value in self._values.items():
             if tensor.shape != value.shape:
                 tensor.data = value.clone()
@@ -124,20 +124,14 @@ class Snapshot:
                     _put_back(vars(layer), attributes)
                     _put_back(_buffers_of(layer), earlier)
 
-    def drop_new_tensors(self, is_whole: bool = False, keeps_saved: bool = True) -> None:
-        """Put back each layer that has kept one, such as an activation.
-
-        New values of saved buffers stay, for ``differing`` to find.
-        """
+    def drop_new_tensors(self, is_whole: bool = False) -> None:
+        """Put back each layer that has kept one, such as an activation."""
         layers = self.layers
         held = [*_contents(map(vars, layers), map(_buffers_of, layers))]
         if not is_whole and is_identical(held, self._held):
             return
         for layer, attributes, earlier in zip(layers, self._attributes, self._buffers, strict=True):
-            buffers, unsaved = _buffers_of(layer), _torch_compat.unsaved_buffers_of(layer)
-            if keeps_saved:
-                earlier = earlier | {k: own for k, own in buffers.items() if k not in unsaved}
-            tables = (vars(layer), attributes), (buffers, earlier)
+            tables = (vars(layer), attributes), (_buffers_of(layer), earlier)
             if is_whole or _has_new_values(*tables[0]) or _has_new_values(*tables[1]):
                 _put_back(*tables[0])
                 _put_back(*tables[1])

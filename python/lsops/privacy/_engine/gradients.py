@@ -10,13 +10,7 @@ from torch import Tensor
 
 from ... import _torch_compat
 from .._clipping import lines
-from .._clipping.one_pass.axes import (
-    WHOLE,
-    Axis,
-    Lost,
-    Owned,
-    owners_of,
-)
+from .._clipping.one_pass.axes import WHOLE, Axis, Lost, Owned, owners_of
 from .._clipping.one_pass.call import operands
 from .._clipping.one_pass.probe import is_repeatable, leaves_in, nodes, send_back
 from .._clipping.one_pass.taps import RUN_SERVES_IT
@@ -86,10 +80,12 @@ def taken(args: Sequence[Any], kwargs: Mapping[str, Any], marked: list[Marked]) 
         losses = [t for t in args[0] if type(t) is Marked]
         lost = next((tag for t in losses if type(tag := t.lsops_trace.tags.get(t)) is Lost), None)
         lineage = Lineage.merged([t.lsops_lineage for t in losses])
+        plain = [source for source in args[1] if type(source) is not Marked]
+        learners = set(map(id, guards.unguarded(plain) if losses and plain else ()))
         for grad, source in zip(grads, args[1], strict=True):
             if type(source) is Marked:
                 mark(grad, source, lineage, lost)
-            elif losses and guards.unguarded([source]):
+            elif id(source) in learners:
                 _mark_learner_s(grad, source, losses[0].lsops_trace, lineage, lost)
     return grads
 
@@ -116,9 +112,8 @@ def watched_hook(hook: Callable[[Any], Any], tensor: Marked) -> Callable[[Any], 
     trace = tensor.lsops_trace
     with _torch_compat.without_subclasses():
         tag = trace.tags.get(tensor)
-    is_script_s = not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(
-        ("lsops.", "torch.")
-    )
+    module = getattr(getattr(hook, "func", hook), "__module__", "")
+    is_script_s = not str(module).startswith(("lsops.", "torch."))
     if not (
         type(tag) is Axis and trace.size > 1 and tensor.lsops_lineage.is_output and is_script_s
     ):
